@@ -1,0 +1,110 @@
+// Package policy reads the configuration file and says which rule a key falls
+// under and how long its entry lives. It does no I/O beyond reading that file.
+package policy
+
+import (
+	"math"
+	"time"
+)
+
+// Config is a checked configuration. Get one from [Default], [ReadFile] or
+// [Parse]. Its methods are safe for concurrent use.
+type Config struct {
+	Listen        string // host:port or unix:/path
+	Admin         string // host:port; empty when turned off
+	TLS           *TLS   // towards clients; nil for plain connections
+	ProtectedMode bool
+	Redis         Redis
+	Limits        Limits
+	Sources       map[string]*Source
+	// Rules are in file order. They are indexed as the file is read, so Match
+	// does not see rules that are added or removed afterwards.
+	Rules []*Rule
+
+	index trie
+}
+
+// TLS names the PEM files for serving clients over TLS.
+type TLS struct {
+	Cert, Key string
+	ClientCA  string // empty: clients bring no certificate
+}
+
+// Redis is the server behind the proxy.
+type Redis struct {
+	URL     string // may hold a password: show it only through Redact
+	DB      int    // the database that URL names
+	Timeout time.Duration
+	TLS     RedisTLS
+}
+
+// RedisTLS names the PEM files for a rediss:// URL.
+type RedisTLS struct {
+	CA        string // empty: the system's roots
+	Cert, Key string // empty: no client certificate
+}
+
+// Limits bound what clients and Redis can make the proxy hold. Sizes are in
+// bytes, and every limit is positive.
+type Limits struct {
+	RequestSize           int
+	RequestSizeBeforeAuth int
+	Arguments             int
+	InlineLength          int
+	ReplyNesting          int
+	Clients               int
+	ClientBuffer          int
+	TotalBuffer           int
+}
+
+// Source is where read-through rules load from.
+type Source struct {
+	Name          string
+	URL           string // empty for Custom; may hold a password: show it only through Redact
+	Driver        Driver
+	MaxConcurrent int
+	Timeout       time.Duration // queueing included
+}
+
+// Driver is the kind of a source.
+type Driver int
+
+// The drivers. The loader of a Custom source comes from the Go program that
+// embeds the proxy.
+const (
+	Postgres Driver = iota + 1
+	MySQL
+	SQLite
+	Custom
+)
+
+func (d Driver) String() string {
+	return [...]string{Postgres: "postgres", MySQL: "mysql", SQLite: "sqlite", Custom: "custom"}[d]
+}
+
+const (
+	// Below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+	defaultTimeout       = 4 * time.Second
+	defaultMaxConcurrent = 16
+)
+
+// Default returns the configuration of an empty file: a relay with no rules.
+func Default() *Config {
+	return &Config{
+		Listen:        "127.0.0.1:6380",
+		Admin:         "127.0.0.1:9380",
+		ProtectedMode: true,
+		Redis:         Redis{URL: "redis://127.0.0.1:6379", Timeout: defaultTimeout},
+		Limits: Limits{
+			RequestSize:           1 << 30,
+			RequestSizeBeforeAuth: 16 << 10,
+			Arguments:             math.MaxInt32,
+			InlineLength:          64 << 10,
+			ReplyNesting:          10000,
+			Clients:               65000,
+			ClientBuffer:          1 << 30,
+			TotalBuffer:           min(2<<30, math.MaxInt),
+		},
+		Sources: map[string]*Source{},
+	}
+}

@@ -1,0 +1,57 @@
+package policy
+
+import (
+	"math"
+	"math/rand/v2"
+	"time"
+)
+
+const (
+	// Redis counts expiry in milliseconds and refuses zero.
+	minTTL             = time.Millisecond
+	defaultNegativeTTL = 30 * time.Second
+	defaultJitter      = 10 // percent
+)
+
+// Jitter is how far a TTL may stray, so that entries stored together do not
+// expire together. At most one field is set.
+type Jitter struct {
+	Fixed   time.Duration
+	Percent float64
+}
+
+// Of returns the jitter for entries that live for ttl.
+func (j Jitter) Of(ttl time.Duration) time.Duration {
+	return j.Fixed + scale(ttl, j.Percent/100)
+}
+
+// TTLRange returns the shortest and the longest life of an entry.
+func (r *Rule) TTLRange() (lo, hi time.Duration) {
+	jitter := r.Jitter.Of(r.TTL)
+	return r.TTL - jitter, r.TTL + jitter
+}
+
+// EntryTTL draws the life of a new entry, uniformly over TTLRange.
+func (r *Rule) EntryTTL() time.Duration {
+	return between(r.TTLRange())
+}
+
+// NegativeEntryTTL draws how long a missing row is remembered, or returns 0 if
+// it is not. Jitter only shortens it, so NegativeTTL bounds how long a new row
+// can go unseen.
+func (r *Rule) NegativeEntryTTL() time.Duration {
+	if r.NegativeTTL == 0 {
+		return 0
+	}
+	lo, _ := r.TTLRange()
+	shortest := scale(r.NegativeTTL, float64(lo)/float64(r.TTL))
+	return between(min(max(shortest, minTTL), r.NegativeTTL), r.NegativeTTL)
+}
+
+func scale(d time.Duration, factor float64) time.Duration {
+	return time.Duration(math.Round(float64(d) * factor))
+}
+
+func between(lo, hi time.Duration) time.Duration {
+	return lo + rand.N(hi-lo+1) //nolint:gosec // spreading expiries needs no secrecy
+}

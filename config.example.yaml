@@ -1,0 +1,74 @@
+# cacheproxy serve --config config.example.yaml
+# docs/configuration.md describes every setting. Outside sources and rules, the
+# values here are the defaults.
+
+listen: 127.0.0.1:6380      # where clients connect; or unix:/path
+admin: 127.0.0.1:9380       # /metrics, /healthz and /readyz; or off
+protected_mode: true        # refuse other hosts while Redis asks for no password
+
+# TLS towards clients. Relative paths start from this file's folder.
+# tls:
+#   cert: server.pem
+#   key: server-key.pem
+#   client_ca: ca.pem       # optional: check clients' certificates
+
+redis:
+  # Also rediss:// and unix://. Credentials here serve the proxy's own work;
+  # clients still authenticate as themselves.
+  url: redis://127.0.0.1:6379
+  timeout: 4s               # Redis silent this long: the client gets an error
+
+limits:
+  request_size: 1GB
+  request_size_before_auth: 16kB
+  arguments: 2147483647     # in one command
+  inline_length: 64kB
+  reply_nesting: 10000
+  clients: 65000
+  client_buffer: 1GB        # held for one client
+  total_buffer: 2GB         # held for all clients
+
+sources:
+  shop:
+    # Also mysql://app@localhost:3306/shop and sqlite:shop.db. Take a password
+    # from the environment: postgres://app:${DB_PASSWORD}@localhost/shop
+    url: postgres://app@localhost/shop
+    max_concurrent: 16      # statements running at once
+    timeout: 4s             # for one load, queueing included
+
+# The longest prefix wins. A key that fits no rule is relayed untouched.
+rules:
+  # GET user:42 loads the row on a miss and answers {"id":42,"name":...}.
+  - prefix: "user:"
+    params: "<id:int>"      # the rest of the key; types are int, uuid and text
+    ttl: 5m
+    jitter: 1m              # entries live 4 to 6 minutes; the default is 10%
+    negative_ttl: 30s       # how long a missing row is remembered; 0 for never
+    load:
+      source: shop
+      query: SELECT id, name, email FROM users WHERE id = :id
+
+  # GET user:42:orders answers an array of rows, or [].
+  - prefix: "user:"
+    params: "<id:int>:orders"
+    ttl: 1m
+    load:
+      source: shop
+      query: |
+        SELECT id, total, placed_at FROM orders
+        WHERE user_id = :id ORDER BY placed_at DESC LIMIT 20
+      as: rows
+
+  # GET price:7:blue-mug answers one column as it is.
+  - prefix: "price:"
+    params: "<shop:int>:<sku:text>"
+    ttl: 10m
+    negative_value: "none"  # answer this, not nil, for a missing row
+    load:
+      source: shop
+      query: SELECT price FROM products WHERE shop_id = :shop AND sku = :sku
+      as: raw
+
+  # An exception inside a shorter prefix: the application keeps these itself.
+  - prefix: "price:0:"
+    bypass: true

@@ -1,0 +1,125 @@
+package policy
+
+import (
+	"errors"
+	"net"
+	"net/url"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+)
+
+var hostSyntax = regexp.MustCompile(`^[\w.:%-]*$`)
+
+func isHostPort(s string) bool {
+	host, port, err := net.SplitHostPort(s)
+	return err == nil && hostSyntax.MatchString(host) && isPort(port)
+}
+
+func isPort(s string) bool {
+	_, err := strconv.ParseUint(s, 10, 16)
+	return err == nil
+}
+
+func (r *reader) parseListen(s string) (string, error) {
+	s = strings.TrimSpace(s)
+	if path, ok := strings.CutPrefix(s, "unix:"); ok && path != "" {
+		return "unix:" + filepath.Clean(r.resolve(strings.TrimPrefix(path, "//"))), nil
+	}
+	if !isHostPort(s) {
+		return "", errors.New("is not an address: write host:port, such as 127.0.0.1:6380, or unix:/path")
+	}
+	return s, nil
+}
+
+func parseAdmin(s string) (string, error) {
+	if on, err := parseBool(s); err == nil && !on {
+		return "", nil
+	}
+	if s = strings.TrimSpace(s); !isHostPort(s) {
+		return "", errors.New("is not an address: write host:port, such as 127.0.0.1:9380, or off")
+	}
+	return s, nil
+}
+
+// parseURL drops net/url's errors, which quote the URL. It also refuses what is
+// left when a / ? or # cuts a password short, as the driver would go on to print
+// the pieces as a host and a database.
+func parseURL(s string) (*url.URL, error) {
+	u, err := url.Parse(s)
+	if err != nil || cutPassword.MatchString(s) || u.Port() != "" && !isPort(u.Port()) {
+		return nil, errors.New("is not a valid URL: check the host and port, and percent-encode signs in the password or pass it as ${NAME}")
+	}
+	return u, nil
+}
+
+// cutPassword finds a #, or an @ after the host that is not in a parameter's value.
+var cutPassword = regexp.MustCompile(`#|^\w+://[^/?]+(/[^?]*|(/[^?]*)?\?(.*&)?[^=&]*)@`)
+
+// redisAddress is what a Redis URL says.
+type redisAddress struct {
+	url    string
+	listen string // the address, as listen would spell it
+	db     int
+	tls    bool
+}
+
+func parseRedisURL(s string) (redisAddress, error) {
+	s = strings.TrimSpace(s)
+	const shape = "write redis://[user:password@]host:port[/db], rediss://... or unix:///path[?db=N]"
+	if !strings.Contains(s, ":/") {
+		return redisAddress{}, errors.New("is not a Redis URL: " + shape)
+	}
+	u, err := parseURL(s)
+	if err != nil {
+		return redisAddress{}, err
+	}
+	options, err := redis.ParseURL(s)
+	if err != nil || options.DB < 0 || u.Scheme == "unix" && u.Host != "" {
+		return redisAddress{}, errors.New("has a wrong scheme, path, database or option: " + shape)
+	}
+	if _, hasPassword := u.User.Password(); u.User.Username() != "" && !hasPassword {
+		// redis-cli would take the word for a password, and go-redis would ignore it.
+		return redisAddress{}, errors.New("has one word before the @: write :password@ or user:password@")
+	}
+	address := redisAddress{url: s, listen: options.Addr, db: options.DB, tls: options.TLSConfig != nil}
+	if u.Scheme == "unix" {
+		address.listen = "unix:" + options.Addr
+	}
+	return address, nil
+}
+
+// sourceAddress is what a source's URL says.
+type sourceAddress struct {
+	url    string
+	driver Driver
+}
+
+var serverDrivers = map[string]Driver{"postgres": Postgres, "postgresql": Postgres, "mysql": MySQL}
+
+func (r *reader) parseSourceURL(s string) (sourceAddress, error) {
+	s = strings.TrimSpace(s)
+	scheme, rest, _ := strings.Cut(s, ":")
+	scheme = strings.ToLower(scheme)
+	if scheme == "sqlite" {
+		return r.parseSQLite(rest)
+	}
+	driver, known := serverDrivers[scheme]
+	if !known || !strings.HasPrefix(rest, "//") {
+		return sourceAddress{}, errors.New("is not a database URL: write postgres://user:password@host/db, mysql://user:password@host/db or sqlite:path")
+	}
+	_, err := parseURL(s)
+	return sourceAddress{scheme + ":" + rest, driver}, err
+}
+
+func (r *reader) parseSQLite(rest string) (sourceAddress, error) {
+	rest = strings.TrimPrefix(rest, "//")
+	path, _, _ := strings.Cut(rest, "?")
+	if path == "" || path == ":memory:" || strings.HasPrefix(path, "file:") {
+		return sourceAddress{}, errors.New("names no database file: write sqlite:path, such as sqlite:shop.db")
+	}
+	return sourceAddress{"sqlite:" + r.resolve(path) + rest[len(path):], SQLite}, nil
+}

@@ -1,0 +1,154 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+)
+
+// Overrides are the command line's flags. Those that are not empty replace the
+// file's settings.
+type Overrides struct {
+	Listen   string
+	RedisURL string
+}
+
+// ReadFile reads the configuration at path, or starts from the defaults if path
+// is empty. Wrong settings and overrides give an error of type [Problems].
+func ReadFile(path string, overrides Overrides) (*Config, error) {
+	if path == "" {
+		return parse("", nil, overrides)
+	}
+	file, err := os.Open(path) //nolint:gosec // the operator names the file
+	if err != nil {
+		return nil, fmt.Errorf("reading the configuration: %w", err)
+	}
+	defer file.Close() //nolint:errcheck // only read from
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if err != nil {
+		return nil, fmt.Errorf("reading the configuration: %w", err)
+	}
+	return parse(path, data, overrides)
+}
+
+// Parse reads data as the content of the file name, from whose folder relative
+// paths start. Its error is of type [Problems].
+func Parse(name string, data []byte) (*Config, error) {
+	return parse(name, data, Overrides{})
+}
+
+func parse(name string, data []byte, overrides Overrides) (*Config, error) {
+	r, c := &reader{file: name}, Default()
+	if root := r.document(data); root != nil {
+		setting{reader: r, node: root, line: root.line}.section(func(s *section) { c.read(s, overrides) })
+	}
+	if len(r.problems) > 0 {
+		slices.SortStableFunc(r.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+		return nil, r.problems
+	}
+	return c, nil
+}
+
+// read goes in the order of need: rules use redis.url's database and the sources.
+func (c *Config) read(s *section, overrides Overrides) {
+	listen, admin := s.get("listen"), s.get("admin")
+	read(listen, &c.Listen, s.reader.parseListen)
+	// A flag's path starts from the working folder, as that of a reader with no file does.
+	override(s.reader, "--listen", overrides.Listen, &c.Listen, new(reader).parseListen)
+	read(admin, &c.Admin, parseAdmin)
+	if c.Admin == c.Listen && !strings.HasSuffix(c.Admin, ":0") {
+		admin.failf("is the address that listen has too: give each its own port")
+	}
+	s.get("tls").section(c.readTLS)
+	read(s.get("protected_mode"), &c.ProtectedMode, parseBool)
+	if c.Redis.read(s.get("redis"), overrides.RedisURL).listen == c.Listen {
+		listen.failf("is Redis's own address, so the proxy would relay to itself: listen on another port")
+	}
+	s.get("limits").section(c.Limits.read)
+	s.get("sources").entries(c.readSource)
+	c.readRules(s.get("rules").items())
+}
+
+// override is read for a flag. It reports whether the flag is absent or right.
+func override[T any](r *reader, flag, text string, dst *T, parse func(string) (T, error)) bool {
+	if text == "" {
+		return true
+	}
+	value, err := parse(text)
+	if err != nil {
+		r.problems = append(r.problems, Problem{Path: flag, Message: err.Error()})
+		return false
+	}
+	*dst = value
+	return true
+}
+
+func (c *Config) readTLS(s *section) {
+	c.TLS = &TLS{}
+	read(s.get("cert").required("cert: server.pem"), &c.TLS.Cert, s.reader.parsePath)
+	read(s.get("key").required("key: server-key.pem"), &c.TLS.Key, s.reader.parsePath)
+	read(s.get("client_ca"), &c.TLS.ClientCA, s.reader.parsePath)
+}
+
+func (r *Redis) read(from setting, flag string) redisAddress {
+	address, _ := parseRedisURL(r.URL) // the default is valid
+	var tls setting
+	valid := true
+	from.section(func(s *section) {
+		url := s.get("url")
+		valid = readURL(url, &address, parseRedisURL) || !url.isSet()
+		read(s.get("timeout"), &r.Timeout, parseDuration)
+		tls = s.get("tls")
+		tls.section(r.TLS.read)
+	})
+	if !override(from.reader, "--redis", flag, &address, parseRedisURL) || !valid {
+		return redisAddress{}
+	}
+	if tls.isSet() && !address.tls {
+		tls.failf("has no effect unless Redis's URL starts with rediss://: change the URL, or remove this")
+	}
+	r.URL, r.DB = address.url, address.db
+	return address
+}
+
+func (t *RedisTLS) read(s *section) {
+	read(s.get("ca"), &t.CA, s.reader.parsePath)
+	if cert, key := s.get("cert"), s.get("key"); cert.isSet() || key.isSet() {
+		read(cert.required("cert: client.pem"), &t.Cert, s.reader.parsePath)
+		read(key.required("key: client-key.pem"), &t.Key, s.reader.parsePath)
+	}
+}
+
+func (l *Limits) read(s *section) {
+	read(s.get("request_size"), &l.RequestSize, parseSize)
+	read(s.get("request_size_before_auth"), &l.RequestSizeBeforeAuth, parseSize)
+	read(s.get("arguments"), &l.Arguments, intFrom(1))
+	read(s.get("inline_length"), &l.InlineLength, parseSize)
+	read(s.get("reply_nesting"), &l.ReplyNesting, intFrom(1))
+	read(s.get("clients"), &l.Clients, intFrom(1))
+	read(s.get("client_buffer"), &l.ClientBuffer, parseSize)
+	read(s.get("total_buffer"), &l.TotalBuffer, parseSize)
+}
+
+// readSource keeps even a wrong source, with no driver, so that its rules do
+// not report it again.
+func (c *Config) readSource(name string, from setting) {
+	source := &Source{Name: name, MaxConcurrent: defaultMaxConcurrent, Timeout: defaultTimeout}
+	c.Sources[name] = source
+	from.section(func(s *section) {
+		url, custom := s.get("url"), false
+		if read(s.get("custom"), &custom, parseBool); custom {
+			source.Driver = Custom
+			url.refuse("with custom: true")
+		} else {
+			var address sourceAddress
+			readURL(url.required("url: postgres://app@localhost/shop"), &address, s.reader.parseSourceURL)
+			source.URL, source.Driver = address.url, address.driver
+		}
+		read(s.get("max_concurrent"), &source.MaxConcurrent, intFrom(1))
+		read(s.get("timeout"), &source.Timeout, parseDuration)
+	})
+}

@@ -1,0 +1,87 @@
+package testenv
+
+import (
+	"crypto/rand"
+	"database/sql"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"testing"
+
+	_ "github.com/go-sql-driver/mysql" // registers the driver
+)
+
+var sharedMariaDB shared[*MariaDB]
+
+// MariaDB is a running MariaDB. The embedded Database is an empty one named "test".
+type MariaDB struct {
+	*Database
+
+	server   *server
+	password string
+}
+
+// StartMariaDB starts a MariaDB with further arguments, such as "--wait-timeout=1".
+func StartMariaDB(extraArgs ...string) (*MariaDB, error) {
+	s, err := newServer("mariadbd")
+	if err != nil {
+		return nil, err
+	}
+	m := &MariaDB{server: s, password: rand.Text()}
+	if err := m.boot(extraArgs); err != nil {
+		return nil, errors.Join(err, s.close())
+	}
+	return m, nil
+}
+
+func (m *MariaDB) boot(extraArgs []string) error {
+	s := m.server
+	storage := []string{
+		"--no-defaults", "--datadir=" + s.path("data"), "--tmpdir=" + s.dir, "--skip-name-resolve",
+		"--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync",
+	}
+	s.ping = func() error { return pingSQL(m.open("test")) }
+	s.args = func() []string {
+		return slices.Concat(storage, []string{
+			"--bind-address=127.0.0.1", "--port=" + strconv.Itoa(s.port.Number), "--socket=" + s.path("mariadb.sock"),
+			"--init-file=" + s.path("init.sql"), "--character-set-server=utf8mb4", "--max-connections=500",
+			"--default-time-zone=+00:00",
+		}, extraArgs)
+	}
+	initSQL := "CREATE DATABASE IF NOT EXISTS test;\n" +
+		"GRANT ALL ON *.* TO 'test'@'127.0.0.1' IDENTIFIED BY '" + m.password + "' WITH GRANT OPTION;\n"
+	if err := errors.Join(s.dropRoot(), s.writeFile("init.sql", initSQL)); err != nil {
+		return err
+	}
+	err := s.initialize("mariadb-install-db", append(slices.Clone(storage), "--skip-test-db")...)
+	if err != nil {
+		return err
+	}
+	if err := s.startOnFreePort(); err != nil {
+		return err
+	}
+	m.Database, err = m.open("test")
+	return err
+}
+
+// NewMariaDB creates a database on the MariaDB that the test binary shares.
+func NewMariaDB(t testing.TB) *Database {
+	t.Helper()
+	m := sharedMariaDB.get(t, StartMariaDB)
+	name := uniqueName("test")
+	m.Exec(t, "CREATE DATABASE "+name)
+	d, err := m.open(name)
+	must(t, err)
+	cleanUp(t, d.Close)
+	return d
+}
+
+// Close stops the server and removes its files.
+func (m *MariaDB) Close() error { return errors.Join(m.Database.Close(), m.server.close()) }
+
+func (m *MariaDB) open(name string) (*Database, error) {
+	addr := m.server.port.Addr
+	pool, err := sql.Open("mysql", fmt.Sprintf("test:%s@tcp(%s)/%s?multiStatements=true", m.password, addr, name))
+	return &Database{URL: fmt.Sprintf("mysql://test:%s@%s/%s", m.password, addr, name), Addr: addr, DB: pool}, err
+}

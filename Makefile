@@ -1,0 +1,27 @@
+GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT ?= .tools/$(GOLANGCI_LINT_VERSION)/golangci-lint
+PACKAGES ?= ./...
+
+.PHONY: build test lint bench servers
+
+build:
+	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
+
+# Go's test cache cannot see that a server has changed, hence -count=1.
+test: servers
+	CACHEPROXY_REQUIRE_SERVERS=1 go test -race -count=1 $(PACKAGES)
+
+lint: $(GOLANGCI_LINT)
+	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \
+		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
+	go vet $(PACKAGES)
+	$(GOLANGCI_LINT) run $(PACKAGES)
+
+bench: servers
+	go run ./bench
+
+servers:
+	@scripts/install-servers
+
+.tools/%/golangci-lint:
+	GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$*

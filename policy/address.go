@@ -116,10 +116,12 @@ func (r *reader) parseSourceURL(s string) (sourceAddress, error) {
 }
 
 func (r *reader) parseSQLite(rest string) (sourceAddress, error) {
-	rest = strings.TrimPrefix(rest, "//")
-	path, _, _ := strings.Cut(rest, "?")
+	path := strings.TrimPrefix(rest, "//")
+	if strings.Contains(path, "?") {
+		return sourceAddress{}, errors.New("takes no options for SQLite: end it before the ?")
+	}
 	if path == "" || path == ":memory:" || strings.HasPrefix(path, "file:") {
 		return sourceAddress{}, errors.New("names no database file: write sqlite:path, such as sqlite:shop.db")
 	}
-	return sourceAddress{"sqlite:" + r.resolve(path) + rest[len(path):], SQLite}, nil
+	return sourceAddress{"sqlite:" + r.resolve(path), SQLite}, nil
 }

@@ -83,12 +83,22 @@ func (r *reader) document(data []byte) *node {
 	return root
 }
 
+// Text copied from a web page has no-break spaces, which to YAML and SQL are letters.
+var (
+	strayNoBreakSpace = regexp.MustCompile(`^(-|[\w<]+:)?\x{A0}|\x{A0}$`)
+	errNoBreakSpace   = errors.New("has a no-break space (U+00A0) outside quotes: type an ordinary space")
+)
+
+// The lexer drops such a tab from a plain value, which turns "id<tab>name" into
+// "idname", and loses its place after one in double quotes.
+var innerTab = regexp.MustCompile(`\S *\t[ \t]*\S`)
+
 // content returns the tokens of the file's only document. It checks here what
 // the parser would not: that drops whatever follows two "---" in a row, and
 // takes quadratic memory for deep nesting.
 func (r *reader) content(tokens token.Tokens) (content token.Tokens, ok bool) {
 	var depth, dashes, directiveLine int
-	ended := false
+	var ended, inBlock bool
 	for _, t := range tokens {
 		line := t.Position.Line
 		switch t.Type {
@@ -115,8 +125,15 @@ func (r *reader) content(tokens token.Tokens) (content token.Tokens, ok bool) {
 		case depth+dashes > maxNesting:
 			r.failf(line, "", "lists or mappings nest more than %d deep: flatten them", maxNesting)
 			return nil, false
+		case t.Type == token.StringType && strayNoBreakSpace.MatchString(t.Value):
+			r.failf(line, "", "%v", errNoBreakSpace)
+			return nil, false
+		case !inBlock && (t.Type == token.DoubleQuoteType || t.Indicator == token.NotIndicator) && innerTab.MatchString(t.Origin):
+			r.failf(line, "", "has a tab inside a value: type a space, or put the value in single quotes or a | block")
+			return nil, false
 		case line != directiveLine:
 			content = append(content, t)
+			inBlock = t.Type == token.LiteralType || t.Type == token.FoldedType
 		}
 	}
 	return content, true
@@ -212,17 +229,19 @@ func (b *builder) mapping(n *node, pairs []*ast.MappingValueNode) {
 	var bases []*node
 	for _, pair := range pairs {
 		key, value := b.build(pair.Key), b.build(pair.Value)
-		line := pair.Key.GetToken().Position.Line
+		f := field{key.text, pair.Key.GetToken().Position.Line, value}
 		first, duplicate := seen[key.text]
 		switch {
 		case pair.Key.IsMergeKey() && value.kind == listNode:
 			bases = append(bases, value.items...)
 		case pair.Key.IsMergeKey():
 			bases = append(bases, value)
+		case duplicate && f.printable():
+			b.failf(f.line, f.key, "is a duplicate of the key on line %d: keep one of the two", first)
 		case duplicate:
-			b.failf(line, "", "%s is already set on line %d: keep one of the two", field{key.text, line, value}.shown(), first)
+			b.failf(f.line, "", "duplicate of the key on line %d: keep one of the two", first)
 		default:
-			add(field{key.text, line, value})
+			add(f)
 		}
 	}
 	for _, base := range bases {
@@ -243,12 +262,9 @@ func (b *builder) mapping(n *node, pairs []*ast.MappingValueNode) {
 
 var plainName = regexp.MustCompile(`^[\pL\d_][\pL\d_.-]{0,63}$`)
 
-// shown returns the key if it is safe to print. YAML splits an unquoted URL
-// inside braces at its commas, and the pieces of its password become keys with
-// no value.
-func (f field) shown() string {
-	if f.value.kind == nullNode || !plainName.MatchString(f.key) {
-		return "this key"
-	}
-	return f.key
+// printable reports whether the key may appear in a message. YAML splits an
+// unquoted URL inside braces at its commas, and the pieces of its password
+// become keys with no value.
+func (f field) printable() bool {
+	return f.value.kind != nullNode && plainName.MatchString(f.key)
 }

@@ -95,6 +95,8 @@ func parseQuery(sql string, driver Driver) (Query, error) {
 			continue
 		case ended:
 			return Query{}, errors.New("holds several statements: write one")
+		case strings.Contains(rest[:wordLength(rest[:n])], "\u00a0"):
+			return Query{}, errNoBreakSpace
 		case d.ownPlaceholder.MatchString(rest):
 			return Query{}, errors.New("uses the database's own placeholder: write :name, with a name from params")
 		case d.arraySlices && rest[0] == '[':

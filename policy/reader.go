@@ -131,10 +131,10 @@ func (s setting) entries(visit func(name string, entry setting)) {
 		return
 	}
 	for _, f := range s.node.fields {
-		if plainName.MatchString(f.key) {
+		if f.printable() {
 			visit(f.key, s.child(f.key, f.value, f.line))
 		} else {
-			s.reader.failf(f.line, s.path, "has an invalid name: use up to 64 letters, digits, _ . and -")
+			s.reader.failf(f.line, s.path, "has an empty or misnamed entry: write a name of up to 64 letters, digits, _ . and -, with its settings under it")
 		}
 	}
 }
@@ -173,7 +173,7 @@ func (s *section) get(name string) setting {
 }
 
 func (s *section) unknown(f field) {
-	if f.shown() == f.key {
+	if f.printable() {
 		s.child(f.key, f.value, f.line).failf("unknown setting: %s", suggest(f.key, s.known))
 	} else {
 		s.reader.failf(f.line, s.path, "unknown setting: %s", suggest(f.key, s.known))

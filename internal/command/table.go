@@ -1,0 +1,86 @@
+package command
+
+import (
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// Table finds a command's Spec. It never changes.
+type Table struct {
+	specs map[string]*Spec
+}
+
+// unknown assumes the worst: that every argument is a key that gets changed.
+var unknown = &Spec{Flags: Opaque | Slow | Write, keys: []keyRange{{access: Updates, start: 1, last: -1, step: 1}}}
+
+// Lookup returns the Spec for a command, never nil. It does not allocate.
+func (t *Table) Lookup(args [][]byte) *Spec {
+	spec := find(t.specs, args[0])
+	if spec == nil {
+		return unknown
+	}
+	if spec.subcommands == nil || len(args) < 2 {
+		return spec
+	}
+	if sub := find(spec.subcommands, args[1]); sub != nil {
+		return sub
+	}
+	return spec.subcommands[""]
+}
+
+func find(specs map[string]*Spec, name []byte) *Spec {
+	var lower [48]byte
+	if len(name) > len(lower) {
+		return nil
+	}
+	for i, c := range name {
+		lower[i] = resp.Lower(c)
+	}
+	return specs[string(lower[:len(name)])]
+}
+
+// newTable adds what we know ourselves to the specs that a server or the built-in list gave.
+func newTable(specs map[string]*Spec) *Table {
+	named := func(name string) *Spec {
+		if specs[name] == nil {
+			specs[name] = &Spec{Name: name}
+		}
+		return specs[name]
+	}
+	for name, flags := range extraFlags {
+		named(name).Flags |= flags
+	}
+	for name, role := range roles {
+		named(name).Role = role
+	}
+	// Redis's key specifications cannot express where SORT stores.
+	named("sort").keys = []keyRange{{start: 1, step: 1}, {access: Overwrites, keyword: "store", start: -2, step: 1}}
+
+	t := &Table{specs: map[string]*Spec{}}
+	for name, spec := range specs {
+		parentName, sub, isSub := strings.Cut(name, "|")
+		parent := named(parentName)
+		t.specs[parentName] = parent
+		if !isSub {
+			continue
+		}
+		if parent.subcommands == nil {
+			parent.subcommands = map[string]*Spec{"": {Name: parentName, Flags: Opaque | Slow}}
+		}
+		parent.subcommands[sub] = spec
+	}
+	for _, spec := range specs {
+		parentName, _, _ := strings.Cut(spec.Name, "|")
+		if role := roles[parentName]; role != Ordinary {
+			spec.Role = role
+			if other := spec.subcommands[""]; other != nil {
+				other.Role = role
+			}
+		}
+		if spec.Role != Ordinary || spec.Is(Blocking|Slow) {
+			spec.Flags &^= Shared
+		}
+	}
+	return t
+}

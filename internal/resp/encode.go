@@ -1,0 +1,76 @@
+package resp
+
+import (
+	"fmt"
+
+	"github.com/tidwall/redcon"
+)
+
+const ownPrefix = "ERR cacheproxy: "
+
+// OK is the reply +OK. Nobody may change it.
+var OK = []byte("+OK\r\n")
+
+// AppendCommand appends args as a request.
+func AppendCommand[T string | []byte](b []byte, args ...T) []byte {
+	b = redcon.AppendArray(b, len(args))
+	for _, arg := range args {
+		b = redcon.AppendBulk(b, []byte(arg))
+	}
+	return b
+}
+
+// Command encodes args as a request.
+func Command(args ...string) []byte { return AppendCommand(nil, args...) }
+
+// Args splits a frame from a RequestFramer or from AppendCommand, reusing buf.
+// It also returns what follows the frame. Both borrow from frame.
+func Args(frame []byte, buf [][]byte) (args [][]byte, rest []byte) {
+	// redcon trusts lengths, but a checked frame cannot fail it.
+	_, args, _, rest, _ = redcon.ReadNextCommand(frame, buf)
+	return args, rest
+}
+
+// Error returns the reply for an error that the proxy itself raises.
+func Error(err error) []byte { return redcon.AppendError(nil, ownPrefix+err.Error()) }
+
+// Errorf is Error with a formatted cause.
+func Errorf(format string, args ...any) []byte { return Error(fmt.Errorf(format, args...)) }
+
+// Null returns the null string of a protocol version.
+func Null(protocol int) []byte {
+	if protocol == 3 {
+		return []byte("_\r\n")
+	}
+	return redcon.AppendNull(nil)
+}
+
+// Array returns an array of replies that are already encoded.
+func Array(elements [][]byte) []byte {
+	b := redcon.AppendArray(nil, len(elements))
+	for _, element := range elements {
+		b = append(b, element...)
+	}
+	return b
+}
+
+// Is reports whether arg is word in any letter case. word must be lower-case ASCII.
+func Is(arg []byte, word string) bool {
+	if len(arg) != len(word) {
+		return false
+	}
+	for i, c := range arg {
+		if Lower(c) != word[i] {
+			return false
+		}
+	}
+	return true
+}
+
+// Lower folds ASCII letters only, as Redis does.
+func Lower(c byte) byte {
+	if 'A' <= c && c <= 'Z' {
+		return c + 'a' - 'A'
+	}
+	return c
+}

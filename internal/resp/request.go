@@ -1,0 +1,178 @@
+// Package resp finds where Redis requests and replies end, without copying
+// them and without trusting the lengths that they announce.
+package resp
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+)
+
+// RequestLimits bound one request. None may be zero.
+type RequestLimits struct {
+	Size      int // bytes of the whole request
+	Arguments int
+	Inline    int // bytes of an inline command or of a length line
+}
+
+// ProtocolError is a request that Redis itself would reject, in Redis's words.
+type ProtocolError string
+
+func (e ProtocolError) Error() string { return "Protocol error: " + string(e) }
+
+// LimitError is a request past one of the RequestLimits.
+type LimitError struct {
+	Setting string
+	Limit   int
+}
+
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("the request is past limits.%s (%d)", e.Setting, e.Limit)
+}
+
+// SizeSetting is the Setting of a LimitError for RequestLimits.Size.
+const SizeSetting = "request_size"
+
+// RequestFramer splits a client's bytes into commands. It resumes where it
+// stopped, so a request costs the same however it is cut into reads.
+type RequestFramer struct {
+	pos     int // where the next length line starts; may lie past the bytes seen
+	scanned int // bytes of an unfinished line that hold no line end
+	total   int // arguments announced
+	left    int // arguments whose length line is still to come
+}
+
+// Arguments returns how many arguments of the unfinished request have begun.
+func (f *RequestFramer) Arguments() int { return f.total - f.left }
+
+// Next looks for one request at the start of buf, which must begin with the
+// same bytes as in the previous call if that found none. It returns the request
+// as a well-formed array and the bytes to drop. n is 0 while the request is
+// unfinished; frame is nil for an empty request, which Redis never answers.
+//
+// frame borrows from buf, whose line ends Next may repair: Redis skips them unread.
+func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
+	if len(buf) == 0 {
+		return nil, 0, nil
+	}
+	if buf[0] != '*' {
+		return f.inline(buf, limits)
+	}
+	if f.pos == 0 {
+		end := f.lineEnd(buf)
+		if end < 0 {
+			return nil, 0, f.checkLine(buf, limits, "too big mbulk count string")
+		}
+		count, ok := ParseInt(buf[1:end])
+		switch {
+		case !ok || count > math.MaxInt32:
+			return nil, 0, ProtocolError("invalid multibulk length")
+		case count <= 0:
+			return nil, end + 2, nil
+		case count > int64(limits.Arguments):
+			return nil, 0, &LimitError{"arguments", limits.Arguments}
+		}
+		f.pos, f.total, f.left = end+2, int(count), int(count)
+	}
+	for f.pos <= len(buf) {
+		buf[f.pos-2], buf[f.pos-1] = '\r', '\n'
+		if f.left == 0 {
+			n = f.pos
+			*f = RequestFramer{}
+			return buf[:n], n, nil
+		}
+		end := f.lineEnd(buf)
+		if end < 0 {
+			return nil, 0, f.checkLine(buf, limits, "too big bulk count string")
+		}
+		if buf[f.pos] != '$' {
+			return nil, 0, ProtocolError("expected '$', got '" + string(buf[f.pos:f.pos+1]) + "'")
+		}
+		size, ok := ParseInt(buf[f.pos+1 : end])
+		if !ok || size < 0 {
+			return nil, 0, ProtocolError("invalid bulk length")
+		}
+		if size > int64(limits.Size-end-4) {
+			return nil, 0, &LimitError{SizeSetting, limits.Size}
+		}
+		buf[end+1] = '\n'
+		f.pos = end + 2 + int(size) + 2
+		f.left--
+	}
+	return nil, 0, nil
+}
+
+// lineEnd returns the index of the CR of the line at f.pos once the byte after it is there, or -1.
+func (f *RequestFramer) lineEnd(buf []byte) int {
+	// Length lines are a few bytes long, too short for bytes.IndexByte to pay.
+	for i := f.pos + f.scanned; i < len(buf)-1; i++ {
+		if buf[i] == '\r' {
+			f.scanned = 0
+			return i
+		}
+	}
+	f.scanned = max(0, len(buf)-1-f.pos)
+	return -1
+}
+
+func (f *RequestFramer) checkLine(buf []byte, limits *RequestLimits, tooBig ProtocolError) error {
+	if len(buf)-f.pos > limits.Inline {
+		return tooBig
+	}
+	if len(buf) > limits.Size {
+		return &LimitError{SizeSetting, limits.Size}
+	}
+	return nil
+}
+
+func (f *RequestFramer) inline(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
+	end := len(buf)
+	if i := bytes.IndexByte(buf[f.scanned:], '\n'); i >= 0 {
+		end = f.scanned + i
+	}
+	switch {
+	case end > limits.Inline:
+		return nil, 0, ProtocolError("too big inline request")
+	case end > limits.Size:
+		return nil, 0, &LimitError{SizeSetting, limits.Size}
+	case end == len(buf):
+		f.scanned = end
+		return nil, 0, nil
+	}
+	f.scanned = 0
+	args, ok := splitInline(bytes.TrimSuffix(buf[:end], []byte{'\r'}))
+	switch {
+	case !ok:
+		return nil, 0, ProtocolError("unbalanced quotes in request")
+	case len(args) > limits.Arguments:
+		return nil, 0, &LimitError{"arguments", limits.Arguments}
+	case len(args) == 0:
+		return nil, end + 1, nil
+	}
+	return AppendCommand(nil, args...), end + 1, nil
+}
+
+// ParseInt reads an integer as strictly as Redis does: no plus sign, no leading zero.
+func ParseInt(b []byte) (int64, bool) {
+	if len(b) == 1 && b[0] == '0' {
+		return 0, true
+	}
+	negative := len(b) > 0 && b[0] == '-'
+	if negative {
+		b = b[1:]
+	}
+	if len(b) == 0 || len(b) > 19 || b[0] == '0' {
+		return 0, false
+	}
+	var n uint64
+	for _, c := range b {
+		if c < '0' || c > '9' {
+			return 0, false
+		}
+		n = n*10 + uint64(c-'0')
+	}
+	if negative {
+		return -int64(n), n <= 1<<63
+	}
+	return int64(n), n <= math.MaxInt64
+}

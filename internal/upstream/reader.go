@@ -1,0 +1,122 @@
+package upstream
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// reader hands each reply on a Conn to the Receiver that is next in line.
+type reader struct {
+	conn      *Conn
+	framer    resp.ReplyFramer
+	greetings int // replies to the connection's own opening commands still to come
+
+	taken    []Receiver // swapped out of Conn.awaiting, so that most replies take no lock
+	next     int
+	skipping bool // the current reply is too large, and is being dropped as it comes
+	owed     []Flusher
+}
+
+func (r *reader) consume(buf []byte) (used int, err error) {
+	c := r.conn
+	c.progress.Add(1)
+	defer r.flush()
+	for used < len(buf) {
+		if r.greetings == 0 && c.tunnel.Load() {
+			flusher, _ := c.owner.Unsolicited(buf[used:], false)
+			r.owe(flusher)
+			return len(buf), nil
+		}
+		n, tooDeep, err := r.framer.Next(buf[used:])
+		if err != nil {
+			return used, err
+		}
+		limits := &c.redis.limits
+		if n == 0 {
+			if r.skipping = r.skipping || len(buf)-used > limits.ClientBuffer; r.skipping {
+				used += r.framer.Skip(len(buf) - used)
+			}
+			break
+		}
+		reply := buf[used : used+n : used+n]
+		used += n
+		switch {
+		case r.skipping || n > limits.ClientBuffer:
+			r.skipping = false
+			reply = resp.Errorf("the reply is past limits.client_buffer (%d)", limits.ClientBuffer)
+		case tooDeep:
+			reply = resp.Errorf("the reply is past limits.reply_nesting (%d)", limits.ReplyNesting)
+		}
+		if err := r.deliver(reply); err != nil {
+			return used, err
+		}
+	}
+	return used, nil
+}
+
+func (r *reader) deliver(reply []byte) error {
+	c := r.conn
+	if r.greetings > 0 {
+		return r.greeted(reply)
+	}
+	if r.next == len(r.taken) {
+		c.mu.Lock()
+		r.taken, c.awaiting, r.next = c.awaiting, r.taken[:0], 0
+		c.mu.Unlock()
+	}
+	awaited := r.next < len(r.taken)
+	switch {
+	case c.owner != nil:
+		if flusher, taken := c.owner.Unsolicited(reply, awaited); taken {
+			r.owe(flusher)
+			return nil
+		}
+	case reply[0] == '>':
+		return nil // A notice from the server to a connection that is no client's own.
+	case !awaited:
+		return errors.New("a reply came that no command asked for")
+	}
+	receiver := r.taken[r.next]
+	r.taken[r.next] = nil
+	r.next++
+	c.received.Add(1)
+	r.owe(receiver.Receive(reply))
+	return nil
+}
+
+func (r *reader) greeted(reply []byte) error {
+	if err := greetingError(reply); err != nil {
+		return err
+	}
+	if r.greetings--; r.greetings == 0 {
+		r.conn.open()
+	}
+	return nil
+}
+
+func greetingError(reply []byte) error {
+	switch {
+	case resp.HasCode(reply, "WRONGPASS") || resp.IsRefusal(reply):
+		return fmt.Errorf("%w: %s", ErrLogin, resp.Text(reply))
+	case resp.IsError(reply):
+		return errors.New(string(resp.Text(reply)))
+	}
+	return nil
+}
+
+// owe notes output to flush. One client's replies mostly come in a row, and flushing twice does no harm.
+func (r *reader) owe(f Flusher) {
+	if n := len(r.owed); f != nil && (n == 0 || r.owed[n-1] != f) {
+		r.owed = append(r.owed, f)
+	}
+}
+
+func (r *reader) flush() {
+	for _, f := range r.owed {
+		f.Flush()
+	}
+	clear(r.owed)
+	r.owed = r.owed[:0]
+}

@@ -1,0 +1,233 @@
+// Package upstream holds the connections to Redis: those that clients share,
+// private ones, and the proxy's own.
+package upstream
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// maxLanes bounds the shared connections of one identity. Redis runs commands
+// on one thread, and fewer connections give it larger batches.
+const maxLanes = 4
+
+// Redis is the server behind the proxy.
+type Redis struct {
+	options *redis.Options
+	tls     *tls.Config
+	timeout time.Duration
+	limits  policy.Limits
+	lanes   int
+	watcher *wire.Watcher
+	log     *slog.Logger
+	lost    prometheus.Counter
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	lobby    chan *Conn
+	own      sync.Map // database number to redis.UniversalClient
+	noDryRun atomic.Bool
+	lastWarn atomic.Int64 // Unix seconds
+
+	table       atomic.Pointer[command.Table]
+	interrupted atomic.Bool   // a connection has failed, so the next may lead to another server
+	stale       chan struct{} // the table should be fetched again
+	learned     chan struct{} // closed after the first attempt
+
+	mu    sync.Mutex
+	lines map[lineKey]*Line
+	conns map[*Conn]struct{}
+}
+
+// New prepares the connections to Redis, which need not be up yet.
+func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics prometheus.Registerer) (*Redis, error) {
+	options, err := redis.ParseURL(cfg.Redis.URL)
+	if err != nil {
+		// The library's message may quote the URL.
+		return nil, fmt.Errorf("redis.url %s is not a Redis URL", policy.Redact(cfg.Redis.URL))
+	}
+	r := &Redis{
+		options: options,
+		timeout: cfg.Redis.Timeout,
+		limits:  cfg.Limits,
+		lanes:   min(max(runtime.GOMAXPROCS(0)/2, 1), maxLanes),
+		watcher: watcher,
+		log:     log,
+		lobby:   make(chan *Conn, lobbySize),
+		stale:   make(chan struct{}, 1),
+		learned: make(chan struct{}),
+		lines:   map[lineKey]*Line{},
+		conns:   map[*Conn]struct{}{},
+	}
+	if options.TLSConfig != nil {
+		if r.tls, err = clientTLS(cfg.Redis.TLS); err != nil {
+			return nil, fmt.Errorf("redis.tls: %w", err)
+		}
+	}
+	for range lobbySize {
+		r.lobby <- nil
+	}
+	r.registerMetrics(promauto.With(metrics))
+	r.table.Store(command.Builtin())
+	r.ctx, r.cancel = context.WithCancel(context.Background())
+	r.running.Go(r.learnCommands)
+	return r, nil
+}
+
+func (r *Redis) registerMetrics(metrics promauto.Factory) {
+	r.lost = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "cacheproxy_redis_errors_total",
+		Help: "Commands that got no reply because Redis was unreachable, silent or gone.",
+	})
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_redis_connections",
+		Help: "Connections to Redis that serve clients, shared and private.",
+	}, func() float64 {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return float64(len(r.conns))
+	})
+}
+
+// Close ends every connection and waits for their readers.
+func (r *Redis) Close() {
+	r.mu.Lock()
+	r.cancel()
+	for conn := range r.conns {
+		conn.Close()
+	}
+	for _, line := range r.lines {
+		if line.idle != nil {
+			line.idle.Stop()
+		}
+	}
+	r.mu.Unlock()
+	for _, client := range r.own.Range {
+		_ = client.(redis.UniversalClient).Close()
+	}
+	r.running.Wait()
+}
+
+// Timeout is how long Redis may stay silent.
+func (r *Redis) Timeout() time.Duration { return r.timeout }
+
+// Ping checks that Redis answers. With ownWork it must also accept the proxy's own credentials.
+func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
+	err := r.Own(r.options.DB).Ping(ctx).Err()
+	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
+		return nil
+	}
+	return err
+}
+
+// Open starts a connection that is not shared. owner is nil if every frame will be a reply.
+func (r *Redis) Open(identity Identity, labels Labels, owner Owner) *Conn {
+	conn := r.newConn("", identity, owner)
+	r.start(conn, labels)
+	return conn
+}
+
+func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
+	c := &Conn{redis: r, node: node, identity: identity, owner: owner}
+	c.ctx, c.cancel = context.WithCancel(r.ctx)
+	c.out.Init(&c.mu, c.wrote)
+	c.watchdog = time.AfterFunc(time.Hour, c.tick)
+	c.watchdog.Stop()
+	return c
+}
+
+func (r *Redis) start(c *Conn, labels Labels) {
+	run := func() { c.run(c.identity.greeting(labels)) }
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.ctx.Err() != nil {
+		go run() // It fails at its dial.
+		return
+	}
+	r.conns[c] = struct{}{}
+	r.running.Go(run)
+}
+
+// closed is told by each connection's reader why it ended, and how many replies it left unanswered.
+func (r *Redis) closed(c *Conn, cause error, unanswered int) {
+	r.mu.Lock()
+	delete(r.conns, c)
+	r.mu.Unlock()
+	if !errors.Is(cause, ErrAbandoned) {
+		r.interrupted.Store(true)
+	}
+	if unanswered == 0 || errors.Is(cause, ErrAbandoned) {
+		return
+	}
+	r.lost.Add(float64(unanswered))
+	if now := time.Now().Unix(); r.lastWarn.Swap(now) != now {
+		r.log.Warn("a connection to Redis failed", "error", cause, "unanswered", unanswered)
+	}
+}
+
+func (r *Redis) dial(ctx context.Context, node string) (net.Conn, error) {
+	network, addr := r.options.Network, cmp.Or(node, r.options.Addr)
+	dialer := &net.Dialer{Timeout: r.timeout}
+	if r.tls != nil {
+		return (&tls.Dialer{NetDialer: dialer, Config: r.tls}).DialContext(ctx, network, addr)
+	}
+	return dialer.DialContext(ctx, network, addr)
+}
+
+// Commands returns what is known of the server's commands.
+func (r *Redis) Commands() *command.Table { return r.table.Load() }
+
+// AwaitCommands waits until Redis has been asked for its commands once.
+func (r *Redis) AwaitCommands() { <-r.learned }
+
+// opened is told of each connection that Redis has accepted.
+func (r *Redis) opened() {
+	if r.interrupted.Swap(false) {
+		select {
+		case r.stale <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (r *Redis) learnCommands() {
+	for first := true; ; first = false {
+		conn := r.Open(r.OwnIdentity(0, 2), Labels{}, nil)
+		replies, _ := conn.Do(resp.Command("COMMAND"))
+		conn.Close()
+		if table, err := command.Parse(replies[0]); err == nil {
+			r.table.Store(table)
+		}
+		if first {
+			close(r.learned)
+		}
+		// A server that accepts connections only to close them must not be asked without pause.
+		pause := time.After(100 * time.Millisecond)
+		select {
+		case <-r.stale:
+			<-pause
+		case <-r.ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,76 @@
+// Package wire moves bytes between sockets and buffers with as few system
+// calls and goroutine switches as the platform allows.
+package wire
+
+import (
+	"errors"
+	"net"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// Conn is a socket with one reader, which runs ReadLoop, and one Outbox.
+type Conn struct {
+	net.Conn
+	direct  *direct // nil where only net.Conn's own methods can be used
+	unwatch func()
+
+	aborted atomic.Bool
+	in      inbox
+}
+
+// Consumer handles the bytes read so far. It returns how many it is done
+// with; the others are passed again. The bytes are valid until it returns.
+type Consumer func(buf []byte) (n int, err error)
+
+var longAgo = time.Unix(1, 0)
+
+// ReadLoop feeds consume until it fails, the peer closes or StopReading is called.
+func (c *Conn) ReadLoop(consume Consumer) error {
+	defer c.in.release()
+	if c.direct != nil {
+		if err := c.direct.readLoop(c, consume); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err
+		}
+		// The watcher interrupted us: the peer has hung up, and no further event will come.
+		_ = c.SetReadDeadline(time.Time{})
+	}
+	for !c.aborted.Load() {
+		n, readErr := c.Read(c.in.space())
+		if n > 0 {
+			if err := c.in.feed(n, consume); err != nil {
+				return err
+			}
+		}
+		if readErr != nil {
+			return readErr
+		}
+	}
+	return net.ErrClosed
+}
+
+// StopReading ends ReadLoop. Unlike Close it never waits, so any goroutine may call it, the reader included.
+func (c *Conn) StopReading() {
+	c.aborted.Store(true)
+	_ = c.SetReadDeadline(longAgo)
+}
+
+// Abort is StopReading, and makes every write fail too.
+func (c *Conn) Abort() {
+	c.StopReading()
+	_ = c.SetWriteDeadline(longAgo)
+}
+
+// Close releases the socket. Only the reader calls it, after ReadLoop.
+func (c *Conn) Close() error {
+	c.unwatch()
+	return c.Conn.Close()
+}
+
+// CloseWrite tells the peer that nothing more will be sent.
+func (c *Conn) CloseWrite() {
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		_ = half.CloseWrite()
+	}
+}

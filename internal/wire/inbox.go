@@ -1,0 +1,69 @@
+package wire
+
+import (
+	"math/bits"
+	"sync"
+)
+
+const (
+	smallestBuffer = 2 << 10
+	// A busy connection's buffer grows this far for fewer reads; further only to hold one message.
+	busyBuffer = 64 << 10
+)
+
+// buffers holds spare read buffers by the logarithm of their size.
+var buffers [64]sync.Pool
+
+// inbox is a read buffer that grows with the bytes that have really arrived.
+type inbox struct {
+	buf        *[]byte
+	start, end int
+}
+
+// space returns where to read to.
+func (in *inbox) space() []byte {
+	if in.buf == nil {
+		in.resize(smallestBuffer)
+	}
+	return (*in.buf)[in.end:]
+}
+
+// feed takes n more bytes and leaves room for the next read.
+func (in *inbox) feed(n int, consume Consumer) error {
+	size := len(*in.buf)
+	in.end += n
+	full := in.end == size
+	used, err := consume((*in.buf)[in.start:in.end])
+	in.start += used
+
+	switch left := in.end - in.start; {
+	case full && (size < busyBuffer || left > size/2):
+		in.resize(2 * size)
+	case size > busyBuffer && left <= busyBuffer/2:
+		in.resize(busyBuffer)
+	case full || left == 0:
+		in.end = copy(*in.buf, (*in.buf)[in.start:in.end])
+		in.start = 0
+	}
+	return err
+}
+
+func (in *inbox) resize(size int) {
+	next, ok := buffers[bits.Len(uint(size))].Get().(*[]byte)
+	if !ok {
+		next = new(make([]byte, size))
+	}
+	left := 0
+	if in.buf != nil {
+		left = copy(*next, (*in.buf)[in.start:in.end])
+	}
+	in.release()
+	*in = inbox{buf: next, end: left}
+}
+
+func (in *inbox) release() {
+	if in.buf != nil {
+		buffers[bits.Len(uint(len(*in.buf)))].Put(in.buf)
+	}
+	*in = inbox{}
+}

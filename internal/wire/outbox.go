@@ -1,0 +1,148 @@
+package wire
+
+import (
+	"net"
+	"sync"
+)
+
+const (
+	chunkSize = 16 << 10
+	// maxChunks is how many chunks one system call writes.
+	maxChunks = 64
+)
+
+type chunk struct {
+	start, end int
+	data       [chunkSize - 16]byte
+}
+
+var chunks = sync.Pool{New: func() any { return new(chunk) }}
+
+// Outbox queues bytes for a Conn. Whoever flushes writes what the socket takes
+// at once and leaves the rest to a goroutine, so nobody waits for the peer.
+//
+// Its owner's mutex guards it: every method is called with that mutex held.
+type Outbox struct {
+	mu      *sync.Mutex
+	wrote   func(err error)
+	conn    *Conn
+	queued  []*chunk
+	sending []*chunk // belongs to the one writer, while writing
+	sent    int      // chunks of sending that are done
+	size    int
+	writing bool
+	closed  bool
+	drainFn func() // o.drain, bound once so that starting it does not allocate
+}
+
+// Init prepares the outbox. wrote is called, with mu held, after each write
+// that had to wait for the peer and after one that failed.
+func (o *Outbox) Init(mu *sync.Mutex, wrote func(err error)) {
+	o.mu, o.wrote, o.drainFn = mu, wrote, o.drain
+}
+
+// Attach gives the outbox its connection. Until then it only queues.
+func (o *Outbox) Attach(conn *Conn) { o.conn = conn }
+
+// Len returns the bytes not yet written.
+func (o *Outbox) Len() int { return o.size }
+
+// Append queues a copy of b.
+func (o *Outbox) Append(b []byte) {
+	if o.closed {
+		return
+	}
+	o.size += len(b)
+	for len(b) > 0 {
+		n := len(o.queued)
+		if n == 0 || o.queued[n-1].end == len(o.queued[n-1].data) {
+			o.queued = append(o.queued, chunks.Get().(*chunk))
+			n++
+		}
+		last := o.queued[n-1]
+		copied := copy(last.data[last.end:], b)
+		last.end += copied
+		b = b[copied:]
+	}
+}
+
+// Close drops what is queued and whatever is appended later.
+func (o *Outbox) Close() { o.closed, o.queued, o.size = true, nil, 0 }
+
+// Flush starts writing. It lets go of the mutex meanwhile, but never blocks.
+func (o *Outbox) Flush() {
+	if o.writing || o.size == 0 || o.conn == nil {
+		return
+	}
+	o.writing = true
+	// A second round takes what others queued during the first. More would keep the caller from its own work.
+	for round := 0; round < 2 && o.size > 0 && o.conn.direct != nil; round++ {
+		batch := o.batch()
+		o.mu.Unlock()
+		n := o.conn.direct.tryWrite(batch)
+		o.mu.Lock()
+		if o.advance(n); o.sent < len(o.sending) {
+			break
+		}
+	}
+	if o.size == 0 {
+		o.writing = false
+		return
+	}
+	go o.drainFn()
+}
+
+func (o *Outbox) drain() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for o.size > 0 {
+		batch := o.batch()
+		o.mu.Unlock()
+		n, err := write(o.conn.Conn, batch)
+		o.mu.Lock()
+		if o.advance(n); err != nil {
+			o.Close()
+		}
+		o.wrote(err)
+	}
+	o.writing = false
+}
+
+func write(conn net.Conn, batch []*chunk) (int, error) {
+	if len(batch) == 1 {
+		return conn.Write(batch[0].data[batch[0].start:batch[0].end])
+	}
+	parts := make(net.Buffers, len(batch))
+	for i, c := range batch {
+		parts[i] = c.data[c.start:c.end]
+	}
+	n, err := parts.WriteTo(conn)
+	return int(n), err
+}
+
+func (o *Outbox) batch() []*chunk {
+	if o.sent == len(o.sending) {
+		o.sending, o.queued, o.sent = o.queued, o.sending[:0], 0
+	}
+	return o.sending[o.sent:min(o.sent+maxChunks, len(o.sending))]
+}
+
+func (o *Outbox) advance(n int) {
+	if o.closed {
+		o.sending, o.sent = nil, 0
+		return
+	}
+	o.size -= n
+	for n > 0 {
+		c := o.sending[o.sent]
+		step := min(n, c.end-c.start)
+		c.start += step
+		n -= step
+		if c.start == c.end {
+			c.start, c.end = 0, 0
+			chunks.Put(c)
+			o.sending[o.sent] = nil
+			o.sent++
+		}
+	}
+}

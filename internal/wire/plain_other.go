@@ -1,0 +1,26 @@
+//go:build !linux
+
+package wire
+
+import (
+	"errors"
+	"net"
+)
+
+// Watcher has nothing to watch here: every Conn uses net.Conn's own methods.
+type Watcher struct{}
+
+// NewWatcher returns a Watcher.
+func NewWatcher() (*Watcher, error) { return &Watcher{}, nil }
+
+// Close does nothing.
+func (*Watcher) Close() {}
+
+// Wrap takes over conn. A peer that hangs up is noticed only by ReadLoop.
+func (*Watcher) Wrap(conn net.Conn, _ func()) *Conn { return &Conn{Conn: conn, unwatch: func() {}} }
+
+// direct is never set on this platform.
+type direct struct{}
+
+func (*direct) readLoop(*Conn, Consumer) error { return errors.ErrUnsupported }
+func (*direct) tryWrite([]*chunk) int          { return 0 }

@@ -17,6 +17,7 @@ var sharedMariaDB shared[*MariaDB]
 // MariaDB is a running MariaDB. The embedded Database is an empty one named "test".
 type MariaDB struct {
 	*Database
+	Socket string // the path of its Unix socket
 
 	server   *server
 	password string
@@ -28,7 +29,7 @@ func StartMariaDB(extraArgs ...string) (*MariaDB, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &MariaDB{server: s, password: rand.Text()}
+	m := &MariaDB{Socket: s.path("mariadb.sock"), server: s, password: rand.Text()}
 	if err := m.boot(extraArgs); err != nil {
 		return nil, errors.Join(err, s.close())
 	}
@@ -44,13 +45,13 @@ func (m *MariaDB) boot(extraArgs []string) error {
 	s.ping = func() error { return pingSQL(m.open("test")) }
 	s.args = func() []string {
 		return slices.Concat(storage, []string{
-			"--bind-address=127.0.0.1", "--port=" + strconv.Itoa(s.port.Number), "--socket=" + s.path("mariadb.sock"),
+			"--bind-address=127.0.0.1", "--port=" + strconv.Itoa(s.port.Number), "--socket=" + m.Socket,
 			"--init-file=" + s.path("init.sql"), "--character-set-server=utf8mb4", "--max-connections=500",
 			"--default-time-zone=+00:00",
 		}, extraArgs)
 	}
 	initSQL := "CREATE DATABASE IF NOT EXISTS test;\n" +
-		"GRANT ALL ON *.* TO 'test'@'127.0.0.1' IDENTIFIED BY '" + m.password + "' WITH GRANT OPTION;\n"
+		"GRANT ALL ON *.* TO 'test'@'%' IDENTIFIED BY '" + m.password + "' WITH GRANT OPTION;\n"
 	if err := errors.Join(s.dropRoot(), s.writeFile("init.sql", initSQL)); err != nil {
 		return err
 	}

@@ -1,0 +1,47 @@
+// Package backend loads the values of read-through keys from what stands behind the proxy: a SQL
+// database, or a [Loader] of the program that embeds the proxy.
+package backend
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// ErrNotFound says that a key has no value at its source. Unlike any other error, it is cached.
+var ErrNotFound = errors.New("not found")
+
+// A Loader fetches the value of a key that is not cached.
+type Loader interface {
+	// Load returns the value, or [ErrNotFound] (perhaps wrapped) if there is none. It is called
+	// from many goroutines at once, and should return soon after ctx ends.
+	Load(ctx context.Context, req Request) (Value, error)
+}
+
+// LoaderFunc makes a function a [Loader].
+type LoaderFunc func(ctx context.Context, req Request) (Value, error)
+
+// Load calls f.
+func (f LoaderFunc) Load(ctx context.Context, req Request) (Value, error) { return f(ctx, req) }
+
+// Request is the key to load.
+type Request struct {
+	Key  string       // whole, with the rule's prefix
+	Args []policy.Arg // what the key holds for each of the rule's params, in their order
+}
+
+// Arg returns the parameter of that name, or the zero Arg if the rule has none.
+func (r Request) Arg(name string) policy.Arg {
+	for _, arg := range r.Args {
+		if arg.Name == name {
+			return arg
+		}
+	}
+	return policy.Arg{}
+}
+
+// Value is what is cached under a key.
+type Value struct {
+	Bytes []byte // empty is a value like any other; the Loader must not change it afterwards
+}

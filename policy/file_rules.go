@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 )
@@ -12,11 +13,12 @@ import (
 type ruleKind struct {
 	kind     Kind
 	chosen   func(*section) bool
+	where    string   // ends "has no effect"
 	settings []string // those that it takes beside prefix, params and db
 	read     func(*ruleDraft)
 }
 
-// ruleKinds are tried in order.
+// ruleKinds are tried in order. The last takes every rule.
 var ruleKinds = []ruleKind{
 	{
 		kind: Bypass,
@@ -24,33 +26,50 @@ var ruleKinds = []ruleKind{
 			read(s.get("bypass"), &bypass, parseBool)
 			return bypass
 		},
-		read: func(*ruleDraft) {},
+		where: "in a bypass rule",
+		read:  func(*ruleDraft) {},
 	},
 	{
-		kind:     ReadThrough,
-		chosen:   func(s *section) bool { return s.get("load").isSet() },
-		settings: []string{"load", "ttl", "jitter", "negative_ttl", "negative_value"},
-		read:     (*ruleDraft).readThrough,
+		kind:   ReadThrough,
+		chosen: func(s *section) bool { return s.get("load").isSet() },
+		where:  "in a read-through rule (one with load)",
+		settings: []string{
+			"load", "ttl", "jitter", "negative_ttl", "negative_value", "refresh_ahead", "stale_for",
+			"on_write", "also_invalidate", "invalidate_on",
+		},
+		read: (*ruleDraft).readThrough,
+	},
+	{
+		kind:   CacheAside,
+		chosen: func(*section) bool { return true },
+		where:  "in a cache-aside rule (one without load)",
+		settings: []string{
+			"ttl", "jitter", "hold", "nx_is_fill", "late_fill_ttl", "refresh_ahead", "also_invalidate", "invalidate_on",
+		},
+		read: (*ruleDraft).cacheAside,
 	},
 }
 
 // ruleDraft is a rule while it is being read.
 type ruleDraft struct {
 	*Rule
-	from    *section
-	sources map[string]*Source
+	from       *section
+	sources    map[string]*Source
+	keysKnown  bool      // prefix, params and db are right
+	dependents []setting // where each of AlsoInvalidate is written
 }
 
 func (c *Config) readRules(items []setting) {
 	var covering []ruleDraft // those for which it is clear which keys they cover
 	for i, item := range items {
 		item.section(func(s *section) {
-			d := ruleDraft{&Rule{Index: i, Line: s.line, DB: c.Redis.DB}, s, c.Sources}
-			if d.readKeys() {
+			d := ruleDraft{Rule: &Rule{Index: i, Line: s.line, DB: c.Redis.DB}, from: s, sources: c.Sources}
+			d.keysKnown = d.readKeys()
+			d.readKind()
+			if d.keysKnown {
 				c.index.insert(d.Rule)
 				covering = append(covering, d)
 			}
-			d.readKind()
 			c.Rules = append(c.Rules, d.Rule)
 		})
 	}
@@ -60,6 +79,7 @@ func (c *Config) readRules(items []setting) {
 		}
 	}
 	c.nameRules()
+	c.linkRules(covering)
 }
 
 // readKeys reads which keys the rule covers, and reports whether that went well.
@@ -89,18 +109,14 @@ func parsePrefix(s string) (string, error) {
 }
 
 func (d *ruleDraft) readKind() {
-	chosen := slices.IndexFunc(ruleKinds, func(k ruleKind) bool { return k.chosen(d.from) })
-	if chosen < 0 {
-		d.from.failf("does nothing: add load, to read through to a source, or bypass: true")
-	} else {
-		d.Kind = ruleKinds[chosen].kind
-		ruleKinds[chosen].read(d)
-	}
+	chosen := ruleKinds[slices.IndexFunc(ruleKinds, func(k ruleKind) bool { return k.chosen(d.from) })]
+	d.Kind = chosen.kind
+	chosen.read(d)
 	for _, other := range ruleKinds {
 		for _, name := range other.settings {
 			seen := slices.Contains(d.from.known, name)
-			if s := d.from.get(name); chosen >= 0 && !seen && !slices.Contains(ruleKinds[chosen].settings, name) {
-				s.refuse("in a " + d.Kind.String() + " rule")
+			if s := d.from.get(name); !seen && !slices.Contains(chosen.settings, name) {
+				s.refuse(chosen.where)
 			}
 		}
 	}
@@ -118,7 +134,40 @@ func (d *ruleDraft) readThrough() {
 	if lo, _ := d.TTLRange(); hasTTL && lo < minTTL {
 		jitter.failf("leaves less than %v of ttl: write a smaller jitter, or a longer ttl", minTTL)
 	}
+	d.readRefreshAhead()
+	staleFor := d.from.get("stale_for")
+	read(staleFor, &d.StaleFor, parseDurationOrZero)
+	if _, hi := d.TTLRange(); d.StaleFor > math.MaxInt64-hi {
+		staleFor.failf("makes, with ttl and jitter, a life above 292 years: write a shorter one")
+	}
+	d.readNegative(hasTTL)
+	read(d.from.get("on_write"), &d.OnWrite, choice[OnWrite](onWriteNames))
+	d.readInvalidation()
+}
 
+func (d *ruleDraft) cacheAside() {
+	read(d.from.get("ttl"), &d.TTL, parseDuration)
+	jitter := d.from.get("jitter")
+	d.Jitter, d.Hold = Jitter{Percent: defaultJitter}, defaultHold
+	if read(jitter, &d.Jitter, parseJitter) && d.Jitter.Percent > maxShortening {
+		jitter.failf("would cut the application's TTL by more than half: write %d%% or less", maxShortening)
+	}
+	read(d.from.get("hold"), &d.Hold, parseDurationOrZero)
+	read(d.from.get("nx_is_fill"), &d.NXIsFill, parseBool)
+	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
+	d.readRefreshAhead()
+	d.readInvalidation()
+}
+
+func (d *ruleDraft) readRefreshAhead() {
+	ahead := d.from.get("refresh_ahead")
+	read(ahead, &d.RefreshAhead, parseDurationOrZero)
+	if lo, _ := d.TTLRange(); lo >= minTTL && d.RefreshAhead >= lo {
+		ahead.failf("would refresh an entry as soon as it is stored: write less than %v, the shortest life that ttl and jitter give", lo)
+	}
+}
+
+func (d *ruleDraft) readNegative(hasTTL bool) {
 	negativeTTL, negativeValue := d.from.get("negative_ttl"), d.from.get("negative_value")
 	d.NegativeTTL = min(defaultNegativeTTL, d.TTL)
 	if d.Load.As == Rows {
@@ -130,6 +179,10 @@ func (d *ruleDraft) readThrough() {
 	if read(negativeTTL, &d.NegativeTTL, parseDurationOrZero) && hasTTL && d.NegativeTTL > d.TTL {
 		negativeTTL.failf("is above ttl: write %v or less", d.TTL)
 	}
+	if d.Load.As == Hash || d.Load.As == ZSet {
+		negativeValue.refuse("with as: " + d.Load.As.String() + ", whose missing rows read as an absent key")
+		return
+	}
 	var value string
 	if read(negativeValue, &value, parseText) {
 		d.NegativeValue = &value
@@ -138,7 +191,7 @@ func (d *ruleDraft) readThrough() {
 
 func (d *ruleDraft) readLoad(s *section) {
 	read(s.get("source").required("source: shop"), &d.Load.Source, d.parseSource)
-	query, as := s.get("query"), s.get("as")
+	query, batch, as := s.get("query"), s.get("batch_query"), s.get("as")
 	var driver Driver
 	if d.Load.Source != nil {
 		driver = d.Load.Source.Driver
@@ -146,7 +199,11 @@ func (d *ruleDraft) readLoad(s *section) {
 	if driver == Custom {
 		const where = "with a custom source, whose loader makes the value"
 		query.refuse(where)
-		as.refuse(where)
+		batch.refuse(where)
+		d.Load.As = Raw
+		if read(as, &d.Load.As, choice[Shape](shapeNames)) && (d.Load.As == JSON || d.Load.As == Rows) {
+			as.failf("needs SQL rows, which a custom source does not give: write raw, hash or zset")
+		}
 		return
 	}
 	read(as, &d.Load.As, choice[Shape](shapeNames))
@@ -158,6 +215,7 @@ func (d *ruleDraft) readLoad(s *section) {
 	if !d.Params.written {
 		return
 	}
+	read(batch, &d.Load.BatchQuery, d.parseBatchQuery)
 	reported := map[string]bool{}
 	for _, m := range d.Load.Query.marks {
 		if !d.Params.has(m.name) && !reported[m.name] {
@@ -165,6 +223,21 @@ func (d *ruleDraft) readLoad(s *section) {
 			query.failf("uses :%s, which is not in params: add <%[1]s:type> there, or use a name that it has", m.name)
 		}
 	}
+}
+
+func (d *ruleDraft) parseBatchQuery(sql string) (*Query, error) {
+	driver, params := d.Load.Source.Driver, d.Params.params
+	if len(params) != 1 || params[0].typ == Text {
+		return nil, errors.New(`needs params with exactly one parameter, an int or a uuid: write params such as "<id:int>", or remove this`)
+	}
+	q, err := parseQuery(sql, driver)
+	if err != nil {
+		return nil, err
+	}
+	if name := params[0].name; len(q.marks) != 1 || q.marks[0].name != name || !q.fillsInList(q.marks[0], driver) {
+		return nil, fmt.Errorf("must use :%s exactly once, as the whole of an IN list, and no other parameter: write WHERE column IN (:%[1]s)", name)
+	}
+	return &q, nil
 }
 
 func (d *ruleDraft) parseSource(name string) (*Source, error) {

@@ -94,11 +94,11 @@ func TestEverySettingIsRead(t *testing.T) {
 			Name: "user:<id:int>", Line: 26, Prefix: "user:", DB: 1, Kind: ReadThrough,
 			Params: Params{true, "<id:int>", "", []param{{"id", Int, []byte{}}}},
 			TTL:    168 * time.Hour, Jitter: Jitter{Fixed: time.Hour}, NegativeTTL: 5 * time.Second, NegativeValue: new("null"),
-			Load: &Load{shop, Query{"SELECT name -- :not\nFROM users WHERE id = :id\n", []mark{{42, "id"}}}, Raw},
+			Load: &Load{Source: shop, Query: Query{"SELECT name -- :not\nFROM users WHERE id = :id\n", []mark{{42, "id"}}}, As: Raw},
 		},
 		{
 			Name: "010", Index: 1, Line: 39, Prefix: "010", Params: Params{written: true}, DB: 3, Kind: ReadThrough,
-			TTL: 10 * time.Second, Jitter: Jitter{Percent: 10}, NegativeTTL: 10 * time.Second, Load: &Load{Source: geo},
+			TTL: 10 * time.Second, Jitter: Jitter{Percent: 10}, NegativeTTL: 10 * time.Second, Load: &Load{Source: geo, As: Raw},
 		},
 		{Name: "user:0*", Index: 2, Line: 43, Prefix: "user:0", DB: 3, Kind: Bypass},
 	})

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"fmt"
 	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
 )
 
 // ReservedPrefix starts the keys that the proxy keeps for itself. No rule
 // covers them.
-const ReservedPrefix = "__cp:"
+const ReservedPrefix = command.ReservedPrefix
 
 // Match returns the rule for key in database db, or nil if the key is to be
 // relayed untouched: it fits no rule, or fits a bypass. Longer prefixes are
@@ -130,6 +132,18 @@ func (t *trie) rulesFor(key []byte) []*Rule {
 		rules = append(rules, t.rules...)
 	}
 	return rules
+}
+
+// rulesAround returns the rules whose prefix can start a key that starts with
+// head. Those that share a key are in the order of trial.
+func (t *trie) rulesAround(head string) []*Rule {
+	var rules []*Rule
+	for _, child := range t.children {
+		if strings.HasPrefix(head, child.prefix) || strings.HasPrefix(child.prefix, head) {
+			rules = append(rules, child.rulesAround(head)...)
+		}
+	}
+	return append(rules, t.rules...)
 }
 
 func (t *trie) insert(r *Rule) {

@@ -51,8 +51,10 @@ type Arg struct {
 // String returns the pattern as written.
 func (p Params) String() string { return p.pattern }
 
-func (p Params) has(name string) bool {
-	return slices.ContainsFunc(p.params, func(q param) bool { return q.name == name })
+func (p Params) has(name string) bool { return p.index(name) >= 0 }
+
+func (p Params) index(name string) int {
+	return slices.IndexFunc(p.params, func(q param) bool { return q.name == name })
 }
 
 var paramSyntax = regexp.MustCompile(`<([A-Za-z_]\w*):(\w+)>`)
@@ -145,17 +147,18 @@ func intLength(b []byte) int {
 	return end
 }
 
+const uuidLayout = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
+
 func uuidLength(b []byte) int {
-	const layout = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
-	if len(b) < len(layout) {
+	if len(b) < len(uuidLayout) {
 		return 0
 	}
-	for i, c := range b[:len(layout)] {
-		if layout[i] == '-' && c != '-' || layout[i] == 'x' && !isHex(c) {
+	for i, c := range b[:len(uuidLayout)] {
+		if uuidLayout[i] == '-' && c != '-' || uuidLayout[i] == 'x' && !isHex(c) {
 			return 0
 		}
 	}
-	return len(layout)
+	return len(uuidLayout)
 }
 
 func textLength(b, until []byte) int {

@@ -118,6 +118,26 @@ func parseQuery(sql string, driver Driver) (Query, error) {
 	return q, nil
 }
 
+// fillsInList reports whether m stands as IN (:name), and not after NOT.
+func (q Query) fillsInList(m mark, driver Driver) bool {
+	d := dialects[driver]
+	before := " " + strings.Join(d.tokens(q.SQL[:m.at]), " ")
+	after := d.tokens(q.SQL[m.at+len(":")+len(m.name):])
+	return strings.HasSuffix(before, " in (") && !strings.HasSuffix(before, " not in (") && len(after) > 0 && after[0] == ")"
+}
+
+// tokens splits SQL that parseQuery has accepted, in lower case.
+func (d *dialect) tokens(sql string) []string {
+	var tokens []string
+	for n := 0; sql != ""; sql = sql[n:] {
+		if n = d.blankLength(sql); n == 0 {
+			n = d.tokenLength(sql)
+			tokens = append(tokens, strings.ToLower(sql[:n]))
+		}
+	}
+	return tokens
+}
+
 // blankLength measures the space or comment that s starts with, if any.
 func (d *dialect) blankLength(s string) int {
 	if s[0] <= ' ' {

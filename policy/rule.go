@@ -12,11 +12,48 @@ type Rule struct {
 	DB     int
 	Kind   Kind
 
-	TTL           time.Duration
+	TTL           time.Duration // in a CacheAside rule, for fills that bring none; 0 leaves those alone
 	NegativeTTL   time.Duration // 0: missing rows are not remembered
 	Jitter        Jitter
 	NegativeValue *string // the answer for a missing row; nil answers nil
 	Load          *Load   // nil unless Kind is ReadThrough
+
+	RefreshAhead time.Duration // a read this close to the entry's end refreshes it; 0: never
+	StaleFor     time.Duration // ReadThrough: how long past its life an entry is served
+	OnWrite      OnWrite       // ReadThrough
+
+	Hold        time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
+	LateFillTTL time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other
+	NXIsFill    bool          // CacheAside: no locks live here, so an NX write is a fill
+
+	AlsoInvalidate []KeyTemplate // the placeholders are names from Params
+	InvalidateOn   []Trigger
+
+	reaches []*Rule // the cache rules that AlsoInvalidate's keys can fall under
+}
+
+// OnWrite is what a write does to a read-through key.
+type OnWrite int
+
+// The ways to treat a write.
+const (
+	Store      OnWrite = iota // values and fields are stored, increments refused
+	Apply                     // increments are applied too
+	Invalidate                // every write deletes the key
+)
+
+var onWriteNames = []string{Store: "store", Apply: "apply", Invalidate: "invalidate"}
+
+func (w OnWrite) String() string { return onWriteNames[w] }
+
+// Trigger invalidates a rule's keys when a table changes.
+type Trigger struct {
+	Source *Source // its driver is Postgres
+	Table  string  // as in SQL: perhaps with a schema, perhaps in double quotes
+	// Key has columns for placeholders; nil stands for the rule's every key. A
+	// row's values may still give a key that does not fall under the rule.
+	Key  *KeyTemplate
+	Line int // in the file
 }
 
 // Kind is what a rule does.
@@ -26,17 +63,21 @@ type Kind int
 const (
 	Bypass      Kind = iota + 1 // its keys are relayed untouched
 	ReadThrough                 // a miss is loaded from a source
+	CacheAside                  // the application fills its keys
 )
 
 func (k Kind) String() string {
-	return [...]string{Bypass: "bypass", ReadThrough: "read-through"}[k]
+	return [...]string{Bypass: "bypass", ReadThrough: "read-through", CacheAside: "cache-aside"}[k]
 }
 
 // Load says how a read-through rule gets a value.
 type Load struct {
 	Source *Source
 	Query  Query // zero for a Custom source
-	As     Shape
+	// BatchQuery loads many keys at once, or is nil. It uses the rule's only
+	// parameter, an Int or a UUID, once, as the whole of an IN list.
+	BatchQuery *Query
+	As         Shape // Raw, Hash or ZSet for a Custom source
 }
 
 // Shape is how a query's rows become a value.
@@ -47,9 +88,11 @@ const (
 	JSON Shape = iota // one row, as an object
 	Rows              // all rows, as an array of objects
 	Raw               // the bytes of one row's only column
+	Hash              // one row, as a Redis hash
+	ZSet              // rows of member and score, as a sorted set
 )
 
-var shapeNames = []string{JSON: "json", Rows: "rows", Raw: "raw"}
+var shapeNames = []string{JSON: "json", Rows: "rows", Raw: "raw", Hash: "hash", ZSet: "zset"}
 
 func (s Shape) String() string { return shapeNames[s] }
 

@@ -11,6 +11,8 @@ const (
 	minTTL             = time.Millisecond
 	defaultNegativeTTL = 30 * time.Second
 	defaultJitter      = 10 // percent
+	defaultHold        = 300 * time.Millisecond
+	maxShortening      = 50 // percent
 )
 
 // Jitter is how far a TTL may stray, so that entries stored together do not
@@ -25,8 +27,13 @@ func (j Jitter) Of(ttl time.Duration) time.Duration {
 	return j.Fixed + scale(ttl, j.Percent/100)
 }
 
-// TTLRange returns the shortest and the longest life of an entry.
+// TTLRange returns the shortest and the longest life of an entry, StaleFor
+// aside. In a cache-aside rule that is an entry whose fill brought no TTL, and
+// both are 0 if the rule has none either.
 func (r *Rule) TTLRange() (lo, hi time.Duration) {
+	if r.Kind == CacheAside {
+		return r.shortest(r.TTL), r.TTL
+	}
 	jitter := r.Jitter.Of(r.TTL)
 	return r.TTL - jitter, r.TTL + jitter
 }
@@ -34,6 +41,20 @@ func (r *Rule) TTLRange() (lo, hi time.Duration) {
 // EntryTTL draws the life of a new entry, uniformly over TTLRange.
 func (r *Rule) EntryTTL() time.Duration {
 	return between(r.TTLRange())
+}
+
+// ShortenTTL draws the life of a cache-aside entry to which the application
+// gave a TTL. Jitter only shortens it: uniformly, by half at most, and never
+// below 1ms. A TTL of 1ms or less comes back as it is.
+func (r *Rule) ShortenTTL(given time.Duration) time.Duration {
+	return between(r.shortest(given), given)
+}
+
+func (r *Rule) shortest(given time.Duration) time.Duration {
+	if given <= minTTL {
+		return given
+	}
+	return given - min(r.Jitter.Of(given), given/(100/maxShortening), given-minTTL)
 }
 
 // NegativeEntryTTL draws how long a missing row is remembered, or returns 0 if

@@ -34,8 +34,8 @@ var engines = []engine{
 	{
 		name: "mariadb", create: testenv.NewMariaDB, types: mariaDBTypes,
 		endless: [2]string{
-			"SELECT BENCHMARK(1000000000000, MD5(:id)) AS endless",
-			"SELECT REPEAT('x', 100000) AS endless UNION ALL SELECT BENCHMARK(1000000000000, MD5(:id))",
+			"SELECT BENCHMARK(1000000000000, SHA2(:id, 256)) AS endless",
+			"SELECT REPEAT('x', 100000) AS endless UNION ALL SELECT BENCHMARK(1000000000000, SHA2(:id, 256))",
 		},
 		running: "SELECT count(*) FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE '%AS endles_%' AND id <> CONNECTION_ID()",
 	},

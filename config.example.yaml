@@ -44,9 +44,17 @@ rules:
     ttl: 5m
     jitter: 1m              # entries live 4 to 6 minutes; the default is 10%
     negative_ttl: 30s       # how long a missing row is remembered; 0 for never
+    refresh_ahead: 30s      # a read in an entry's last 30 s reloads it
+    stale_for: 2m           # serve it this long past ttl, while it reloads or SQL fails
     load:
       source: shop
       query: SELECT id, name, email FROM users WHERE id = :id
+      # Misses that come together become one query.
+      batch_query: SELECT id, name, email FROM users WHERE id IN (:id)
+    also_invalidate: ["page:profile:<id>"]    # deleted whenever this key is written
+    # Follow PostgreSQL's own changes. This needs wal_level = logical.
+    # invalidate_on:
+    #   - {source: shop, table: users, key: "user:<id>"}
 
   # GET user:42:orders answers an array of rows, or [].
   - prefix: "user:"
@@ -68,6 +76,24 @@ rules:
       source: shop
       query: SELECT price FROM products WHERE shop_id = :shop AND sku = :sku
       as: raw
+
+  # ZRANGE board:3 0 9 REV loads a sorted set. With as: hash, HGETALL loads a row.
+  - prefix: "board:"
+    params: "<game:int>"
+    ttl: 10m
+    on_write: apply         # ZINCRBY updates the cached set; also store and invalidate
+    load:
+      source: shop
+      query: SELECT player, points FROM scores WHERE game_id = :game
+      as: zset
+
+  # Cache-aside: with no load, the application fills these keys itself.
+  - prefix: "page:"
+    ttl: 1h                 # for fills that bring none
+    jitter: 20%             # only ever shortens a TTL
+    hold: 300ms             # how long other readers wait for the first one's fill
+    nx_is_fill: false       # true if no locks live here, so that SET NX is a fill
+    late_fill_ttl: 1s       # the life of a fill that may be older than a delete
 
   # An exception inside a shorter prefix: the application keeps these itself.
   - prefix: "price:0:"

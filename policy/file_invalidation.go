@@ -95,10 +95,15 @@ func (c *Config) linkRules(drafts []ruleDraft) {
 			}
 		}
 	}
+	named := map[*Rule]bool{} // a tangle has far more cycles than rules
 	cycles(c.Rules, func(chain []*Rule) {
 		closer := chain[len(chain)-1]
+		if named[closer] {
+			return
+		}
 		var names []string
 		for _, r := range slices.Concat([]*Rule{closer}, chain) {
+			named[r] = true
 			names = append(names, fmt.Sprintf("%q (line %d)", r.Name, r.Line))
 		}
 		written[link{closer, chain[0]}].failf("closes a cycle, %s: remove one link, or give the keys prefixes that tell them apart", strings.Join(names, " -> "))

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"math"
 	"testing"
 	"time"
 )
@@ -55,5 +56,29 @@ func TestNegativeTTLAtItsEdges(t *testing.T) {
 		"ttl: 5m, jitter: 99%, negative_ttl: 1ms": time.Millisecond,
 	} {
 		equal(t, ruleWith(t, settings).NegativeEntryTTL(), want)
+	}
+}
+
+func TestCacheAsideJitterOnlyShortens(t *testing.T) {
+	rule := func(settings string) *Rule { return mustParse(t, oneRule(settings)).Rules[0] }
+	wantEvenSpread(t, rule("ttl: 100s").EntryTTL, 90*time.Second, 100*time.Second)
+	equal(t, rule("hold: 0").EntryTTL(), 0)
+
+	r := rule("jitter: 1m")
+	for given, shortest := range map[time.Duration]time.Duration{
+		time.Hour:               59 * time.Minute,
+		10 * time.Second:        5 * time.Second,
+		1500 * time.Microsecond: time.Millisecond,
+	} {
+		wantEvenSpread(t, func() time.Duration { return r.ShortenTTL(given) }, shortest, given)
+	}
+	for _, given := range []time.Duration{math.MinInt64, -time.Second, 0, time.Millisecond} {
+		equal(t, r.ShortenTTL(given), given)
+	}
+	r = rule("jitter: 50%")
+	for range 1000 {
+		if got := r.ShortenTTL(math.MaxInt64); got <= math.MaxInt64/2 {
+			t.Fatalf("the longest TTL became %v", got)
+		}
 	}
 }

@@ -41,7 +41,22 @@ func (r Request) Arg(name string) policy.Arg {
 	return policy.Arg{}
 }
 
-// Value is what is cached under a key.
+// Value is what is cached under a key. The rule's format says which part counts.
+// The Loader must not change it afterwards.
 type Value struct {
-	Bytes []byte // empty is a value like any other; the Loader must not change it afterwards
+	Bytes   []byte   // a string; empty is a value like any other
+	Fields  []Field  // as: hash
+	Members []Member // as: zset
+}
+
+// Field is one field of a hash.
+type Field struct {
+	Name  string
+	Value []byte
+}
+
+// Member is one member of a sorted set.
+type Member struct {
+	Name  string
+	Score float64
 }

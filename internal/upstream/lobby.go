@@ -115,7 +115,8 @@ func (r *Redis) Refusal(login Login, command []byte) []byte {
 			return errors.New("cannot check the client's access: allow MULTI to its user, or ACL DRYRUN to the proxy's")
 		}
 		replies, err := v.conn.Do(command, discardCommand)
-		if resp.IsRefusal(replies[0]) {
+		// Redis counts the arguments before it looks at access.
+		if resp.IsRefusal(replies[0]) || resp.HasCode(replies[0], "ERR wrong number") {
 			refusal = replies[0]
 		}
 		return err

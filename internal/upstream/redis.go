@@ -21,6 +21,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -47,7 +48,7 @@ type Redis struct {
 	lobby    chan *Conn
 	own      sync.Map // database number to redis.UniversalClient
 	noDryRun atomic.Bool
-	lastWarn atomic.Int64 // Unix seconds
+	lastWarn stats.Throttle
 
 	table       atomic.Pointer[command.Table]
 	interrupted atomic.Bool   // a connection has failed, so the next may lead to another server
@@ -180,7 +181,7 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 		return
 	}
 	r.lost.Add(float64(unanswered))
-	if now := time.Now().Unix(); r.lastWarn.Swap(now) != now {
+	if r.lastWarn.Allow() {
 		r.log.Warn("a connection to Redis failed", "error", cause, "unanswered", unanswered)
 	}
 }

@@ -1,0 +1,145 @@
+// Package cache applies the cache rules: it loads read-through keys once per
+// stampede, holds the readers of cache-aside keys, and makes every write void
+// what was loaded before it.
+package cache
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Cache is the feature. What outlives a change of rules lives here.
+type Cache struct {
+	redis   *upstream.Redis
+	log     *slog.Logger
+	metrics *metrics
+	tasks   *feature.Tasks
+	rules   atomic.Pointer[ruleset]
+}
+
+// ruleset is the cache rules of one configuration.
+type ruleset struct {
+	*Cache
+	config *policy.Config
+	rules  []*rule // by policy.Rule.Index; nil for other kinds of rule
+	empty  bool
+	grants sync.Map // grant to verdict
+	due    *dueTimes
+	locks  recentKeys // cache-aside keys whose last write was NX
+
+	// A fill holds storing for reading, so that none lands once the rules are replaced.
+	storing  sync.RWMutex
+	replaced bool
+}
+
+// rule is a policy.Rule with what it needs at run time.
+type rule struct {
+	*policy.Rule
+	set   *ruleset
+	stats ruleMetrics
+	// refreshBelow is the remaining life below which a read refreshes an entry, or 0.
+	refreshBelow time.Duration
+	lastWarning  stats.Throttle
+
+	// For read-through rules.
+	valueType command.Type
+	loader    backend.Loader
+	flights   singleflight.Group
+
+	// For cache-aside rules.
+	holds holds
+}
+
+// New returns a cache with no rules.
+func New(env feature.Env) *Cache {
+	return &Cache{redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks()}
+}
+
+// Configure implements feature.Feature.
+func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
+	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
+	for i, settings := range cfg.Rules {
+		if settings.Kind != policy.ReadThrough && settings.Kind != policy.CacheAside {
+			continue
+		}
+		r := &rule{Rule: settings, set: s, stats: c.metrics.forRule(settings), refreshBelow: settings.RefreshAhead + settings.StaleFor}
+		if r.readsThrough() {
+			r.loader, r.valueType = sources.Loader(settings), typeOf(settings.Load.As)
+		}
+		if r.refreshBelow > 0 && s.due == nil {
+			s.due = newDueTimes()
+		}
+		s.rules[i], s.empty = r, false
+	}
+	if old := c.rules.Swap(s); old != nil {
+		old.storing.Lock()
+		old.replaced = true
+		old.storing.Unlock()
+	}
+}
+
+// Close implements feature.Feature. Loads that are running give up their leases.
+func (c *Cache) Close() { c.tasks.Close() }
+
+// Handle implements feature.Feature.
+func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {
+	switch cmd.Spec.Name {
+	case "scan", "keys", "randomkey":
+		return hideOwnKeys(client, cmd)
+	}
+	s := c.rules.Load()
+	switch {
+	case s.empty:
+		return false
+	case cmd.Spec.Is(command.Write):
+		return s.write(client, cmd)
+	}
+	return s.read(client, cmd)
+}
+
+func (s *ruleset) match(db int, key []byte) *rule {
+	if settings := s.config.Match(db, key); settings != nil {
+		return s.rules[settings.Index]
+	}
+	return nil
+}
+
+func (r *rule) readsThrough() bool { return r.Kind == policy.ReadThrough }
+
+// entryTTL draws how long a new entry stays in Redis.
+func (r *rule) entryTTL() time.Duration { return r.EntryTTL() + r.StaleFor }
+
+// context ends when the proxy shuts down. No client's departure ends it.
+func (r *rule) context() context.Context { return r.set.tasks.Context() }
+
+// warn logs at most once a second for each rule. It never names a key, which may be a secret.
+func (r *rule) warn(message string, err error) {
+	if r.lastWarning.Allow() {
+		r.set.log.Warn(message, "rule", r.Name, "error", err)
+	}
+}
+
+func typeOf(shape policy.Shape) command.Type {
+	switch shape {
+	case policy.Hash:
+		return command.Hash
+	case policy.ZSet:
+		return command.SortedSet
+	}
+	return command.String
+}
+
+// companion names the key that holds key's lease or negative marker.
+func companion(key []byte) string { return command.Companion("", key) }

@@ -1,0 +1,77 @@
+package cache
+
+import (
+	"bytes"
+
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// getex is a read that also sets a TTL. A cache-aside rule jitters it; a read-through rule only lets it shorten the entry's life.
+func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
+	if len(cmd.Args) < 2 {
+		return false
+	}
+	t := target{s.match(c.Identity().DB, cmd.Args[1]), bytes.Clone(cmd.Args[1])}
+	if t.rule == nil {
+		return false
+	}
+	p := s.newPlan(c, cmd)
+	e, timed := findExpiry("getex", cmd.Args)
+	life, valid := e.life(cmd.Args)
+	switch plain := timed && len(cmd.Args) == 4 || len(cmd.Args) == 3 && resp.Is(cmd.Args[2], "persist"); {
+	case !plain:
+	case t.rule.readsThrough():
+		p.rewrite(cmd.Args[:2])
+		if timed && valid {
+			p.after = [][]byte{resp.Command("PEXPIRE", string(t.key), milliseconds(life), "LT")}
+		}
+	default:
+		if timed {
+			p.jitter(t, e)
+		}
+		p.noteLate(t, lateExtend)
+	}
+
+	read := &feature.Command{Raw: resp.AppendCommand(nil, p.args...), Args: p.args, Spec: cmd.Spec}
+	switch {
+	case c.State()&feature.InMulti != 0:
+		step := s.readStep(c, read)
+		mend := step.After
+		step.After = func(reply []byte, guards [][]byte) []byte {
+			if reply = p.conclude(reply, guards, p.runAfter); mend != nil {
+				return mend(reply, guards)
+			}
+			return reply
+		}
+		c.Queue(step)
+	case p.after == nil && t.rule.covers(cmd.Spec):
+		s.read(c, read)
+	default:
+		c.Relay(feature.Request{Raw: read.Raw, Hook: getexHook{p, t.rule}, Note: read.Raw, Key: feature.KeyOf(t.key)})
+	}
+	return true
+}
+
+// getexHook limits the TTL after a hit, and treats a miss as GET's.
+type getexHook struct {
+	plan *plan
+	rule *rule
+}
+
+func (h getexHook) Replied(call feature.Call, reply []byte) []byte {
+	switch {
+	case resp.IsError(reply) || !h.rule.covers(h.plan.spec):
+		return reply
+	case resp.IsNull(reply):
+		return getHook{h.rule}.Replied(call, reply)
+	}
+	reply = bytes.Clone(reply)
+	h.rule.set.tasks.Go(func() {
+		h.plan.runAfter()
+		if reply := (getHook{h.rule}).Replied(call, reply); reply != nil {
+			call.Finish(reply)
+		}
+	})
+	return nil
+}

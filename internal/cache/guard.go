@@ -1,0 +1,83 @@
+package cache
+
+import (
+	_ "embed"
+	"slices"
+	"strconv"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// A guard is a command that runs in one transaction with a write and removes
+// what the write should not have left, so that no reader ever sees it.
+
+var (
+	//go:embed guard.lua
+	guardLua string
+
+	multiCommand = resp.Command("MULTI")
+	execCommand  = resp.Command("EXEC")
+
+	errUnguarded = resp.Errorf("this write could leave a part of a read-through value; " +
+		"to prevent that, its user needs MULTI, EXEC, PEXPIRE and DEL on the key")
+)
+
+// dropFragment deletes key if the write has just created it: every cached entry has a TTL, and a new key has none.
+func dropFragment(key []byte) []byte { return resp.Command("PEXPIRE", string(key), "0", "NX") }
+
+func dropKey(key []byte) []byte { return resp.Command("DEL", string(key)) }
+
+func (p *plan) guard(t target, guard []byte) {
+	// Inside MULTI a blocking command would not block, and an unknown one may not be allowed there.
+	if p.spec.Is(command.Blocking | command.Opaque | command.Slow) {
+		p.after = append(p.after, guard)
+		return
+	}
+	p.guards = append(p.guards, guard)
+	p.unguarded = p.unguarded || !t.rule.allows(p.identity.Login, "guard", multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
+}
+
+// guardScript lets a key survive a script only if it is the same entry as before.
+// A script can give a fragment a TTL, and nothing tells its SET from its APPEND.
+func (p *plan) guardScript(c feature.Client, t target) {
+	c.Settle()
+	guard := dropKey(t.key)
+	if deadline := t.rule.deadline(t.key); deadline > 0 {
+		compare := resp.Command("EVAL", guardLua, "1", string(t.key), strconv.FormatInt(deadline, 10))
+		if t.rule.allows(p.identity.Login, "eval", compare, resp.Command("PEXPIRETIME", string(t.key))) {
+			guard = compare
+		}
+	}
+	p.guard(t, guard)
+}
+
+// guarded returns the write as it is sent outside a client's transaction.
+func (p *plan) guarded(raw []byte) [][]byte {
+	if p.guards == nil {
+		return [][]byte{raw}
+	}
+	return slices.Concat([][]byte{multiCommand, raw}, p.guards, [][]byte{execCommand})
+}
+
+// unwrap takes the replies to guarded apart. whole is false if the guards did not run with the write.
+func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bool) {
+	if p.guards == nil {
+		return replies[0], nil, true
+	}
+	queued, exec := replies[1], replies[len(replies)-1]
+	switch results := resp.Elements(exec); {
+	case len(results) > 0:
+		return results[0], results[1:], resp.FirstError(results[1:]) == nil
+	case resp.IsError(replies[0]) || resp.IsError(queued):
+		// Without MULTI the write ran on its own; or else it was refused.
+		return queued, nil, false
+	case resp.HasCode(exec, "EXECABORT"):
+		p.set.grants.Clear()
+		if failure := resp.FirstError(replies); resp.HasCode(failure, "OOM") {
+			return failure, nil, false
+		}
+	}
+	return exec, nil, false
+}

@@ -1,0 +1,29 @@
+package cache
+
+import (
+	_ "embed"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// slowestFill is how long after a miss its fill is still expected.
+const slowestFill = 30 * time.Second
+
+// The events of late.lua.
+const (
+	lateMiss   = "miss"
+	lateDelete = "delete"
+	lateFill   = "fill"
+	lateExtend = "extend" // a new TTL for what is stored
+)
+
+//go:embed late.lua
+var lateLua string
+
+// lateCommand tells late_fill_ttl's record of an event. It counts, so it must not go through go-redis.
+func (r *rule) lateCommand(event string, key []byte) []byte {
+	return resp.Command("EVAL", lateLua, "2", string(key), command.Companion("late", key),
+		event, milliseconds(max(slowestFill, 2*r.Hold)), milliseconds(r.LateFillTTL))
+}

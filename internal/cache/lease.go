@@ -1,0 +1,169 @@
+package cache
+
+import (
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"errors"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// A lease lapses this soon after its holder dies, and is renewed four times as often.
+const leaseTTL = time.Second
+
+// negativeMarker is the companion's value for a missing row. A lease is "L" and a random token.
+const negativeMarker = "N"
+
+// go-redis may run any of these twice, which changes nothing.
+var (
+	//go:embed entry.lua
+	entryLua string
+	//go:embed acquire.lua
+	acquireLua string
+	//go:embed fill.lua
+	fillLua string
+	//go:embed renew.lua
+	renewLua string
+
+	acquireScript = redis.NewScript(entryLua + acquireLua)
+	fillScript    = redis.NewScript(entryLua + fillLua)
+	renewScript   = redis.NewScript(renewLua)
+)
+
+// lease is the right to store one key's value. Any write to the key deletes it.
+type lease struct {
+	rule  *rule
+	keys  []string // the key and its companion
+	token string
+}
+
+// What acquire.lua can find.
+const (
+	cached   = "cached"
+	negative = "negative"
+	granted  = "granted"
+	leased   = "leased"
+	refused  = "refused"
+)
+
+type finding struct {
+	state    string
+	text     string // the value, the entry's fingerprint, the holder's token, or Redis's error
+	life     time.Duration
+	deadline int64
+}
+
+func (r *rule) newLease(key []byte) *lease {
+	return &lease{rule: r, keys: []string{string(key), companion(key)}, token: "L" + rand.Text()}
+}
+
+func (l *lease) redis() redis.UniversalClient { return l.rule.set.redis.Own(l.rule.DB) }
+
+// acquire asks for the lease on an absent key or, with refreshBelow, on an entry that has less than that to live.
+func (l *lease) acquire(refreshBelow time.Duration) (finding, error) {
+	withValue := refreshBelow == 0 && l.rule.valueType == command.String
+	fields, err := acquireScript.Run(l.rule.context(), l.redis(), l.keys,
+		l.token, leaseTTL.Milliseconds(), refreshBelow.Milliseconds(), withValue).StringSlice()
+	if err != nil {
+		return finding{}, err
+	}
+	life, _ := resp.ParseInt([]byte(fields[2]))
+	deadline, _ := resp.ParseInt([]byte(fields[3]))
+	return finding{fields[0], fields[1], time.Duration(life) * time.Millisecond, deadline}, nil
+}
+
+// load queries the source under the lease, and stores the result if the lease has lasted.
+func (l *lease) load(fingerprint string) *outcome {
+	r := l.rule
+	stopRenewing := l.keepAlive()
+	defer stopRenewing()
+	out := r.query([]byte(l.keys[0]))
+	if out.err != nil {
+		l.release()
+		return out
+	}
+	switch err := l.fill(fingerprint, out); {
+	case errors.Is(err, errVoided):
+		r.stats.voided.Inc()
+	case err != nil:
+		r.stats.refused.Inc()
+		r.warn("Redis refused a fill", err)
+		l.release()
+	}
+	return out
+}
+
+var errVoided = errors.New("the lease was voided")
+
+func (l *lease) fill(fingerprint string, out *outcome) error {
+	r, keys := l.rule, l.keys
+	form, ttl := "string", r.entryTTL()
+	switch {
+	case out.missing:
+		form, ttl = "missing", r.NegativeEntryTTL()
+	case r.valueType != command.String:
+		// Readers must never see a part of it, and Redis must not stall on the whole.
+		scratch, err := r.stage([]byte(keys[0]), out.value)
+		out.scratch = func() (string, error) { return scratch, err }
+		defer func() {
+			if !out.stored {
+				r.discardSoon(scratch)
+			}
+		}()
+		if err != nil {
+			return err
+		}
+		form, keys = "staged", append(keys[:2:2], scratch)
+	}
+
+	r.set.storing.RLock()
+	defer r.set.storing.RUnlock()
+	if r.set.replaced {
+		l.release()
+		return errVoided
+	}
+	sent := time.Now()
+	deadline, err := fillScript.Run(r.context(), l.redis(), keys, l.token, fingerprint, form, ttl.Milliseconds(), out.value.Bytes).Int64()
+	switch {
+	case errors.Is(err, redis.Nil):
+		return errVoided
+	case err != nil:
+		return err
+	}
+	out.asOf, out.stored, out.deadline = sent, !out.missing, deadline
+	if out.stored && r.refreshBelow > 0 {
+		r.set.due.learn(r, []byte(keys[0]), ttl)
+	}
+	return nil
+}
+
+func (l *lease) keepAlive() (stop func()) {
+	ctx, cancel := context.WithCancel(l.rule.context())
+	timer := time.AfterFunc(leaseTTL/4, func() {
+		for ctx.Err() == nil {
+			next := time.After(leaseTTL / 4)
+			// If this fails, the fill finds out whether the lease survived.
+			_ = renewScript.Run(ctx, l.redis(), l.keys[1:], l.token, leaseTTL.Milliseconds()).Err()
+			select {
+			case <-next:
+			case <-ctx.Done():
+			}
+		}
+	})
+	return func() {
+		timer.Stop()
+		cancel()
+	}
+}
+
+// release lets other proxies load at once. It also works during shutdown, and is not worth more time than the lease has left.
+func (l *lease) release() {
+	ctx, cancel := context.WithTimeout(context.Background(), leaseTTL)
+	defer cancel()
+	_ = renewScript.Run(ctx, l.redis(), l.keys[1:], l.token, 0).Err()
+}

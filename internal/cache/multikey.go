@@ -1,0 +1,101 @@
+package cache
+
+import (
+	"bytes"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+var existsWord = []byte("EXISTS")
+
+type mgetHook struct{ *ruleset }
+
+func (h mgetHook) Replied(call feature.Call, reply []byte) []byte {
+	var buf [16][]byte
+	args, _ := resp.Args(call.Note(), buf[:0])
+	var lookups []*lookup
+	var places []int
+	for i, value, rest := 0, []byte(nil), resp.Contents(reply); len(rest) > 0; i++ {
+		value, rest = resp.Cut(rest)
+		key, absent := args[i+1], resp.IsNull(value)
+		r := h.match(call.Identity().DB, key)
+		if r == nil || r.readsThrough() && r.valueType != command.String || !absent && r.hit(call, key) {
+			continue
+		}
+		// MGET, so that a user who may run nothing else can read it again.
+		request := resp.AppendCommand(nil, args[0], key)
+		lookups = append(lookups, &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent})
+		places = append(places, i)
+	}
+	if lookups == nil {
+		return reply
+	}
+	values := resp.Elements(bytes.Clone(reply))
+	h.finishLater(call, lookups, func(answers [][]byte) []byte {
+		for i, answer := range answers {
+			values[places[i]] = answer
+		}
+		return resp.Array(values)
+	})
+	return nil
+}
+
+// exists asks about each read-through key on its own, since a sum does not show which one is missing.
+func (s *ruleset) exists(c feature.Client, cmd *feature.Command) {
+	hook := &existsHook{set: s}
+	others := [][]byte{existsWord}
+	var raw []byte
+	for _, key := range cmd.Args[1:] {
+		if r := s.match(c.Identity().DB, key); r != nil && r.readsThrough() {
+			l := &lookup{rule: r, key: bytes.Clone(key), request: resp.AppendCommand(nil, existsWord, key), absent: true}
+			hook.lookups, raw = append(hook.lookups, l), append(raw, l.request...)
+		} else {
+			others = append(others, key)
+		}
+	}
+	request := feature.Request{Extra: len(hook.lookups) - 1, Hook: hook, Key: feature.AnyKey}
+	if len(others) > 1 {
+		raw = resp.AppendCommand(raw, others...)
+		request.Extra++
+	}
+	request.Raw = raw
+	c.Relay(request)
+}
+
+type existsHook struct {
+	set     *ruleset
+	lookups []*lookup
+}
+
+func (h *existsHook) Replied(call feature.Call, replies []byte) []byte {
+	counts := resp.Split(replies)
+	if failure := resp.FirstError(counts); failure != nil {
+		return failure
+	}
+	var missed []*lookup
+	for i, l := range h.lookups {
+		if looksAbsent(counts[i]) {
+			l.reply, missed = bytes.Clone(counts[i]), append(missed, l)
+		} else {
+			l.rule.hit(call, l.key)
+		}
+	}
+	found := sum(counts)
+	if missed == nil {
+		return redcon.AppendInt(nil, found)
+	}
+	h.set.finishLater(call, missed, func(answers [][]byte) []byte { return redcon.AppendInt(nil, found+sum(answers)) })
+	return nil
+}
+
+func sum(counts [][]byte) (total int64) {
+	for _, count := range counts {
+		n, _ := resp.Int(count)
+		total += n
+	}
+	return total
+}

@@ -1,0 +1,315 @@
+package cache
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// plan is a client's write with what the rules add to it.
+//
+// A read-through key's companion is deleted both before and after the write.
+// Without the first, a load of the old row could fill between the write and the
+// second. Without the second, a load that began between the first and the write
+// could leave a negative entry beside the written value.
+type plan struct {
+	set      *ruleset
+	identity *upstream.Identity
+	seat     int
+	spec     *command.Spec
+	args     [][]byte // as they will be sent; valid until Handle returns
+	changed  bool     // args are no longer the client's
+	targets  []target
+
+	// before and after go on the client's connection if it is allowed them, else on the proxy's own.
+	before, after [][]byte
+	onOwn         bool
+	// guards run in one transaction with the write.
+	guards    [][]byte
+	unguarded bool // the client may not run them
+	// elsewhere is more work for the proxy's own connection, once the write has run.
+	elsewhere []func() (failure []byte)
+	// finish, if set, makes the client's reply. It may block.
+	finish  func(reply []byte, guards [][]byte) []byte
+	refusal []byte
+}
+
+// target is a key under a rule that the write changes.
+type target struct {
+	rule *rule
+	key  []byte
+}
+
+func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
+	switch cmd.Spec.Name {
+	case "flushall", "flushdb", "swapdb":
+		// Companions go with their keys, so running loads are voided with no help.
+		c.Overtake(feature.AnyKey, false)
+		c.AwaitKey(feature.AnyKey)
+		return false
+	case "getex":
+		if e, timed := findExpiry("getex", cmd.Args); !timed || !e.deletes(cmd.Args) {
+			return s.getex(c, cmd)
+		}
+	}
+
+	var p *plan
+	db, reads := c.Identity().DB, false
+	for at, access := range cmd.Spec.Keys(cmd.Args) {
+		r := s.match(db, cmd.Args[at])
+		if r == nil {
+			continue
+		}
+		if p == nil {
+			p = s.newPlan(c, cmd)
+		}
+		if reads = reads || access == command.Reads; access != command.Reads {
+			p.add(c, target{r, bytes.Clone(cmd.Args[at])}, access)
+		}
+	}
+	if moved, ok := s.otherDatabase(cmd); ok {
+		if p == nil {
+			p = s.newPlan(c, cmd)
+		}
+		p.addArrival(moved)
+	}
+	if p == nil {
+		return false
+	}
+
+	raw := cmd.Raw
+	if p.changed {
+		raw = resp.AppendCommand(nil, p.args...)
+	}
+	inMulti := c.State()&feature.InMulti != 0
+	if p.refusal == nil && reads && !inMulti {
+		p.refusal = s.preloadSources(c, cmd)
+	}
+	switch {
+	case p.refusal != nil:
+		c.Reply(p.refusal)
+	case inMulti:
+		p.queue(c, raw, s.sourcesOf(c, cmd))
+	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
+		c.Reply(p.runNow(c, raw))
+	default:
+		commands := slices.Concat(p.before, [][]byte{raw}, p.after)
+		c.Relay(feature.Request{Raw: bytes.Join(commands, nil), Extra: len(commands) - 1, Hook: p})
+	}
+	return true
+}
+
+func (s *ruleset) newPlan(c feature.Client, cmd *feature.Command) *plan {
+	return &plan{set: s, identity: c.Identity(), seat: c.Seat(), spec: cmd.Spec, args: cmd.Args}
+}
+
+func (p *plan) add(c feature.Client, t target, access command.Access) {
+	r := t.rule
+	p.targets = append(p.targets, t)
+	before, after := len(p.before), len(p.after)
+	var changes bool
+	if r.readsThrough() {
+		// The client's earlier reads of the key must not see this write.
+		c.AwaitKey(feature.KeyOf(t.key))
+		changes = p.addReadThrough(c, t, access)
+	} else {
+		changes = p.addAside(c, t, access)
+	}
+	if !p.onOwn && (len(p.before) > before || len(p.after) > after) {
+		key := string(t.key)
+		p.onOwn = !r.allows(p.identity.Login, "void", resp.Command("DEL", companion(t.key), key), resp.Command("PEXPIRE", key, "1"))
+	}
+	if changes && len(r.AlsoInvalidate) > 0 {
+		p.elsewhere = append(p.elsewhere, func() []byte { return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key)) })
+	}
+}
+
+func (p *plan) rewrite(args [][]byte) { p.args, p.changed = args, true }
+
+// Replied is the hook for a write that was pipelined between before and after.
+func (p *plan) Replied(call feature.Call, replies []byte) []byte {
+	all := resp.Split(replies)
+	reply, clean := all[len(p.before)], p.clean(all)
+	if clean {
+		p.written()
+		return reply
+	}
+	reply = bytes.Clone(reply)
+	p.set.tasks.Go(func() { call.Finish(p.conclude(reply, nil, p.repair)) })
+	return nil
+}
+
+// clean reports whether before and after succeeded, given all the replies with theirs at the ends.
+func (p *plan) clean(all [][]byte) bool {
+	return resp.FirstError(all[:len(p.before)]) == nil && resp.FirstError(all[len(all)-len(p.after):]) == nil
+}
+
+// repair is for a write whose guards or companion commands failed, as when the
+// client's rights have just changed. Deleting a cached value is always safe.
+func (p *plan) repair() []byte {
+	p.set.grants.Clear()
+	var commands [][]byte
+	for _, t := range p.targets {
+		if t.rule.readsThrough() {
+			commands = append(commands, resp.Command("UNLINK", string(t.key), companion(t.key)))
+		}
+	}
+	return p.set.run(p.identity.DB, append(commands, p.after...))
+}
+
+func (p *plan) runAfter() []byte { return p.set.run(p.identity.DB, p.after) }
+
+// conclude does what must be done between a write's reply and its acknowledgement, starting with rest.
+func (p *plan) conclude(reply []byte, guards [][]byte, rest func() []byte) []byte {
+	// A write that was turned down must cause nothing on the proxy's own credentials.
+	lost := reply == nil || resp.IsOwnError(reply)
+	if resp.IsError(reply) && !lost && !resp.HasCode(reply, "OOM") && (!p.spec.Is(command.Script) || resp.IsRefusal(reply)) {
+		return reply
+	}
+	var failure []byte
+	for _, work := range append([]func() []byte{rest}, p.elsewhere...) {
+		if work != nil && failure == nil {
+			failure = work()
+		}
+	}
+	p.written()
+	switch {
+	case lost || resp.IsError(reply):
+	case failure != nil:
+		return resp.Errorf("the write was applied, but what it outdates may still be cached: %s", resp.Text(failure))
+	case p.finish != nil:
+		return p.finish(reply, guards)
+	}
+	return reply
+}
+
+// written updates what this proxy remembers of the keys.
+func (p *plan) written() {
+	for _, t := range p.targets {
+		t.rule.written(t.key)
+	}
+}
+
+func (r *rule) written(key []byte) {
+	if r.refreshBelow > 0 {
+		r.set.due.forget(r, key)
+	}
+	if r.Hold > 0 {
+		r.holds.wake(key)
+	}
+}
+
+func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
+	if p.unguarded {
+		c.Reply(errUnguarded)
+		return
+	}
+	// What is queued on the client's connection could abort its transaction, so before and after never are.
+	step := feature.Step{
+		Raw:    raw,
+		Guards: p.guards,
+		Before: func() []byte { return p.set.run(p.identity.DB, p.before) },
+		After:  func(reply []byte, guards [][]byte) []byte { return p.conclude(reply, guards, p.runAfter) },
+	}
+	if len(reads) > 0 {
+		step.Load = func() []byte { return reads.load(p.seat, true) }
+	}
+	c.Queue(step)
+}
+
+// runNow runs a write while the client's later commands wait.
+func (p *plan) runNow(c feature.Client, raw []byte) []byte {
+	do, before, after := c.Do, p.before, p.after
+	var rest func() []byte
+	if p.onOwn || p.unguarded {
+		c.Settle()
+		if refusal := p.set.redis.Refusal(p.identity.Login, raw); refusal != nil {
+			return refusal
+		}
+		if failure := p.set.run(p.identity.DB, p.before); failure != nil {
+			return failure
+		}
+		before, after, rest = nil, nil, p.runAfter
+	}
+	if p.unguarded {
+		// Redis has just allowed the client this very command. But what a script or SORT goes on to touch, it checks only as they run.
+		if p.spec.Is(command.Script) || p.spec.Name == "sort" {
+			return errUnguarded
+		}
+		do = p.doOnOwn
+	}
+
+	all := do(slices.Concat(before, p.guarded(raw), after)...)
+	reply, guards, whole := p.unwrap(all[len(before) : len(all)-len(after)])
+	if !whole || rest == nil && !p.clean(all) {
+		rest = p.repair
+	}
+	if !whole && resp.HasCode(reply, "OOM") && p.spec.Is(command.Script) {
+		// Out of memory, Redis 7.0 queues nothing at all. Nothing has run, and the script may only delete.
+		reply = c.Do(raw)[0]
+	}
+	return p.conclude(reply, guards, rest)
+}
+
+func (p *plan) doOnOwn(commands ...[]byte) [][]byte {
+	redis := p.set.redis
+	return redis.Do(redis.OwnIdentity(p.identity.DB, p.identity.Protocol), commands...)
+}
+
+// run sends the proxy's own commands, and returns the first error reply.
+func (s *ruleset) run(db int, commands [][]byte) (failure []byte) {
+	if len(commands) == 0 {
+		return nil
+	}
+	failure = resp.FirstError(s.redis.Do(s.redis.OwnIdentity(db, 2), commands...))
+	if failure != nil && !resp.IsOwnError(failure) {
+		return resp.Errorf("Redis refused the proxy's own command: %s", resp.Text(failure))
+	}
+	return failure
+}
+
+// otherDatabase returns the key that MOVE or COPY creates in another database, if a rule covers it there.
+func (s *ruleset) otherDatabase(cmd *feature.Command) (target, bool) {
+	args := cmd.Args
+	var key, db []byte
+	switch {
+	case cmd.Spec.Name == "move" && len(args) == 3:
+		key, db = args[1], args[2]
+	case cmd.Spec.Name == "copy":
+		for i := 3; i+1 < len(args); i++ {
+			if resp.Is(args[i], "db") {
+				key, db = args[2], args[i+1]
+			}
+		}
+	}
+	if n, ok := resp.ParseInt(db); ok {
+		r := s.match(int(n), key)
+		return target{r, bytes.Clone(key)}, r != nil
+	}
+	return target{}, false
+}
+
+// addArrival invalidates a key that arrives from another database. No load can overwrite it, so afterwards is soon enough.
+func (p *plan) addArrival(t target) {
+	r := t.rule
+	p.elsewhere = append(p.elsewhere, func() []byte {
+		commands := [][]byte{resp.Command("DEL", companion(t.key))}
+		if r.TTL > 0 {
+			commands = append(commands, r.ensureTTL(t.key))
+		}
+		defer r.written(t.key)
+		if failure := p.set.run(r.DB, commands); failure != nil {
+			return failure
+		}
+		return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key))
+	})
+}
+
+// ensureTTL returns the command that gives key the rule's TTL if it has none.
+func (r *rule) ensureTTL(key []byte) []byte {
+	return resp.Command("PEXPIRE", string(key), milliseconds(r.entryTTL()), "NX")
+}

@@ -1,0 +1,121 @@
+package proxy
+
+// The way of a GET:
+//
+//	client ─▶ consume ─▶ dispatch ─▶ a feature, if one wants it ─▶ Relay ─▶ send ─▶ shared line ─▶ Redis
+//	                                                                 │ (takes a place in the queue)    │
+//	client ◀─ Flush ◀─ outbox ◀─ queue, in order ◀─ the feature's hook ◀─ call.Receive ◀─ line's reader ◀┘
+//
+// The upper row runs on the client's goroutine and the lower row on the line's reader.
+
+import (
+	"errors"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// keptArguments is the longest argument list whose memory a client keeps for the next command.
+const keptArguments = 512
+
+// consume dispatches the whole commands in buf, then flushes them as one batch.
+func (c *client) consume(buf []byte) (used int, err error) {
+	commands := 0
+	for err == nil {
+		frame, n, bad := c.framer.Next(buf[used:], c.limits)
+		if bad != nil {
+			err = c.reject(bad)
+			continue
+		}
+		if n == 0 {
+			break
+		}
+		used += n
+		if frame != nil {
+			commands++
+			err = c.dispatch(frame)
+		}
+	}
+	clear(c.cmd.Args)
+	if c.cmd.Raw = nil; cap(c.cmd.Args) > keptArguments {
+		c.cmd.Args = nil
+	}
+	c.proxy.metrics.commands.Add(c.seat, commands)
+	c.flushUpstream()
+	c.noteInput(len(buf) - used)
+	return used, err
+}
+
+func (c *client) dispatch(frame []byte) error {
+	if !c.admitted {
+		c.proxy.redis.AwaitCommands()
+	}
+	cmd := &c.cmd
+	cmd.Raw = frame
+	cmd.Args, _ = resp.Args(frame, cmd.Args)
+	cmd.Spec = c.proxy.redis.Commands().Lookup(cmd.Args)
+	if c.private != nil {
+		c.checkPrivate()
+	}
+	if c.stopped.Load() {
+		return errStopped
+	}
+
+	c.begin()
+	switch {
+	case !c.admitted && !c.admit():
+	case cmd.Spec.Role != command.Ordinary || c.replicating:
+		c.follow()
+	default:
+		c.forward()
+	}
+	return nil
+}
+
+// forward offers the command to the features, and relays it if none wants it.
+func (c *client) forward() {
+	// Redis refuses data commands to a RESP2 subscriber, and should say so itself.
+	if !c.listening {
+		for _, f := range c.proxy.features {
+			if f.Handle(c, &c.cmd) {
+				c.unfenced = c.unfenced || c.cmd.Spec.Is(command.Write)
+				return
+			}
+		}
+	}
+	c.pass()
+}
+
+// pass sends the command as it is.
+func (c *client) pass() {
+	if c.tx != nil {
+		c.Queue(feature.Step{Raw: c.cmd.Raw})
+		return
+	}
+	c.Relay(feature.Request{Raw: c.cmd.Raw})
+}
+
+// Relay implements feature.Client.
+func (c *client) Relay(request feature.Request) {
+	c.connect(len(request.Raw))
+	c.send(c.expect(request, false), request.Raw, 1+request.Extra)
+}
+
+// reject answers a request that cannot be framed, and returns the error that ends the client.
+func (c *client) reject(cause error) error {
+	c.begin()
+	var limit *resp.LimitError
+	switch {
+	case !errors.As(cause, &limit):
+		c.Reply(redcon.AppendError(nil, "ERR "+cause.Error()))
+	case c.admitted:
+		c.proxy.metrics.limited.WithLabelValues(limit.Setting).Inc()
+		c.Reply(resp.Error(cause))
+	case c.admitLarge():
+		return nil
+	}
+	return cause
+}

@@ -1,0 +1,248 @@
+// Package proxy is the server: it accepts Redis clients, relays their commands,
+// keeps their replies in order, and lets the features step in where a rule applies.
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/admin"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// ErrClosed is what Serve returns after Shutdown.
+var ErrClosed = errors.New("the proxy is shut down")
+
+// Options are what a configuration file cannot say. The zero value is ready to use.
+type Options struct {
+	// Loaders holds the loader of each source that has custom: true, by the source's name.
+	Loaders map[string]backend.Loader
+	// Logger is slog.Default() if nil.
+	Logger *slog.Logger
+}
+
+// Proxy is a cacheproxy server.
+type Proxy struct {
+	log      *slog.Logger
+	registry *prometheus.Registry
+	metrics  metrics
+	watcher  *wire.Watcher
+	redis    *upstream.Redis
+	features []feature.Feature
+	config   *policy.Config
+	sources  *backend.Sources
+
+	tls            *tls.Config
+	protected      bool
+	limits         resp.RequestLimits
+	strangerLimits resp.RequestLimits // for a client that has yet to log in
+	buffers        policy.Limits
+	buffered       atomic.Int64
+
+	serving   sync.WaitGroup // the clients' dispatchers
+	closeOnce sync.Once
+
+	// mu is taken before any client's.
+	mu        sync.Mutex
+	closed    bool
+	listeners map[net.Listener]struct{}
+	clients   map[*client]struct{}
+	lastSeat  int
+}
+
+// New returns a proxy for cfg. Neither Redis nor any source needs to be up.
+// The caller must call Shutdown, and must not change cfg.
+func New(cfg *policy.Config, options Options) (*Proxy, error) {
+	p, err := connect(cfg, options)
+	if err != nil {
+		return nil, err
+	}
+	p.features = newFeatures(feature.Env{Redis: p.redis, Log: p.log, Metrics: p.registry})
+	for _, f := range p.features {
+		f.Configure(cfg, p.sources)
+	}
+	return p, nil
+}
+
+// connect returns a proxy that has everything but its features.
+func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
+	limits := cfg.Limits
+	p := &Proxy{
+		log:       cmp.Or(options.Logger, slog.Default()),
+		registry:  prometheus.NewRegistry(),
+		config:    cfg,
+		protected: cfg.ProtectedMode,
+		limits:    resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
+		strangerLimits: resp.RequestLimits{
+			Size:      min(limits.RequestSize, limits.RequestSizeBeforeAuth),
+			Arguments: min(limits.Arguments, strangerArguments),
+			Inline:    limits.InlineLength,
+		},
+		buffers:   limits,
+		listeners: map[net.Listener]struct{}{},
+		clients:   map[*client]struct{}{},
+	}
+	defer func() {
+		if err != nil {
+			p.close()
+		}
+	}()
+	p.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	p.registerMetrics()
+	if cfg.TLS != nil {
+		if p.tls, err = serverTLS(cfg.TLS); err != nil {
+			return nil, fmt.Errorf("tls: %w", err)
+		}
+	}
+	if p.sources, err = backend.Open(cfg, options.Loaders); err != nil {
+		return nil, err
+	}
+	if p.watcher, err = wire.NewWatcher(); err != nil {
+		return nil, err
+	}
+	if p.redis, err = upstream.New(cfg, p.watcher, p.log, p.registry); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// Admin returns the handler for the admin address: /metrics, /healthz and /readyz.
+func (p *Proxy) Admin() http.Handler {
+	return admin.Handler(p.registry, p.health)
+}
+
+// Serve accepts clients from listener, with TLS if the configuration has it,
+// until Shutdown. It closes listener, and always returns an error.
+func (p *Proxy) Serve(listener net.Listener) error {
+	defer listener.Close()
+	p.mu.Lock()
+	closed := p.closed
+	p.listeners[listener] = struct{}{}
+	p.mu.Unlock()
+	if closed {
+		return ErrClosed
+	}
+	for {
+		conn, err := listener.Accept()
+		switch {
+		case err == nil:
+			p.accept(conn)
+		case p.isClosed():
+			return ErrClosed
+		case errors.Is(err, net.ErrClosed):
+			return err
+		default:
+			// Mostly a lack of file descriptors, which passes as clients leave.
+			p.log.Warn("cannot accept a client", "error", err)
+			time.Sleep(100 * time.Millisecond)
+		}
+	}
+}
+
+func (p *Proxy) isClosed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.closed
+}
+
+func (p *Proxy) accept(conn net.Conn) {
+	if p.tls != nil {
+		conn = tls.Server(conn, p.tls)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.closed:
+		_ = conn.Close()
+	case len(p.clients) >= p.buffers.Clients:
+		p.metrics.limited.WithLabelValues("clients").Inc()
+		p.serving.Go(func() { p.turnAway(conn) })
+	default:
+		p.metrics.accepted.Inc()
+		p.lastSeat++
+		c := newClient(p, conn, p.lastSeat)
+		p.clients[c] = struct{}{}
+		p.serving.Go(func() {
+			c.serve()
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			delete(p.clients, c)
+		})
+	}
+}
+
+func (p *Proxy) turnAway(conn net.Conn) {
+	socket := p.watcher.Wrap(conn, nil)
+	defer socket.Close()
+	_ = conn.SetDeadline(time.Now().Add(time.Second))
+	_, _ = conn.Write(resp.Errorf("max number of clients reached: limits.clients is %d", p.buffers.Clients))
+	linger(socket)
+}
+
+// Shutdown stops accepting clients and commands, and disconnects each client
+// once its commands in flight are answered. If ctx ends first, it disconnects
+// the rest at once and returns ctx's error. Either way it releases everything.
+func (p *Proxy) Shutdown(ctx context.Context) error {
+	p.mu.Lock()
+	p.closed = true
+	for listener := range p.listeners {
+		_ = listener.Close()
+	}
+	p.mu.Unlock()
+	p.eachClient((*client).stop)
+
+	cancel := context.AfterFunc(ctx, func() {
+		p.eachClient((*client).kill)
+		p.close()
+	})
+	p.serving.Wait()
+	inTime := cancel()
+	p.close()
+	if !inTime {
+		return ctx.Err()
+	}
+	return nil
+}
+
+func (p *Proxy) eachClient(do func(*client)) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c := range p.clients {
+		do(c)
+	}
+}
+
+// close releases whatever connect and New have got as far as making.
+func (p *Proxy) close() {
+	p.closeOnce.Do(func() {
+		for _, f := range p.features {
+			f.Close()
+		}
+		if p.sources != nil {
+			_ = p.sources.Close()
+		}
+		if p.redis != nil {
+			p.redis.Close()
+		}
+		if p.watcher != nil {
+			p.watcher.Close()
+		}
+	})
+}

@@ -1,0 +1,321 @@
+package proxy
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// What one client may have outstanding. Past these the dispatcher waits for
+// Redis, never for the client to read: many write a whole pipeline first.
+const (
+	maxQueued = 1024
+	// The window is how many commands may await Redis's reply. It shrinks when
+	// replies are large, so that one client cannot fill a shared connection.
+	firstWindow = 32
+	windowBytes = 4 << 20
+
+	// eagerFlush is how much output may gather before the dispatcher's batch ends.
+	eagerFlush = 256 << 10
+	// A finished call keeps buffers up to keptBytes, and a client keeps up to keptCalls of them.
+	keptBytes = 512
+	keptCalls = 16
+)
+
+// queue keeps a client's replies in the order of its commands. client.mu guards it.
+type queue struct {
+	head, tail *call
+	queued     int
+	keyed      int   // unfinished calls with a key
+	answered   *call // the last that Redis answered, if it is still queued: pushes go behind it
+	spare      *call
+	spares     int
+
+	lastOrder, lastParked uint64 // of the newest call, and of the newest that has had to wait behind another
+	batch                 uint64 // counts reads from the client
+	held                  []heldCall
+
+	inflight      int // calls that await Redis
+	inflightBytes int
+	window        int
+	blocked, slow int // of those in flight
+}
+
+// call is one reply's place in the queue.
+type call struct {
+	client *client
+	next   *call
+
+	// These are fixed before the request is sent.
+	identity *upstream.Identity
+	state    feature.State
+	hook     feature.Hook
+	note     []byte
+	key      feature.Key
+	flags    command.Flags
+	size     int
+
+	// These belong to the upstream reader.
+	left    int // replies still to come
+	partial []byte
+
+	// client.mu guards these.
+	awaiting bool // Redis has yet to answer
+	finished bool
+	muted    bool
+	reply    []byte // kept only while an earlier call is unfinished
+	pushes   []byte
+	holding
+}
+
+var calls = sync.Pool{New: func() any { return new(call) }}
+
+// begin starts on a new command, whose reply has no place in the queue yet.
+func (c *client) begin() {
+	c.current = nil
+	c.muted, c.skipNext = c.repliesOff || c.skipNext, false
+}
+
+// currentLocked returns the place of the current command's reply.
+func (c *client) currentLocked() *call {
+	if c.current == nil {
+		if c.queued >= maxQueued {
+			c.awaitLocked(func() bool { return c.queued <= maxQueued/2 })
+		}
+		c.current = c.enqueueLocked(c.muted)
+	}
+	return c.current
+}
+
+func (c *client) enqueueLocked(muted bool) *call {
+	k := c.spare
+	if k != nil {
+		c.spare, k.next = k.next, nil
+		c.spares--
+	} else {
+		k = calls.Get().(*call)
+	}
+	k.client, k.identity, k.state, k.muted = c, c.identity, c.State(), muted
+	c.lastOrder++
+	k.order, k.batch = c.lastOrder, c.batch
+	if c.tail == nil {
+		c.head = k
+	} else {
+		c.tail.next = k
+	}
+	c.tail = k
+	c.queued++
+	return k
+}
+
+// expect prepares for the replies to a request. Those to an aside are for the
+// dispatcher, and the current command's own reply is still to come.
+func (c *client) expect(request feature.Request, aside bool) *call {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.inflight >= c.window || c.inflightBytes > windowBytes {
+		c.awaitLocked(func() bool { return c.inflight <= c.window/2 && c.inflightBytes <= windowBytes/2 })
+	}
+	k := c.currentLocked()
+	if aside {
+		k = c.enqueueLocked(true)
+	}
+	k.hook, k.key, k.note = request.Hook, request.Key, append(k.note, request.Note...)
+	k.left, k.size, k.flags, k.awaiting = 1+request.Extra, len(request.Raw), c.cmd.Spec.Flags, true
+	if c.tx != nil {
+		k.flags = 0 // It is only being queued.
+	}
+	if k.key != 0 {
+		c.keyed++
+	}
+	c.countLocked(k, 1)
+	return k
+}
+
+func (c *client) countLocked(k *call, sign int) {
+	c.inflight += sign
+	c.inflightBytes += sign * k.size
+	if k.flags&command.Blocking != 0 {
+		c.blocked += sign
+	}
+	if k.flags&command.Slow != 0 {
+		c.slow += sign
+	}
+}
+
+// Receive implements upstream.Receiver.
+func (k *call) Receive(reply []byte) upstream.Flusher {
+	if k.left--; k.left > 0 || len(k.partial) > 0 {
+		if k.partial = append(k.partial, reply...); k.left > 0 {
+			return nil
+		}
+		reply = k.partial
+	}
+	size := len(reply)
+	if k.hook != nil {
+		reply = k.hook.Replied(k, reply)
+	}
+
+	c := k.client
+	c.mu.Lock()
+	k.awaiting, c.answered = false, k
+	c.countLocked(k, -1)
+	if c.window = min(c.window+1, maxQueued); size*c.window > windowBytes {
+		c.window = max(2, windowBytes/size)
+	}
+	if reply != nil {
+		c.finishLocked(k, reply)
+	} else {
+		c.advanceLocked() // Finish may have come first.
+	}
+	c.mu.Unlock()
+	return c
+}
+
+// Fail implements upstream.Receiver.
+func (k *call) Fail(err error) upstream.Flusher {
+	c := k.client
+	c.mu.Lock()
+	switch {
+	case errors.Is(err, upstream.ErrLogin):
+		// Once it reconnects, the client hears from Redis what is wrong with its password.
+		c.stopLocked()
+	case errors.Is(err, upstream.ErrAbandoned) && c.hungUp:
+		k.muted = true
+	}
+	c.mu.Unlock()
+	return k.Receive(resp.Error(err))
+}
+
+// Finish implements feature.Call.
+func (k *call) Finish(reply []byte) {
+	c := k.client
+	c.mu.Lock()
+	c.finishLocked(k, reply)
+	c.mu.Unlock()
+	c.Flush()
+}
+
+func (c *client) finishLocked(k *call, reply []byte) {
+	k.finished = true
+	if k.key != 0 {
+		c.keyed--
+	}
+	if k != c.head || len(c.held) > 0 {
+		c.noteFinishedLocked(k)
+	}
+	switch {
+	case k.muted || c.killed:
+	case k == c.head:
+		c.out.Append(reply)
+	default:
+		k.reply = append(k.reply, reply...)
+		c.parked += len(reply)
+	}
+	c.advanceLocked()
+}
+
+// advanceLocked moves finished calls from the head of the queue to the outbox.
+func (c *client) advanceLocked() {
+	for k := c.head; k != nil && k.finished && !k.awaiting; k = c.head {
+		if parked := len(k.reply) + len(k.pushes); parked > 0 {
+			c.out.Append(k.reply)
+			c.out.Append(k.pushes)
+			c.parked -= parked
+		}
+		if c.head = k.next; c.head == nil {
+			c.tail = nil
+		}
+		if c.answered == k {
+			c.answered = nil
+		}
+		c.queued--
+
+		*k = call{note: emptied(k.note), partial: emptied(k.partial), reply: emptied(k.reply)}
+		if c.spares < keptCalls {
+			k.next, c.spare = c.spare, k
+			c.spares++
+		} else {
+			calls.Put(k)
+		}
+	}
+}
+
+func emptied(b []byte) []byte {
+	if cap(b) > keptBytes {
+		return nil
+	}
+	return b[:0]
+}
+
+// pushLocked adds a frame that answers no command, right behind Redis's latest reply.
+// An invalidation must not overtake the value that it cancels.
+func (c *client) pushLocked(frame []byte) {
+	if c.answered == nil || c.killed {
+		c.out.Append(frame)
+		return
+	}
+	c.answered.pushes = append(c.answered.pushes, frame...)
+	c.parked += len(frame)
+}
+
+// Reply implements feature.Client.
+func (c *client) Reply(reply []byte) {
+	if c.tx != nil {
+		c.tx.refused = true
+	}
+	c.answer(reply)
+}
+
+// answer gives the current command its reply.
+func (c *client) answer(reply []byte) {
+	c.mu.Lock()
+	if c.head != nil {
+		c.finishLocked(c.currentLocked(), reply)
+	} else if !c.muted {
+		c.out.Append(reply)
+	}
+	full := c.out.Len()+c.parked > eagerFlush
+	c.mu.Unlock()
+	if full {
+		c.Flush()
+	}
+}
+
+// Defer implements feature.Client.
+func (c *client) Defer() feature.Call {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.currentLocked()
+}
+
+// Settle implements feature.Client.
+func (c *client) Settle() { c.await(func() bool { return c.inflight == 0 }) }
+
+// AwaitKey implements feature.Client.
+func (c *client) AwaitKey(key feature.Key) {
+	c.await(func() bool {
+		for k := c.head; k != nil && c.keyed > 0; k = k.next {
+			if k.key != 0 && !k.finished && k.key.Matches(key) {
+				return false
+			}
+		}
+		return true
+	})
+}
+
+// Client implements feature.Call.
+func (k *call) Client() feature.Client { return k.client }
+
+// Identity implements feature.Call.
+func (k *call) Identity() *upstream.Identity { return k.identity }
+
+// State implements feature.Call.
+func (k *call) State() feature.State { return k.state }
+
+// Note implements feature.Call.
+func (k *call) Note() []byte { return k.note }

@@ -1,0 +1,187 @@
+package proxy
+
+import (
+	"bytes"
+	"sync/atomic"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+const (
+	// Redis closes a connection whose request is past its own limits, which can
+	// be set as low as 1 MB. That must not happen to a shared one.
+	maxSharedRequest = 512 << 10
+	// After so many shareable commands in a row, a private connection with no state is given up.
+	backToSharing = 256
+)
+
+// route is where a client's commands go. A client uses one connection at a
+// time, and changes only when Redis has answered all it sent, which keeps them in order.
+// The dispatcher owns it.
+type route struct {
+	shared  *upstream.Line
+	private *upstream.Conn
+	unsent  bool // there is something to flush
+	// pinned means that the private connection may hold state that we do not follow.
+	pinned    bool
+	shareable int // commands in a row that had no need of the private connection
+	// unfenced means that the client's writes may have gone another way than the private connection.
+	unfenced bool
+	// attached is the private connection while it holds state that the client relies on. Any goroutine may read it.
+	attached atomic.Pointer[upstream.Conn]
+}
+
+// connect chooses the connection for the current command.
+func (c *client) connect(size int) {
+	spec := c.cmd.Spec
+	switch {
+	case !spec.Is(command.Shared) || size > maxSharedRequest:
+		c.goPrivate()
+		c.pinned = c.pinned || spec.Is(command.Opaque)
+	case c.private != nil && !c.pinned && c.attached.Load() == nil:
+		if c.shareable++; c.shareable >= backToSharing {
+			c.dropPrivate()
+		}
+	}
+}
+
+func (c *client) goPrivate() {
+	c.shareable = 0
+	if c.private == nil {
+		c.Settle()
+		c.private = c.proxy.redis.Open(*c.identity, c.labels, c)
+	}
+}
+
+func (c *client) dropPrivate() {
+	c.Settle()
+	c.private.Close()
+	c.private, c.pinned, c.unfenced = nil, false, true
+}
+
+// attach ties the client's life to its private connection, which is about to get state.
+func (c *client) attach() {
+	c.goPrivate()
+	c.attached.Store(c.private)
+}
+
+// checkPrivate lets go of a private connection that was lost. If state went with it, so does the client.
+func (c *client) checkPrivate() {
+	switch {
+	case !c.private.Dead():
+	case c.attached.Load() != nil:
+		c.stop()
+	default:
+		c.dropPrivate()
+	}
+}
+
+// Lost implements upstream.Owner.
+func (c *client) Lost(conn *upstream.Conn) {
+	if c.attached.Load() == conn {
+		c.stop()
+	}
+}
+
+// Patient implements upstream.Owner.
+func (c *client) Patient() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.blocked+c.slow > 0
+}
+
+func (c *client) send(k *call, raw []byte, replies int) {
+	if c.private == nil {
+		c.sendShared(k, raw, replies)
+		return
+	}
+	c.unsent = true
+	if !c.private.Send(raw, replies, k) {
+		for range replies {
+			k.Fail(c.private.Err())
+		}
+	}
+}
+
+func (c *client) sendShared(k *call, raw []byte, replies int) {
+	if c.shared == nil {
+		c.shared = c.proxy.redis.Line(*c.identity, c.seat)
+	}
+	c.unsent, c.unfenced = true, true
+	c.shared.Send(raw, replies, k)
+}
+
+func (c *client) flushUpstream() {
+	if !c.unsent {
+		return
+	}
+	c.unsent = false
+	if c.private != nil {
+		c.private.Flush()
+	}
+	if c.shared != nil {
+		c.shared.Flush()
+	}
+}
+
+// become gives the client a new identity, which its private connection, if any, has already.
+func (c *client) become(identity *upstream.Identity) {
+	if *identity != *c.identity {
+		c.Settle()
+		c.releaseShared()
+		c.identity = identity
+		c.mu.Lock()
+		c.pushed = identity.Protocol == 3
+		c.mu.Unlock()
+	}
+}
+
+func (c *client) releaseShared() {
+	if c.shared != nil {
+		c.shared.Release()
+		c.shared = nil
+	}
+}
+
+func (c *client) leaveUpstream() {
+	c.releaseShared()
+	if c.private != nil {
+		c.private.Close()
+	}
+}
+
+// Do implements feature.Client.
+func (c *client) Do(commands ...[]byte) [][]byte {
+	raw := bytes.Join(commands, nil)
+	c.connect(len(raw))
+	if !c.watching {
+		return c.roundTrip(raw, len(commands), c.send)
+	}
+	// An EXEC on the private connection would end the client's WATCH.
+	c.Settle()
+	return c.roundTrip(raw, len(commands), c.sendShared)
+}
+
+// ask runs one command on the private connection and returns its reply.
+func (c *client) ask(raw []byte) []byte {
+	c.goPrivate()
+	return c.roundTrip(raw, 1, c.send)[0]
+}
+
+func (c *client) roundTrip(raw []byte, replies int, send func(*call, []byte, int)) [][]byte {
+	var kept keeper
+	send(c.expect(feature.Request{Raw: raw, Extra: replies - 1, Hook: &kept}, true), raw, replies)
+	c.Settle()
+	return resp.Split(kept.replies)
+}
+
+// keeper is a hook that keeps the replies for the dispatcher.
+type keeper struct{ replies []byte }
+
+func (k *keeper) Replied(_ feature.Call, replies []byte) []byte {
+	k.replies = bytes.Clone(replies)
+	return replies
+}

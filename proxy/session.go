@@ -1,0 +1,255 @@
+package proxy
+
+import (
+	"strconv"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// session is the connection state that a client's commands have built up. The dispatcher owns it.
+type session struct {
+	tx          *transaction
+	watching    bool
+	doom        []byte // the error for the next EXEC
+	multiWorks  bool   // Redis has accepted a MULTI from this user
+	tracking    bool
+	subscribed  bool
+	listening   bool // subscribed in RESP2
+	stateful    bool // there is state that only RESET or a close ends
+	replicating bool // it has sent SYNC or PSYNC
+
+	// CLIENT REPLY is followed here, and Redis goes on answering: replies are matched to commands by counting.
+	repliesOff, skipNext bool
+	muted                bool // the current command's reply is dropped
+}
+
+// State implements feature.Client.
+func (c *client) State() (state feature.State) {
+	if c.tx != nil {
+		state |= feature.InMulti
+	}
+	if c.watching {
+		state |= feature.Watching
+	}
+	if c.tracking {
+		state |= feature.Tracking
+	}
+	return state
+}
+
+// follow handles a command that concerns the connection itself.
+func (c *client) follow() {
+	switch role := c.cmd.Spec.Role; {
+	case role == command.HTTP:
+		c.proxy.log.Warn("closed a connection that sent an HTTP request", "client", c.socket.RemoteAddr())
+		c.kill()
+	case c.replicating:
+		c.replicate()
+	case role == command.Quit:
+		c.answer(resp.OK)
+		c.stop()
+	case role == command.Reset:
+		c.reset()
+	case role == command.LocalOnly:
+		c.localOnly()
+	case c.tx != nil:
+		c.followInMulti()
+	default:
+		c.followOutsideMulti()
+	}
+	c.detachIfStateless()
+}
+
+func (c *client) detachIfStateless() {
+	c.listening = c.subscribed && c.identity.Protocol == 2
+	if c.tx == nil && !c.watching && !c.tracking && !c.subscribed && !c.stateful {
+		c.attached.Store(nil)
+	}
+}
+
+func (c *client) followOutsideMulti() {
+	switch c.cmd.Spec.Role {
+	case command.Handshake:
+		c.handshake()
+	case command.Stateful, command.Tracking:
+		c.attach()
+		reply := c.ask(c.cmd.Raw)
+		c.effect()(reply)
+		c.answer(reply)
+	case command.Reply:
+		c.setReplyMode()
+	case command.Multi:
+		c.multi()
+	case command.Watch:
+		c.attach()
+		c.watching = c.watching || len(c.cmd.Args) > 1
+		c.forward()
+	case command.Unwatch:
+		reply := c.exchange(c.cmd.Raw)
+		if !resp.IsError(reply) {
+			c.watching, c.doom = false, nil
+		}
+		c.answer(reply)
+	case command.Subscribe:
+		c.subscribe()
+	case command.Monitor:
+		c.monitor()
+	case command.Wait:
+		c.wait()
+	case command.ReplConf:
+		c.replConf()
+	case command.Sync:
+		c.startReplicating()
+	default:
+		c.pass()
+	}
+}
+
+// exchange returns Redis's reply to a command that needs no connection of the client's own.
+func (c *client) exchange(raw []byte) []byte {
+	if c.private != nil {
+		return c.ask(raw)
+	}
+	identity, labels := c.identity, c.labels
+	if logsIn(c.cmd.Spec, c.cmd.Args) || c.cmd.Spec.Role == command.Reset {
+		// Its earlier password may have been withdrawn, and no longer matters.
+		identity, labels = anonymous, upstream.Labels{}
+	}
+	c.flushUpstream()
+	reply, err := c.proxy.redis.Try(*identity, labels, raw)
+	if err != nil {
+		return c.failure(err)
+	}
+	return reply
+}
+
+func (c *client) handshake() {
+	reply := c.exchange(c.cmd.Raw)
+	c.effect()(reply)
+	switch {
+	case !resp.IsError(reply):
+		c.setAdmitted(true)
+	case resp.IsOwnError(reply) && c.cmd.Spec.Name != "client|getname":
+		// What the client has pipelined behind this must not run as another user or in another database.
+		defer c.stop()
+	}
+	c.answer(reply)
+}
+
+// effect returns a function that takes Redis's reply to the current command and
+// follows what the command did to the connection. It outlives the command's bytes.
+func (c *client) effect() func(reply []byte) {
+	spec := c.cmd.Spec
+	args := make([]string, len(c.cmd.Args))
+	for i, arg := range c.cmd.Args {
+		args[i] = string(arg)
+	}
+	return func(reply []byte) {
+		switch {
+		case resp.IsError(reply):
+		case spec.Role == command.Handshake:
+			c.learn(spec.Name, args)
+		case spec.Role == command.Tracking:
+			c.tracking = resp.Is([]byte(args[2]), "on")
+		case spec.Role == command.Subscribe:
+			c.confirmed(reply)
+		default:
+			c.stateful = true
+		}
+	}
+}
+
+// learn follows a handshake command that Redis has accepted, and whose arguments are therefore sound.
+func (c *client) learn(name string, args []string) {
+	identity := *c.identity
+	switch name {
+	case "auth":
+		identity.Login = upstream.Login{Given: true, User: "default", Password: args[len(args)-1]}
+		if len(args) == 3 {
+			identity.User = args[1]
+		}
+	case "hello":
+		if len(args) > 1 {
+			identity.Protocol, _ = strconv.Atoi(args[1])
+		}
+		for i := 2; i+1 < len(args); i += 2 {
+			if resp.Is([]byte(args[i]), "auth") {
+				identity.Login = upstream.Login{Given: true, User: args[i+1], Password: args[i+2]}
+				i++
+			} else {
+				c.labels.Name = args[i+1]
+			}
+		}
+	case "select":
+		identity.DB, _ = strconv.Atoi(args[1])
+	case "client|setname":
+		c.labels.Name = args[2]
+	case "client|setinfo":
+		if resp.Is([]byte(args[2]), "lib-name") {
+			c.labels.Library = args[3]
+		} else {
+			c.labels.Version = args[3]
+		}
+	}
+	c.multiWorks = c.multiWorks && identity.Login == c.identity.Login
+	c.become(&identity)
+}
+
+func logsIn(spec *command.Spec, args [][]byte) bool {
+	if spec.Name == "hello" {
+		for i := 2; i < len(args); i += 2 {
+			if resp.Is(args[i], "auth") {
+				return true
+			}
+		}
+	}
+	return spec.Name == "auth"
+}
+
+func (c *client) reset() {
+	reply := c.exchange(c.cmd.Raw)
+	if resp.IsError(reply) {
+		c.answer(reply)
+		if resp.IsOwnError(reply) {
+			c.stop()
+		}
+		return
+	}
+	c.session, c.labels.Name = session{stateful: c.stateful}, ""
+	c.mu.Lock()
+	c.subscriptions = subscriptions{}
+	c.mu.Unlock()
+	c.become(anonymous)
+	c.setAdmitted(false)
+	c.answerAloud(reply)
+}
+
+// answerAloud answers a command that has just turned replies back on.
+func (c *client) answerAloud(reply []byte) {
+	c.mu.Lock()
+	c.currentLocked().muted = false
+	c.mu.Unlock()
+	c.answer(reply)
+}
+
+func (c *client) setReplyMode() {
+	args := c.cmd.Args
+	off, skip := len(args) == 3 && resp.Is(args[2], "off"), len(args) == 3 && resp.Is(args[2], "skip")
+	raw := c.cmd.Raw
+	if off || skip {
+		raw = resp.Command("CLIENT", "REPLY", "ON")
+	}
+	switch reply := c.exchange(raw); {
+	case resp.IsError(reply):
+		c.answer(reply)
+	case off || skip:
+		c.repliesOff, c.skipNext = c.repliesOff || off, skip
+		c.answer([]byte{})
+	default:
+		c.repliesOff = false
+		c.answerAloud(reply)
+	}
+}

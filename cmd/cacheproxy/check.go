@@ -1,0 +1,36 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+	"github.com/cacheproxy/cacheproxy/proxy"
+)
+
+type checkCommand struct {
+	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
+}
+
+func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {
+	cfg, err := policy.ReadFile(c.Config, policy.Overrides{})
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "ok    %s\n", c.Config)
+	failed := false
+	for _, finding := range proxy.Check(ctx, cfg, proxy.Options{}) {
+		if finding.Err != nil {
+			failed = true
+			fmt.Fprintf(out, "FAIL  %s: %v\n", finding.Name, finding.Err)
+		} else {
+			fmt.Fprintf(out, "ok    %s\n", finding.Name)
+		}
+	}
+	if failed {
+		return errors.New("the check failed")
+	}
+	return nil
+}

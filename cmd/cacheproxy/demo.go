@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cacheproxy/cacheproxy/internal/demo"
+)
+
+type demoCommand struct {
+	Listen string `placeholder:"ADDR" help:"Where the proxy listens. By default 127.0.0.1:6380, or a free port if that is taken."`
+	Redis  string `placeholder:"URL" help:"A Redis to use instead of the embedded one. Only keys that start with demo: are touched."`
+	Once   bool   `help:"Exit after the demonstration."`
+}
+
+func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
+	stage, err := demo.NewStage(d.Listen, d.Redis)
+	if err != nil {
+		return err
+	}
+	defer stage.Close()
+	cfg := stage.Config
+	if d.Listen == "" {
+		cfg.Listen = orFreePort(cfg.Listen)
+	}
+	cfg.Admin = orFreePort(cfg.Admin)
+	server, err := listen(cfg, slog.Default())
+	if err != nil {
+		return err
+	}
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return server.run(ctx) })
+	group.Go(func() error {
+		defer stop()
+		if err := stage.Perform(ctx, out, server.clients.Addr()); err != nil {
+			return fmt.Errorf("the demo failed: %w", err)
+		}
+		if !d.Once {
+			stage.Linger(ctx, out, server.clients.Addr(), server.admin.Addr())
+		}
+		return nil
+	})
+	return group.Wait()
+}
+
+func orFreePort(address string) string {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return "127.0.0.1:0"
+	}
+	_ = listener.Close()
+	return address
+}

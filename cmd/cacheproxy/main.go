@@ -1,0 +1,73 @@
+// Command cacheproxy is a caching proxy that speaks the Redis protocol.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+	"github.com/redis/go-redis/v9"
+)
+
+type cli struct {
+	Serve   serveCommand   `cmd:"" help:"Run the proxy."`
+	Demo    demoCommand    `cmd:"" help:"Show the protections working. Needs nothing installed."`
+	Check   checkCommand   `cmd:"" help:"Validate a configuration, reach Redis and each source, and prepare each statement."`
+	Version versionCommand `cmd:"" help:"Print the version."`
+
+	LogLevel  slog.Level `default:"info" help:"debug, info, warn or error."`
+	LogFormat string     `default:"text" enum:"text,json" help:"text or json."`
+}
+
+func main() {
+	var flags cli
+	command := kong.Parse(&flags, kong.Name("cacheproxy"), kong.Description("A caching proxy that speaks the Redis protocol."), kong.UsageOnError())
+
+	options := &slog.HandlerOptions{Level: flags.LogLevel}
+	var handler slog.Handler = slog.NewTextHandler(os.Stderr, options)
+	if flags.LogFormat == "json" {
+		handler = slog.NewJSONHandler(os.Stderr, options)
+	}
+	slog.SetDefault(slog.New(handler))
+	redis.SetLogger(redisLog{})
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A second signal ends the process at once.
+	context.AfterFunc(ctx, stop)
+	command.BindTo(ctx, (*context.Context)(nil))
+	command.BindTo(os.Stdout, (*io.Writer)(nil))
+	if err := command.Run(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+// redisLog takes go-redis's own remarks. The proxy reports the errors that matter itself.
+type redisLog struct{}
+
+func (redisLog) Printf(ctx context.Context, format string, args ...any) {
+	slog.DebugContext(ctx, fmt.Sprintf(format, args...))
+}
+
+// version is set when a release is built.
+var version string
+
+type versionCommand struct{}
+
+func (versionCommand) Run(out io.Writer) error {
+	_, err := fmt.Fprintln(out, "cacheproxy", currentVersion())
+	return err
+}
+
+func currentVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok && version == "" {
+		return info.Main.Version
+	}
+	return version
+}

@@ -1,0 +1,126 @@
+// Package demo shows the proxy's protections on an embedded Redis and SQLite.
+package demo
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"modernc.org/sqlite"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	users     = 1000
+	queryTime = 50 * time.Millisecond
+
+	// slow() is what counts: the database calls it once for each query, from the proxy or not.
+	userQuery = "SELECT id, name, email FROM users WHERE id = (SELECT slow(:id))"
+
+	rules = `admin: 127.0.0.1:9380
+sources:
+  shop:
+    url: sqlite:shop.db
+rules:
+  - prefix: "demo:user:"
+    params: "<id:int>"
+    ttl: 5m
+    jitter: 1m
+    load:
+      source: shop
+      query: ` + userQuery + "\n"
+
+	schema = `PRAGMA journal_mode = WAL;
+CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT NOT NULL, email TEXT NOT NULL);
+WITH RECURSIVE ids(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id < %d)
+INSERT INTO users SELECT id, 'user ' || id, 'user' || id || '@example.com' FROM ids`
+)
+
+// queries is global because the SQLite driver's functions are.
+var queries atomic.Int64
+
+var registerSlow = sync.OnceFunc(func() {
+	sqlite.MustRegisterScalarFunction("slow", 1, func(_ *sqlite.FunctionContext, args []driver.Value) (driver.Value, error) {
+		queries.Add(1)
+		time.Sleep(queryTime)
+		return args[0], nil
+	})
+})
+
+// Stage is the database and the Redis that the demo runs on.
+type Stage struct {
+	// Config is for the proxy under demonstration.
+	Config *policy.Config
+
+	folder string
+	db     *sql.DB
+	stop   context.CancelFunc
+}
+
+// NewStage creates the database. An empty redisURL starts the embedded Redis.
+func NewStage(listen, redisURL string) (_ *Stage, err error) {
+	registerSlow()
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Stage{stop: stop}
+	defer func() {
+		if err != nil {
+			s.Close()
+		}
+	}()
+	if s.folder, err = os.MkdirTemp("", "cacheproxy-demo-"); err != nil {
+		return nil, err
+	}
+	if s.db, err = sql.Open("sqlite", filepath.Join(s.folder, "shop.db")+"?_pragma=busy_timeout(5000)"); err != nil {
+		return nil, err
+	}
+	if _, err = s.db.Exec(fmt.Sprintf(schema, users)); err != nil {
+		return nil, err
+	}
+	if redisURL == "" {
+		embedded, err := miniredis.Run()
+		if err != nil {
+			return nil, err
+		}
+		redisURL = "redis://" + embedded.Addr()
+		go keepTime(ctx, embedded)
+	}
+	file := filepath.Join(s.folder, "cacheproxy.yaml")
+	if err = os.WriteFile(file, []byte(rules), 0o600); err != nil {
+		return nil, err
+	}
+	if s.Config, err = policy.ReadFile(file, policy.Overrides{Listen: listen, RedisURL: redisURL}); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// keepTime moves the embedded Redis's TTLs, which stand still by themselves.
+func keepTime(ctx context.Context, embedded *miniredis.Miniredis) {
+	defer embedded.Close()
+	const step = 100 * time.Millisecond
+	for tick := time.Tick(step); ; {
+		select {
+		case <-tick:
+			embedded.FastForward(step)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// Close removes the database and stops the embedded Redis.
+func (s *Stage) Close() {
+	s.stop()
+	if s.db != nil {
+		_ = s.db.Close()
+	}
+	_ = os.RemoveAll(s.folder)
+}

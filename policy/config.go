@@ -16,6 +16,7 @@ type Config struct {
 	ProtectedMode bool
 	Redis         Redis
 	Limits        Limits
+	LocalMemory   int // bytes, for the local copies of all rules together
 	Sources       map[string]*Source
 	// Rules are in file order. They are indexed as the file is read, so Match
 	// does not see rules that are added or removed afterwards.
@@ -36,9 +37,25 @@ type Redis struct {
 	DB      int    // the database that URL names
 	Timeout time.Duration
 	TLS     RedisTLS
+	// With one of these, URL gives only the credentials, TLS and database of the data nodes.
+	Sentinel *Sentinel
+	Cluster  *Cluster
 }
 
-// RedisTLS names the PEM files for a rediss:// URL.
+// Sentinel says whom to ask for the primary's address.
+type Sentinel struct {
+	Master             string
+	Addrs              []string // host:port; at least one
+	Username, Password string   // for the Sentinels themselves
+	TLS                bool     // with the files of Redis.TLS
+}
+
+// Cluster says where to learn a Redis Cluster's layout.
+type Cluster struct {
+	Addrs []string // host:port; at least one
+}
+
+// RedisTLS names the PEM files for a rediss:// URL, and for Sentinels behind TLS.
 type RedisTLS struct {
 	CA        string // empty: the system's roots
 	Cert, Key string // empty: no client certificate
@@ -95,6 +112,7 @@ func Default() *Config {
 		Admin:         "127.0.0.1:9380",
 		ProtectedMode: true,
 		Redis:         Redis{URL: "redis://127.0.0.1:6379", Timeout: defaultTimeout},
+		LocalMemory:   256 << 20,
 		Limits: Limits{
 			RequestSize:           1 << 30,
 			RequestSizeBeforeAuth: 16 << 10,

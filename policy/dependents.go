@@ -65,7 +65,7 @@ func (c *Config) reach(from *Rule, t KeyTemplate) (rules []*Rule, last *Rule) {
 		if r.DB != from.DB || !r.canTake(t, keys) {
 			continue
 		}
-		if r.Kind == ReadThrough || r.Kind == CacheAside {
+		if r.Kind.Caches() {
 			rules = append(rules, r)
 		}
 		if strings.HasPrefix(t.lead, r.Prefix) && r.covers(bound) {

@@ -64,10 +64,11 @@ func (c *Config) read(s *section, overrides Overrides) {
 	}
 	s.get("tls").section(c.readTLS)
 	read(s.get("protected_mode"), &c.ProtectedMode, parseBool)
-	if c.Redis.read(s.get("redis"), overrides.RedisURL).listen == c.Listen {
+	if slices.Contains(c.Redis.read(s.get("redis"), overrides.RedisURL), c.Listen) {
 		listen.failf("is Redis's own address, so the proxy would relay to itself: listen on another port")
 	}
 	s.get("limits").section(c.Limits.read)
+	read(s.get("local_memory"), &c.LocalMemory, parseSize)
 	s.get("sources").entries(c.readSource)
 	c.readRules(s.get("rules").items())
 }
@@ -91,35 +92,6 @@ func (c *Config) readTLS(s *section) {
 	read(s.get("cert").required("cert: server.pem"), &c.TLS.Cert, s.reader.parsePath)
 	read(s.get("key").required("key: server-key.pem"), &c.TLS.Key, s.reader.parsePath)
 	read(s.get("client_ca"), &c.TLS.ClientCA, s.reader.parsePath)
-}
-
-func (r *Redis) read(from setting, flag string) redisAddress {
-	address, _ := parseRedisURL(r.URL) // the default is valid
-	var tls setting
-	valid := true
-	from.section(func(s *section) {
-		url := s.get("url")
-		valid = readURL(url, &address, parseRedisURL) || !url.isSet()
-		read(s.get("timeout"), &r.Timeout, parseDuration)
-		tls = s.get("tls")
-		tls.section(r.TLS.read)
-	})
-	if !override(from.reader, "--redis", flag, &address, parseRedisURL) || !valid {
-		return redisAddress{}
-	}
-	if tls.isSet() && !address.tls {
-		tls.failf("has no effect unless Redis's URL starts with rediss://: change the URL, or remove this")
-	}
-	r.URL, r.DB = address.url, address.db
-	return address
-}
-
-func (t *RedisTLS) read(s *section) {
-	read(s.get("ca"), &t.CA, s.reader.parsePath)
-	if cert, key := s.get("cert"), s.get("key"); cert.isSet() || key.isSet() {
-		read(cert.required("cert: client.pem"), &t.Cert, s.reader.parsePath)
-		read(key.required("key: client-key.pem"), &t.Key, s.reader.parsePath)
-	}
 }
 
 func (l *Limits) read(s *section) {

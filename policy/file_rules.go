@@ -35,19 +35,34 @@ var ruleKinds = []ruleKind{
 		where:  "in a read-through rule (one with load)",
 		settings: []string{
 			"load", "ttl", "jitter", "negative_ttl", "negative_value", "refresh_ahead", "stale_for",
-			"on_write", "also_invalidate", "invalidate_on",
+			"on_write", "local", "also_invalidate", "invalidate_on",
 		},
 		read: (*ruleDraft).readThrough,
 	},
+	namedKind(Locking, (*ruleDraft).readLock),
+	namedKind(Limiting, (*ruleDraft).readLimit),
+	namedKind(Stocking, (*ruleDraft).readStock),
 	{
 		kind:   CacheAside,
 		chosen: func(*section) bool { return true },
 		where:  "in a cache-aside rule (one without load)",
 		settings: []string{
-			"ttl", "jitter", "hold", "nx_is_fill", "late_fill_ttl", "refresh_ahead", "also_invalidate", "invalidate_on",
+			"ttl", "jitter", "hold", "nx_is_fill", "late_fill_ttl", "refresh_ahead", "local", "also_invalidate", "invalidate_on",
 		},
 		read: (*ruleDraft).cacheAside,
 	},
+}
+
+// namedKind is a kind whose settings all stand in a section of its name.
+func namedKind(kind Kind, body func(*ruleDraft, *section)) ruleKind {
+	name := kind.String()
+	return ruleKind{
+		kind:     kind,
+		chosen:   func(s *section) bool { return s.get(name).isSet() },
+		where:    "in a " + name + " rule",
+		settings: []string{name},
+		read:     func(d *ruleDraft) { d.from.get(name).section(func(s *section) { body(d, s) }) },
+	}
 }
 
 // ruleDraft is a rule while it is being read.
@@ -55,6 +70,7 @@ type ruleDraft struct {
 	*Rule
 	from       *section
 	sources    map[string]*Source
+	inCluster  bool
 	keysKnown  bool      // prefix, params and db are right
 	dependents []setting // where each of AlsoInvalidate is written
 }
@@ -63,7 +79,7 @@ func (c *Config) readRules(items []setting) {
 	var covering []ruleDraft // those for which it is clear which keys they cover
 	for i, item := range items {
 		item.section(func(s *section) {
-			d := ruleDraft{Rule: &Rule{Index: i, Line: s.line, DB: c.Redis.DB}, from: s, sources: c.Sources}
+			d := ruleDraft{Rule: &Rule{Index: i, Line: s.line, DB: c.Redis.DB}, from: s, sources: c.Sources, inCluster: c.Redis.Cluster != nil}
 			d.keysKnown = d.readKeys()
 			d.readKind()
 			if d.keysKnown {
@@ -90,7 +106,9 @@ func (d *ruleDraft) readKeys() bool {
 	if read(params, &d.Params, parseParams) && strings.HasPrefix(d.head(), ReservedPrefix) {
 		params.failf("%v", errReserved)
 	}
-	read(d.from.get("db"), &d.DB, intFrom(0))
+	if db := d.from.get("db"); read(db, &d.DB, intFrom(0)) && d.inCluster && d.DB != 0 {
+		db.failf("is not 0, the only database that a Cluster has: remove it")
+	}
 	return len(d.from.reader.problems) == before
 }
 
@@ -142,6 +160,7 @@ func (d *ruleDraft) readThrough() {
 	}
 	d.readNegative(hasTTL)
 	read(d.from.get("on_write"), &d.OnWrite, choice[OnWrite](onWriteNames))
+	read(d.from.get("local"), &d.Local, parseDurationOrZero)
 	d.readInvalidation()
 }
 
@@ -156,6 +175,7 @@ func (d *ruleDraft) cacheAside() {
 	read(d.from.get("nx_is_fill"), &d.NXIsFill, parseBool)
 	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
 	d.readRefreshAhead()
+	read(d.from.get("local"), &d.Local, parseDurationOrZero)
 	d.readInvalidation()
 }
 

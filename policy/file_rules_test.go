@@ -66,20 +66,36 @@ func TestEachMistakeInARuleIsOneProblemOnItsLine(t *testing.T) {
 	const load = "ttl: 1m, load: {source: c}, "
 	trigger := func(key string) string { return `invalidate_on: [{source: pg, table: t, key: "` + key + `"}]` }
 	for settings, want := range map[string]string{
-		load + "hold: 1s":                   "hold: has no effect in a read-through rule",
-		load + "nx_is_fill: true":           "nx_is_fill: has no effect in a read-through rule",
-		load + "late_fill_ttl: 1s":          "late_fill_ttl: has no effect in a read-through rule",
-		load + "on_write: delete":           "write store, apply or invalidate",
-		load + "refresh_ahead: 54s":         "write less than 54s",
-		"ttl: 1m, refresh_ahead: 54s":       "write less than 54s",
-		"stale_for: 1s":                     "stale_for: has no effect in a cache-aside rule",
-		"negative_ttl: 1s":                  "negative_ttl: has no effect in a cache-aside rule",
-		"negative_value: x":                 "negative_value: has no effect in a cache-aside rule",
-		"on_write: store":                   "on_write: has no effect in a cache-aside rule",
-		"bypass: true, also_invalidate: []": "also_invalidate: has no effect in a bypass rule",
-		"jitter: 50.1%":                     "write 50% or less",
-		"hold: 300":                         "hold: has no unit",
-		"late_fill_ttl: 0":                  "cannot be zero",
+		load + "hold: 1s":                             "hold: has no effect in a read-through rule",
+		load + "nx_is_fill: true":                     "nx_is_fill: has no effect in a read-through rule",
+		load + "late_fill_ttl: 1s":                    "late_fill_ttl: has no effect in a read-through rule",
+		load + "on_write: delete":                     "write store, apply or invalidate",
+		load + "refresh_ahead: 54s":                   "write less than 54s",
+		"ttl: 1m, refresh_ahead: 54s":                 "write less than 54s",
+		"stale_for: 1s":                               "stale_for: has no effect in a cache-aside rule",
+		"negative_ttl: 1s":                            "negative_ttl: has no effect in a cache-aside rule",
+		"negative_value: x":                           "negative_value: has no effect in a cache-aside rule",
+		"on_write: store":                             "on_write: has no effect in a cache-aside rule",
+		"bypass: true, also_invalidate: []":           "also_invalidate: has no effect in a bypass rule",
+		"lock: {}, local: 1s":                         "local: has no effect in a lock rule",
+		"lock: {}, stock: {}":                         "stock: has no effect in a lock rule",
+		"lock: true":                                  "lock: must be a mapping",
+		"lock: {ttl: 1m, max_hold: 30s}":              "max_hold: is below ttl",
+		"limit: {per: 1m}":                            "limit.rate: is missing",
+		"limit: {rate: 1}":                            "limit.per: is missing",
+		"limit: {rate: 1, per: 1500us}":               "whole number of milliseconds",
+		"limit: {rate: 1, per: 1s, burst: 5}":         "burst: has no effect unless algorithm is bucket",
+		"limit: {rate: 1, per: 1s, algorithm: leaky}": "write sliding, fixed or bucket",
+		"limit: {rate: 7, per: 365d, algorithm: bucket, burst: 1000000}":                     "too large to count exactly",
+		"stock: {record: {source: pg}}":                                                      "record.query: is missing",
+		"stock: {record: {source: c, query: x}}":                                             "is a custom source",
+		`stock: {record: {source: pg, query: "CALL f(:event, :sku)"}}`:                       "uses :sku",
+		`stock: {record: {source: pg, query: "CALL f(:key)"}}`:                               "does not use :event",
+		`params: "<key:text>", stock: {record: {source: pg, query: "CALL f(:event, :key)"}}`: "rename it in params",
+
+		"jitter: 50.1%":    "write 50% or less",
+		"hold: 300":        "hold: has no unit",
+		"late_fill_ttl: 0": "cannot be zero",
 
 		"ttl: 36500d, jitter: 99%, stale_for: 36500d, load: {source: c}": "above 292 years",
 		"ttl: 1m, negative_value: x, load: {source: c, as: hash}":        "negative_value: has no effect with as: hash",
@@ -124,5 +140,29 @@ func TestEachMistakeInARuleIsOneProblemOnItsLine(t *testing.T) {
 		if got := problemsOf(t, oneRule(settings)); len(got) != 1 || got[0].Line != 2 || !strings.Contains(got.Error(), want) {
 			t.Errorf("%s\ngot:  %v\nwant: %s", settings, got, want)
 		}
+	}
+}
+
+func TestLockLimitAndStockRulesAreRead(t *testing.T) {
+	rule := func(settings string) *Rule { return mustParse(t, oneRule(settings)).Rules[0] }
+	equal(t, rule("lock: ").Lock, &Lock{TTL: 30 * time.Second, MaxHold: 10 * time.Minute})
+	equal(t, rule("lock: {ttl: 1h}").Lock, &Lock{TTL: time.Hour, MaxHold: time.Hour})
+	equal(t, rule("lock: {ttl: 1s, max_hold: 2s, replicas: 2}").Lock, &Lock{time.Second, 2 * time.Second, 2})
+
+	equal(t, rule("limit: {rate: 100, per: 1m}").Limit, &Limit{Sliding, 100, time.Minute, 100})
+	equal(t, rule("limit: {algorithm: bucket, rate: 5, per: 1s, burst: 9}").Limit, &Limit{Bucket, 5, time.Second, 9})
+
+	equal(t, rule("stock: {}").Stock, &Stock{RememberIDs: 24 * time.Hour})
+	stock := rule(`stock: {remember_ids: 1h, record: {source: my, query: "CALL sold(:event, :key, :order, :units, :at, :id)"}}`)
+	equal(t, stock.Kind, Stocking)
+	_, names := stock.Stock.Record.Query.Bind(func(int, string) string { return "?" })
+	equal(t, names, []string{"event", "key", "order", "units", "at", "id"})
+}
+
+func TestLocalCopiesAreRead(t *testing.T) {
+	for _, settings := range []string{"local: 10s", "local: 10s, ttl: 1m, load: {source: c}"} {
+		c := mustParse(t, "local_memory: 1MB\n"+oneRule(settings))
+		equal(t, c.Rules[0].Local, 10*time.Second)
+		equal(t, c.LocalMemory, 1<<20)
 	}
 }

@@ -83,7 +83,7 @@ func TestEverySettingIsRead(t *testing.T) {
 	equal(t, c.ProtectedMode, false)
 	equal(t, c.Redis, Redis{
 		"rediss://cp:pw@cache:6390/3", 3, 1500 * time.Millisecond,
-		RedisTLS{"/etc/cp/rca.pem", "/etc/cp/rc.pem", "/etc/cp/rk.pem"},
+		RedisTLS{"/etc/cp/rca.pem", "/etc/cp/rc.pem", "/etc/cp/rk.pem"}, nil, nil,
 	})
 	equal(t, c.Limits, Limits{3 << 29, 2048, 7, 100, 8, 9, 3 << 20, 1 << 30})
 	shop := &Source{"shop", "sqlite:/etc/cp/data/shop.db", SQLite, 4, 250 * time.Millisecond}
@@ -268,4 +268,12 @@ func dummyValue(name string) string {
 		return "redis://dummy"
 	}
 	return "postgres://dummy"
+}
+
+func TestSentinelAndClusterAreRead(t *testing.T) {
+	c := mustParse(t, "redis: {tls: {ca: ca.pem}, sentinel: {master: m, addrs: ['a:1', 'b:2'], username: u, password: p, tls: true}}")
+	equal(t, c.Redis.Sentinel, &Sentinel{"m", []string{"a:1", "b:2"}, "u", "p", true})
+	// The URL's own address is not used, so the proxy may listen there.
+	c = mustParse(t, "listen: 127.0.0.1:6379\nredis: {cluster: {addrs: ['a:1']}}")
+	equal(t, c.Redis.Cluster, &Cluster{[]string{"a:1"}})
 }

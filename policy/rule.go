@@ -19,6 +19,7 @@ type Rule struct {
 	Load          *Load   // nil unless Kind is ReadThrough
 
 	RefreshAhead time.Duration // a read this close to the entry's end refreshes it; 0: never
+	Local        time.Duration // how long the proxy may keep a copy in its own memory; 0: never
 	StaleFor     time.Duration // ReadThrough: how long past its life an entry is served
 	OnWrite      OnWrite       // ReadThrough
 
@@ -28,6 +29,10 @@ type Rule struct {
 
 	AlsoInvalidate []KeyTemplate // the placeholders are names from Params
 	InvalidateOn   []Trigger
+
+	Lock  *Lock  // nil unless Kind is Locking
+	Limit *Limit // nil unless Kind is Limiting
+	Stock *Stock // nil unless Kind is Stocking
 
 	reaches []*Rule // the cache rules that AlsoInvalidate's keys can fall under
 }
@@ -64,11 +69,20 @@ const (
 	Bypass      Kind = iota + 1 // its keys are relayed untouched
 	ReadThrough                 // a miss is loaded from a source
 	CacheAside                  // the application fills its keys
+	Locking                     // its keys are locks
+	Limiting                    // its keys are rate limits
+	Stocking                    // its keys count stock
 )
 
 func (k Kind) String() string {
-	return [...]string{Bypass: "bypass", ReadThrough: "read-through", CacheAside: "cache-aside"}[k]
+	return [...]string{
+		Bypass: "bypass", ReadThrough: "read-through", CacheAside: "cache-aside",
+		Locking: "lock", Limiting: "limit", Stocking: "stock",
+	}[k]
 }
+
+// Caches reports whether the kind's keys are a cache.
+func (k Kind) Caches() bool { return k == ReadThrough || k == CacheAside }
 
 // Load says how a read-through rule gets a value.
 type Load struct {

@@ -148,6 +148,9 @@ func (r *Redis) Open(identity Identity, labels Labels, owner Owner) *Conn {
 	return conn
 }
 
+// OpenFor starts a connection with no owner to the primary that holds key.
+func (r *Redis) OpenFor(_ []byte, identity Identity) *Conn { return r.Open(identity, Labels{}, nil) }
+
 func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
 	c := &Conn{redis: r, node: node, identity: identity, owner: owner}
 	c.ctx, c.cancel = context.WithCancel(r.ctx)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -23,7 +24,9 @@ type setup struct {
 	limits  string // more settings of the source
 	params  string // default <id:int>
 	query   string
+	batch   string
 	as      string // default json
+	others  int    // how many more rules like it, for keys under "k1:", "k2:" and so on
 	timeout string // default 30s
 }
 
@@ -32,6 +35,7 @@ type fixture struct {
 	t       *testing.T
 	sources *Sources
 	rule    *policy.Rule
+	rules   []*policy.Rule
 }
 
 func (s setup) config(t *testing.T) *policy.Config {
@@ -40,12 +44,16 @@ func (s setup) config(t *testing.T) *policy.Config {
 	if s.url != "" {
 		source, load = fmt.Sprintf("url: %q", s.url), fmt.Sprintf(", query: %q, as: %s", s.query, cmp.Or(s.as, "json"))
 	}
-	cfg, err := policy.Parse("test.yaml", fmt.Appendf(nil, `
-sources:
-  shop: {%s, timeout: %s, %s}
-rules:
-  - {prefix: "k:", params: %q, ttl: 1m, load: {source: shop%s}}
-`, source, cmp.Or(s.timeout, "30s"), cmp.Or(s.limits, "max_concurrent: 16"), cmp.Or(s.params, "<id:int>"), load))
+	if s.batch != "" {
+		load += fmt.Sprintf(", batch_query: %q", s.batch)
+	}
+	file := fmt.Appendf(nil, "sources:\n  shop: {%s, timeout: %s, %s}\nrules:\n",
+		source, cmp.Or(s.timeout, "30s"), cmp.Or(s.limits, "max_concurrent: 16"))
+	for i := range 1 + s.others {
+		prefix := strings.Replace(fmt.Sprintf("k%d:", i), "k0", "k", 1)
+		file = fmt.Appendf(file, "  - {prefix: %q, params: %q, ttl: 1m, load: {source: shop%s}}\n", prefix, cmp.Or(s.params, "<id:int>"), load)
+	}
+	cfg, err := policy.Parse("test.yaml", file)
 	must(t, err)
 	return cfg
 }
@@ -59,13 +67,29 @@ func (s setup) open(t *testing.T) fixture {
 	sources, err := Open(cfg, custom)
 	must(t, err)
 	t.Cleanup(func() { must(t, sources.Close()) })
-	return fixture{t, sources, cfg.Rules[0]}
+	return fixture{t, sources, cfg.Rules[0], cfg.Rules}
 }
 
+// other is the same source, seen through another of its rules.
+func (f fixture) other(n int) fixture {
+	f.rule = f.rules[n]
+	return f
+}
+
+func (f fixture) stats() SourceStats { return f.sources.Stats()[0] }
+
+// load gives a hash or a sorted set as "name=value name=value ".
 func (f fixture) load(ctx context.Context, id string) (string, error) {
-	key := "k:" + id
+	key := f.rule.Prefix + id
 	value, err := f.sources.Loader(f.rule).Load(ctx, Request{Key: key, Args: f.rule.Args([]byte(key))})
-	return string(value.Bytes), err
+	text := slices.Clone(value.Bytes)
+	for _, field := range value.Fields {
+		text = fmt.Appendf(text, "%s=%s ", field.Name, field.Value)
+	}
+	for _, member := range value.Members {
+		text = fmt.Appendf(text, "%s=%v ", member.Name, member.Score)
+	}
+	return string(text), err
 }
 
 // start begins a load, and returns where its error will arrive.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,9 +100,54 @@ func TestShapes(t *testing.T) {
 	})
 }
 
+func TestHashes(t *testing.T) {
+	onEveryEngine(t, func(t *testing.T, _ engine, db *testenv.Database) {
+		user := setup{url: db.URL, as: "hash", query: userQuery}.open(t)
+		user.gives("1", "name=Ada id=1 ")
+		user.gives("2", "name=Grace id=2 bio= ")
+		user.gives("3", `name=O'Neil; -- id=3 bio=é "q" `)
+		user.lacks("404")
+		setup{url: db.URL, as: "hash", query: "SELECT bio FROM users WHERE id = :id"}.open(t).lacks("1") // no field is left
+	})
+}
+
+func TestSortedSets(t *testing.T) {
+	onEveryEngine(t, func(t *testing.T, e engine, db *testenv.Database) {
+		db.Exec(t, `CREATE TABLE scores (board int, player varchar(9), points decimal(9,2));
+			INSERT INTO scores VALUES (1, 'a', -1.5), (1, 'A', 20), (1, '', 0), (2, NULL, 1), (3, 'a', NULL), (4, 'a', 1), (4, 'a', 2)`)
+		zset := func(query string) fixture { return setup{url: db.URL, as: "zset", query: query}.open(t) }
+		board := zset("SELECT player, points FROM scores WHERE board = :id ORDER BY points")
+		board.gives("1", "a=-1.5 =0 A=20 ")
+		board.fails("2", `a member (column "player") is NULL`)
+		board.fails("3", `the score of member "a" is NULL`)
+		board.fails("4", `member "a" twice`)
+		board.lacks("404")
+
+		zset("SELECT id, '-Infinity' FROM users WHERE id = :id").gives("1", "1=-Inf ")
+		zset("SELECT id, name FROM users WHERE id = :id").fails("1", `"Ada", which is not a number`)
+		nan := map[bool]string{true: "'NaN'::float8", false: "'NaN'"}[e.name == "postgres"]
+		zset("SELECT id, "+nan+" FROM users WHERE id = :id").fails("1", `"NaN", which is not a number`)
+		zset("SELECT team AS score, id FROM users WHERE id = :id").fails("1", "swap")
+		zset(userQuery).fails("404", "two columns")
+	})
+}
+
+func TestASortedSetOfHalfAMillionMembers(t *testing.T) {
+	onEveryEngine(t, func(t *testing.T, _ engine, db *testenv.Database) {
+		f := setup{url: db.URL, as: "zset", timeout: "5m", query: `
+			WITH RECURSIVE c(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM c WHERE n < 999)
+			SELECT a.n * 1000 + b.n AS member, b.n AS score FROM c a, c b WHERE a.n < :id`}.open(t)
+		value, err := f.sources.Loader(f.rule).Load(t.Context(), Request{Args: f.rule.Args([]byte("k:500"))})
+		must(t, err)
+		if len(value.Members) != 500_000 || !slices.Contains(value.Members, Member{"499998", 998}) {
+			t.Errorf("got %d members, want 500000 with 499998 at 998", len(value.Members))
+		}
+	})
+}
+
 func TestResultsThatDoNotFitTheirShapeAreErrors(t *testing.T) {
 	onEveryEngine(t, func(t *testing.T, _ engine, db *testenv.Database) {
-		for as, one := range map[string]string{"json": `{"id":3}`, "raw": "3"} {
+		for as, one := range map[string]string{"json": `{"id":3}`, "raw": "3", "hash": "id=3 "} {
 			f := setup{url: db.URL, as: as, query: "SELECT id FROM users WHERE team = :id"}.open(t)
 			f.gives("8", one)
 			f.fails("7", "more than one row")

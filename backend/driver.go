@@ -36,32 +36,30 @@ func connect(ctx context.Context, connector driver.Connector) (driverConn, error
 	return driverConn{conn: conn.(sqlDriverConn), statements: map[string]driver.Stmt{}}, nil
 }
 
-func questionMark(int, string) string { return "?" }
-
-func (c *driverConn) query(ctx context.Context, q policy.Query, req Request, into *result) error {
-	sql, names := q.Bind(questionMark)
-	args, err := req.arguments(names)
-	if err != nil {
-		return err
-	}
-	values := make([]driver.NamedValue, len(args))
-	for i, arg := range args {
-		values[i] = driver.NamedValue{Ordinal: i + 1, Value: arg.Text}
-		if arg.Type == policy.Int {
+func (c *driverConn) query(ctx context.Context, s statement, into sink) (err error) {
+	values := make([]driver.NamedValue, len(s.args))
+	for i, arg := range s.args {
+		values[i].Ordinal = i + 1
+		switch {
+		case arg == policy.Arg{}:
+		case arg.Type == policy.Int:
 			values[i].Value = arg.Int
+		default:
+			values[i].Value = arg.Text
 		}
 	}
-	statement, ok := c.statements[sql]
+	sql := s.sql(questionMark)
+	prepared, ok := c.statements[sql]
 	if !ok {
-		if statement, err = c.conn.PrepareContext(ctx, sql); err != nil {
+		if prepared, err = c.conn.PrepareContext(ctx, sql); err != nil {
 			return err
 		}
-		c.statements[sql] = statement
+		c.statements[sql] = prepared
 	}
-	rows, err := statement.(driver.StmtQueryContext).QueryContext(ctx, values)
+	rows, err := prepared.(driver.StmtQueryContext).QueryContext(ctx, values)
 	if err != nil {
 		delete(c.statements, sql) // the statement itself may be what is out of date
-		_ = statement.Close()
+		_ = prepared.Close()
 		return err
 	}
 	if err := c.read(rows, into); err != nil {
@@ -71,12 +69,15 @@ func (c *driverConn) query(ctx context.Context, q policy.Query, req Request, int
 	return rows.Close()
 }
 
-func (c *driverConn) read(rows driver.Rows, into *result) error {
+func (c *driverConn) read(rows driver.Rows, into sink) error {
 	columns := rows.Columns()
 	if err := into.setColumns(columns); err != nil {
 		return err
 	}
-	types := rows.(driver.RowsColumnTypeDatabaseTypeName)
+	types := make([]string, len(columns))
+	for i := range types {
+		types[i] = rows.(driver.RowsColumnTypeDatabaseTypeName).ColumnTypeDatabaseTypeName(i)
+	}
 	values, cells := make([]driver.Value, len(columns)), make([]cell, len(columns))
 	for {
 		if err := rows.Next(values); errors.Is(err, io.EOF) {
@@ -86,7 +87,7 @@ func (c *driverConn) read(rows driver.Rows, into *result) error {
 		}
 		for i, value := range values {
 			if cells[i] = (cell{}); value != nil {
-				cells[i] = c.toCell(value, types.ColumnTypeDatabaseTypeName(i))
+				cells[i] = c.toCell(value, types[i])
 			}
 		}
 		if err := into.addRow(cells); err != nil {
@@ -96,13 +97,25 @@ func (c *driverConn) read(rows driver.Rows, into *result) error {
 }
 
 func (c *driverConn) check(ctx context.Context, q policy.Query, _ *result) error {
-	sql, _ := q.Bind(questionMark)
-	statement, err := c.conn.PrepareContext(ctx, sql)
+	prepared, err := c.conn.PrepareContext(ctx, nullStatement(q).sql(questionMark))
 	if err != nil {
 		return err
 	}
-	return statement.Close()
+	return prepared.Close()
 }
+
+func columnsByRunning(ctx context.Context, conn connection, q policy.Query) ([]string, error) {
+	var names columnNames
+	err := conn.query(ctx, nullStatement(q), &names)
+	return names, err
+}
+
+// columnNames is a sink that drops the rows.
+type columnNames []string
+
+func (c *columnNames) setColumns(names []string) error { *c = names; return nil }
+func (*columnNames) addRow([]cell) error               { return nil }
+func (*columnNames) hasRows() bool                     { return false }
 
 // queryText runs a statement of our own, and returns its first value, or "" if it has no row.
 func (c *driverConn) queryText(ctx context.Context, sql string) (string, error) {

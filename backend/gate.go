@@ -8,45 +8,71 @@ import (
 	"runtime/debug"
 	"strings"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// gate bounds how much work a source does at once, and how long its caller waits for it.
+// errTimedOut is the cause of a context that the source's timeout has ended.
+var errTimedOut = errors.New("timed out")
+
+// interruption says where work stood when its context ended.
+type interruption string
+
+const (
+	awaitingTurn   interruption = "waiting for a turn"
+	awaitingAnswer interruption = "waiting for an answer"
+)
+
+func (i interruption) Error() string { return string(i) }
+
+// gate bounds how much work is done at once on a source, and how long a caller waits for it.
 type gate struct {
 	settings *policy.Source
 	lifetime context.Context // ends at Close
-	size     int
-	slots    *semaphore.Weighted
+	share    *share
 }
 
-// run returns at the timeout, whatever work does. The slot stays taken until work has returned,
-// so that work which is slow to stop still counts against the limit.
-func (g *gate) run(caller context.Context, work func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(caller, g.settings.Timeout)
+// timed gives do the source's timeout, and puts its error in the form that callers are promised.
+func (g *gate) timed(caller context.Context, do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeoutCause(caller, g.settings.Timeout, errTimedOut)
 	defer cancel()
 	defer context.AfterFunc(g.lifetime, cancel)()
 
-	if g.slots.Acquire(ctx, 1) != nil {
-		return g.interrupted(caller, fmt.Sprintf("waiting for a turn (%d at once)", g.size))
+	err := do(ctx)
+	doing, interrupted := errors.AsType[interruption](err)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, ErrNotFound):
+		return ErrNotFound
+	case !interrupted:
+	case g.lifetime.Err() != nil:
+		err = errClosed
+	case caller.Err() != nil:
+		err = caller.Err()
+	case doing == awaitingTurn:
+		err = timeoutError(fmt.Sprintf("timed out after %v %s (%d at once)", g.settings.Timeout, doing, g.share.of.size))
+	default:
+		err = timeoutError(fmt.Sprintf("timed out after %v %s", g.settings.Timeout, doing))
+	}
+	return &sourceError{g.settings.Name, err}
+}
+
+// run returns an interruption when ctx ends, whatever work does. The slot stays taken until work
+// has returned, so that work which is slow to stop still counts against the limit.
+func (g *gate) run(ctx context.Context, work func(context.Context) error) error {
+	if !g.share.acquire(ctx) {
+		return awaitingTurn
 	}
 	done := make(chan error, 1)
 	go g.serve(ctx, work, done)
 	select {
 	case err := <-done:
-		switch {
-		case err == nil:
-			return nil
-		case ctx.Err() != nil: // whatever work says, even "not found", it was cut short
-		case errors.Is(err, ErrNotFound):
-			return ErrNotFound
-		default:
-			return &sourceError{g.settings.Name, err}
+		if err == nil || ctx.Err() == nil { // else it was cut short, even if it says "not found"
+			return err
 		}
 	case <-ctx.Done():
 	}
-	return g.interrupted(caller, "waiting for an answer")
+	return awaitingAnswer
 }
 
 func (g *gate) serve(ctx context.Context, work func(context.Context) error, done chan<- error) {
@@ -56,7 +82,7 @@ func (g *gate) serve(ctx context.Context, work func(context.Context) error, done
 			slog.Error("loader panicked", "source", g.settings.Name, "panic", cause, "stack", string(debug.Stack()))
 			err = fmt.Errorf("the loader panicked: %v", cause)
 		}
-		g.slots.Release(1)
+		g.share.release()
 		done <- err
 	}()
 	// Checked with the slot taken: work either is seen by drain, or does not start.
@@ -65,24 +91,6 @@ func (g *gate) serve(ctx context.Context, work func(context.Context) error, done
 		return
 	}
 	err = work(ctx)
-}
-
-func (g *gate) interrupted(caller context.Context, doing string) error {
-	cause := caller.Err()
-	switch {
-	case g.lifetime.Err() != nil:
-		cause = errClosed
-	case cause == nil:
-		cause = timeoutError(fmt.Sprintf("timed out after %v %s", g.settings.Timeout, doing))
-	}
-	return &sourceError{g.settings.Name, cause}
-}
-
-// drain waits until no work is running.
-func (g *gate) drain() {
-	if g.slots.Acquire(context.Background(), int64(g.size)) == nil {
-		g.slots.Release(int64(g.size))
-	}
 }
 
 type timeoutError string

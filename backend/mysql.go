@@ -123,17 +123,21 @@ type mysqlConn struct {
 	abandoned bool // in the middle of a result
 }
 
-func (c *mysqlConn) query(ctx context.Context, q policy.Query, req Request, into *result) error {
-	err := c.driverConn.query(ctx, q, req, into)
-	if refusal, ok := errors.AsType[*mysql.MySQLError](err); ok && into.rows == 0 {
-		switch refusal.Number {
+func (c *mysqlConn) query(ctx context.Context, s statement, into sink) error {
+	err := c.driverConn.query(ctx, s, into)
+	if serverErr, ok := errors.AsType[*mysql.MySQLError](err); ok && !into.hasRows() {
+		switch serverErr.Number {
 		case mysqlNeedsPrepare:
-			return c.driverConn.query(ctx, q, req, into)
+			return c.driverConn.query(ctx, s, into)
 		case mysqlShuttingDown, mysqlConnectionKilled, mysqlIdleTooLong:
 			_ = c.conn.Close() // the server is about to
 		}
 	}
 	return err
+}
+
+func (c *mysqlConn) columns(ctx context.Context, q policy.Query) ([]string, error) {
+	return columnsByRunning(ctx, c, q)
 }
 
 func (c *mysqlConn) ping(ctx context.Context) error {

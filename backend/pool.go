@@ -19,9 +19,11 @@ const (
 // connection is a session with a database, used by one goroutine at a time.
 type connection interface {
 	// query runs a statement and gives its columns and rows to into. It stops at into's first error.
-	query(ctx context.Context, q policy.Query, req Request, into *result) error
-	// check prepares a statement, and gives its columns to into if the driver tells them.
+	query(ctx context.Context, s statement, into sink) error
+	// check prepares a query, and gives its columns to into if the driver tells them.
 	check(ctx context.Context, q policy.Query, into *result) error
+	// columns names a query's columns. If the driver does not tell them, it runs the query for NULL.
+	columns(ctx context.Context, q policy.Query) ([]string, error)
 	ping(ctx context.Context) error
 	// usable is false once the connection is lost, or was left in the middle of a statement.
 	usable() bool

@@ -57,36 +57,38 @@ type postgresStatement struct {
 	formats []int16
 }
 
-func postgresPlaceholder(n int, _ string) string { return "$" + strconv.Itoa(n) }
+func postgresPlaceholder(n int) string { return "$" + strconv.Itoa(n) }
 
-func (c *postgresConn) query(ctx context.Context, q policy.Query, req Request, into *result) error {
-	sql, names := q.Bind(postgresPlaceholder)
-	args, err := req.arguments(names)
-	if err != nil {
-		return err
-	}
-	statement, err := c.prepare(ctx, sql)
+func (c *postgresConn) query(ctx context.Context, s statement, into sink) error {
+	sql := s.sql(postgresPlaceholder)
+	narrow, err := c.prepare(ctx, sql)
 	if err != nil {
 		return err
 	}
 	// An int4 parameter cannot carry every key. As an int8 it is compared correctly, and so matches
 	// no row of an int4 column. If the query needs an int4 (a cast, a function), there is no row either.
-	widened, _ := q.Bind(func(n int, name string) string {
-		if overflows(args[n-1], statement.ParamOIDs[n-1]) {
-			return "(" + postgresPlaceholder(n, name) + "::int8)"
+	// A batch is widened as a whole, or each mix of keys would be a statement of its own.
+	wideBatch := s.isBatch && slices.ContainsFunc(s.args, func(arg policy.Arg) bool { return overflows(arg, narrow.ParamOIDs[0]) })
+	widened := s.sql(func(n int) string {
+		if wideBatch || overflows(s.args[n-1], narrow.ParamOIDs[n-1]) {
+			return "(" + postgresPlaceholder(n) + "::int8)"
 		}
-		return postgresPlaceholder(n, name)
+		return postgresPlaceholder(n)
 	})
-	err = c.execute(ctx, widened, args, into)
-	if code := sqlState(err); widened != sql && into.rows == 0 && (code == pgOutOfRange || code == pgNoSuchFunction) {
-		// Unless the narrow statement is out of date, and its column or function has changed.
-		current, checkErr := c.prepareAgain(ctx, sql)
-		if checkErr != nil || slices.Equal(current.ParamOIDs, statement.ParamOIDs) {
-			return checkErr
-		}
-		return c.query(ctx, q, req, into)
+	err = c.execute(ctx, widened, s.args, into)
+	if code := sqlState(err); widened == sql || into.hasRows() || code != pgOutOfRange && code != pgNoSuchFunction {
+		return err
 	}
-	return err
+	current, checkErr := c.prepareAgain(ctx, sql)
+	switch {
+	case checkErr != nil:
+		return checkErr
+	case !slices.Equal(current.ParamOIDs, narrow.ParamOIDs): // its column or function has changed
+		return c.query(ctx, s, into)
+	case s.isBatch: // the other keys may have rows
+		return unfit("%v", err)
+	}
+	return nil
 }
 
 func overflows(arg policy.Arg, oid uint32) bool {
@@ -95,14 +97,14 @@ func overflows(arg policy.Arg, oid uint32) bool {
 }
 
 // execute runs sql, and once more if ALTER TABLE has outdated its prepared statement.
-func (c *postgresConn) execute(ctx context.Context, sql string, args []policy.Arg, into *result) error {
+func (c *postgresConn) execute(ctx context.Context, sql string, args []policy.Arg, into sink) error {
 	statement, err := c.prepare(ctx, sql)
 	if err != nil {
 		return err
 	}
 	err = c.fetch(ctx, statement, args, into)
 	code := sqlState(err)
-	if code == "" || into.rows > 0 || !c.usable() {
+	if code == "" || into.hasRows() || !c.usable() {
 		return err
 	}
 	current, prepareErr := c.prepareAgain(ctx, sql)
@@ -115,7 +117,7 @@ func (c *postgresConn) execute(ctx context.Context, sql string, args []policy.Ar
 	return err
 }
 
-func (c *postgresConn) fetch(ctx context.Context, statement *postgresStatement, args []policy.Arg, into *result) error {
+func (c *postgresConn) fetch(ctx context.Context, statement *postgresStatement, args []policy.Arg, into sink) error {
 	if err := into.setColumns(statement.columns); err != nil {
 		delete(c.statements, statement.SQL) // so that a repaired table or view is noticed
 		return errors.Join(err, c.conn.Deallocate(ctx, statement.Name))
@@ -176,12 +178,19 @@ func (c *postgresConn) prepareAgain(ctx context.Context, sql string) (*postgresS
 }
 
 func (c *postgresConn) check(ctx context.Context, q policy.Query, into *result) error {
-	sql, _ := q.Bind(postgresPlaceholder)
-	statement, err := c.prepareAgain(ctx, sql)
+	columns, err := c.columns(ctx, q)
 	if err != nil {
 		return err
 	}
-	return into.setColumns(statement.columns)
+	return into.setColumns(columns)
+}
+
+func (c *postgresConn) columns(ctx context.Context, q policy.Query) ([]string, error) {
+	prepared, err := c.prepareAgain(ctx, nullStatement(q).sql(postgresPlaceholder))
+	if err != nil {
+		return nil, err
+	}
+	return prepared.columns, nil
 }
 
 func (c *postgresConn) ping(ctx context.Context) error { return c.conn.Ping(ctx) }

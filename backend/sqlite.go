@@ -52,7 +52,7 @@ type sqliteConn struct {
 }
 
 // query interrupts the statement when ctx ends, which the driver does only up to the first row.
-func (c *sqliteConn) query(ctx context.Context, q policy.Query, req Request, into *result) error {
+func (c *sqliteConn) query(ctx context.Context, s statement, into sink) error {
 	interrupted := make(chan struct{})
 	// The driver has no accessor for its handle. Interrupting is the one call on it that SQLite
 	// allows from another thread, as long as the handle is open.
@@ -68,7 +68,11 @@ func (c *sqliteConn) query(ctx context.Context, q policy.Query, req Request, int
 			<-interrupted
 		}
 	}()
-	return c.driverConn.query(ctx, q, req, into)
+	return c.driverConn.query(ctx, s, into)
+}
+
+func (c *sqliteConn) columns(ctx context.Context, q policy.Query) ([]string, error) {
+	return columnsByRunning(ctx, c, q)
 }
 
 // ping reads the file, which SELECT 1 would not.

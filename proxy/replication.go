@@ -18,7 +18,7 @@ var (
 
 func (c *client) wait() {
 	c.goPrivate()
-	if !c.unfenced {
+	if !c.unfenced || c.listening {
 		c.pass()
 		return
 	}

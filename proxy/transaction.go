@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -83,7 +84,7 @@ func (c *client) followInMulti() {
 	case command.Multi, command.Watch:
 		c.Relay(feature.Request{Raw: c.cmd.Raw}) // Redis answers an error, and queues nothing.
 	case command.Subscribe:
-		if len(args) != 2 {
+		if len(args) > 2 || len(args) == 1 && strings.Contains(c.cmd.Spec.Name, "unsub") {
 			c.Reply(resp.Errorf("inside MULTI, %s takes exactly one channel", c.cmd.Spec.Name))
 			return
 		}

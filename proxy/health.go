@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -16,7 +17,7 @@ import (
 type Finding = admin.Check
 
 // Check tries what cfg needs without serving it or changing anything: its
-// certificates, Redis, each source and each statement.
+// certificates, Redis, each source, each statement and each feed.
 func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	options.Logger = slog.New(slog.DiscardHandler)
 	p, err := connect(cfg, options)
@@ -31,6 +32,11 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 		if rule.Load != nil && !slices.ContainsFunc(findings, unreachable) {
 			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.sources.Prepare(ctx, rule)})
 		}
+	}
+	feeds := backend.Feeds(cfg)
+	for _, name := range slices.Sorted(maps.Keys(feeds)) {
+		findings = append(findings, Finding{Name: "feed " + name, Err: feeds[name].Verify(ctx)})
+		feeds[name].Close()
 	}
 	return findings
 }
@@ -50,5 +56,10 @@ func (p *Proxy) health(ctx context.Context) []Finding {
 		group.Go(func() { findings[1+i] = Finding{Name: sourceName(name), Err: p.sources.Ping(ctx, name)} })
 	}
 	group.Wait()
+	for _, f := range p.features {
+		if reporter, ok := f.(interface{ Health() []Finding }); ok {
+			findings = append(findings, reporter.Health()...)
+		}
+	}
 	return findings
 }

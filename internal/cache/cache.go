@@ -27,6 +27,8 @@ type Cache struct {
 	metrics *metrics
 	tasks   *feature.Tasks
 	rules   atomic.Pointer[ruleset]
+
+	followers *followers
 }
 
 // ruleset is the cache rules of one configuration.
@@ -64,7 +66,10 @@ type rule struct {
 
 // New returns a cache with no rules.
 func New(env feature.Env) *Cache {
-	return &Cache{redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks()}
+	return &Cache{
+		redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
+		followers: newFollowers(env.Metrics),
+	}
 }
 
 // Configure implements feature.Feature.
@@ -88,10 +93,14 @@ func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
 		old.replaced = true
 		old.storing.Unlock()
 	}
+	c.followers.start(s)
 }
 
 // Close implements feature.Feature. Loads that are running give up their leases.
-func (c *Cache) Close() { c.tasks.Close() }
+func (c *Cache) Close() {
+	c.followers.stop()
+	c.tasks.Close()
+}
 
 // Handle implements feature.Feature.
 func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {

@@ -1,0 +1,93 @@
+package cache
+
+import (
+	"crypto/sha256"
+	_ "embed"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// markTTL removes the marks of rules that are no longer in use.
+const markTTL = 7 * 24 * time.Hour
+
+//go:embed follow_mark.lua
+var markLua string
+
+var errMarkLost = errors.New("the feed's mark in Redis is not as this proxy left it")
+
+// mark is Redis's own record of how far a feed's deletes have reached it. It lies with
+// the keys, so whatever brings old keys back, such as a restart from a snapshot, sets it back too.
+type mark struct {
+	group    string // random, and so different in each Redis
+	follower string
+	count    string // of writes
+	position backend.Position
+}
+
+// markKey differs between configurations that delete different keys for the source's changes.
+// Each then has a stream of its own, even while one is being rolled out beside the other.
+func markKey(cfg *policy.Config, source string) string {
+	var affected []*policy.Rule
+	for _, r := range cfg.Rules {
+		if slices.ContainsFunc(r.InvalidateOn, func(t policy.Trigger) bool { return t.Source.Name == source }) {
+			affected = append(append(affected, r), cfg.DependentRules(r)...)
+		}
+	}
+	digest := sha256.New()
+	fmt.Fprintln(digest, source)
+	for _, r := range cfg.Rules {
+		overlaps := func(a *policy.Rule) bool {
+			return a.DB == r.DB && (strings.HasPrefix(a.Prefix, r.Prefix) || strings.HasPrefix(r.Prefix, a.Prefix))
+		}
+		if !slices.ContainsFunc(affected, overlaps) {
+			continue
+		}
+		fmt.Fprintf(digest, "%d %q %q %q %t %q\n", r.DB, r.Prefix, r.Params, r.Kind, r.LateFillTTL > 0, r.AlsoInvalidate)
+		for _, t := range r.InvalidateOn {
+			if t.Source.Name == source {
+				fmt.Fprintf(digest, "%q %v\n", t.Table, t.Key)
+			}
+		}
+	}
+	return fmt.Sprintf("%sfeed:%x", command.ReservedPrefix, digest.Sum(nil)[:8])
+}
+
+// readMark starts a mark with the follower's group if there is none.
+func (f *follower) readMark() (mark, error) { return f.runMark(f.group) }
+
+// writeMark fails with errMarkLost unless Redis still has last, or a later write of the same follower.
+func (f *follower) writeMark(last mark, follower string, position backend.Position) (mark, error) {
+	return f.runMark(last.group, last.follower, last.count, follower, string(position))
+}
+
+// runMark avoids go-redis, whose second try could hide a restart between some deletes and their mark.
+func (f *follower) runMark(args ...string) (mark, error) {
+	redis := f.set.redis
+	eval := resp.Command(append([]string{"EVAL", markLua, "1", f.markKey, milliseconds(markTTL)}, args...)...)
+	reply := redis.Do(redis.OwnIdentity(f.set.config.Redis.DB, 2), eval)[0]
+	switch {
+	case resp.IsError(reply):
+		return mark{}, replyError(reply)
+	case resp.IsNull(reply):
+		return mark{}, errMarkLost
+	}
+	fields := resp.Elements(reply)
+	text := func(i int) string { return string(resp.Text(fields[i])) }
+	return mark{text(0), text(1), text(2), backend.Position(text(3))}, nil
+}
+
+// replyError turns an error reply, or nil, into an error.
+func replyError(failure []byte) error {
+	if failure == nil {
+		return nil
+	}
+	return errors.New(string(resp.Text(failure)))
+}

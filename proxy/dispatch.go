@@ -67,6 +67,7 @@ func (c *client) dispatch(frame []byte) error {
 	c.begin()
 	switch {
 	case !c.admitted && !c.admit():
+	case c.proxy.redis.Clustered() && c.asOneNode():
 	case cmd.Spec.Role != command.Ordinary || c.replicating:
 		c.follow()
 	default:

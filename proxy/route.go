@@ -22,16 +22,42 @@ const (
 // time, and changes only when Redis has answered all it sent, which keeps them in order.
 // The dispatcher owns it.
 type route struct {
-	shared  *upstream.Line
-	private *upstream.Conn
-	unsent  bool // there is something to flush
+	shared   upstream.Shared
+	private  *private
+	mayBlock bool // the last command may be blocked; followed only on a Cluster
+	unsent   bool // there is something to flush
 	// pinned means that the private connection may hold state that we do not follow.
 	pinned    bool
 	shareable int // commands in a row that had no need of the private connection
 	// unfenced means that the client's writes may have gone another way than the private connection.
 	unfenced bool
-	// attached is the private connection while it holds state that the client relies on. Any goroutine may read it.
-	attached atomic.Pointer[upstream.Conn]
+}
+
+// private is a client's own connection, and its upstream.Owner.
+type private struct {
+	upstream.Private
+	client *client
+	// attached is true while it holds state that the client relies on.
+	attached atomic.Bool
+}
+
+func (c *client) openPrivate(identity upstream.Identity, labels upstream.Labels) *private {
+	p := &private{client: c}
+	p.Private = c.proxy.redis.Private(identity, labels, p)
+	return p
+}
+
+func (p *private) Lost() {
+	if p.attached.Load() {
+		p.client.stop()
+	}
+}
+
+func (p *private) Patient() bool {
+	c := p.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.blocked+c.slow > 0
 }
 
 // connect chooses the connection for the current command.
@@ -41,7 +67,7 @@ func (c *client) connect(size int) {
 	case !spec.Is(command.Shared) || size > maxSharedRequest:
 		c.goPrivate()
 		c.pinned = c.pinned || spec.Is(command.Opaque)
-	case c.private != nil && !c.pinned && c.attached.Load() == nil:
+	case c.private != nil && !c.pinned && !c.private.attached.Load():
 		if c.shareable++; c.shareable >= backToSharing {
 			c.dropPrivate()
 		}
@@ -52,7 +78,7 @@ func (c *client) goPrivate() {
 	c.shareable = 0
 	if c.private == nil {
 		c.Settle()
-		c.private = c.proxy.redis.Open(*c.identity, c.labels, c)
+		c.private = c.openPrivate(*c.identity, c.labels)
 	}
 }
 
@@ -65,32 +91,18 @@ func (c *client) dropPrivate() {
 // attach ties the client's life to its private connection, which is about to get state.
 func (c *client) attach() {
 	c.goPrivate()
-	c.attached.Store(c.private)
+	c.private.attached.Store(true)
 }
 
 // checkPrivate lets go of a private connection that was lost. If state went with it, so does the client.
 func (c *client) checkPrivate() {
 	switch {
 	case !c.private.Dead():
-	case c.attached.Load() != nil:
+	case c.private.attached.Load():
 		c.stop()
 	default:
 		c.dropPrivate()
 	}
-}
-
-// Lost implements upstream.Owner.
-func (c *client) Lost(conn *upstream.Conn) {
-	if c.attached.Load() == conn {
-		c.stop()
-	}
-}
-
-// Patient implements upstream.Owner.
-func (c *client) Patient() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.blocked+c.slow > 0
 }
 
 func (c *client) send(k *call, raw []byte, replies int) {
@@ -99,16 +111,12 @@ func (c *client) send(k *call, raw []byte, replies int) {
 		return
 	}
 	c.unsent = true
-	if !c.private.Send(raw, replies, k) {
-		for range replies {
-			k.Fail(c.private.Err())
-		}
-	}
+	c.private.Send(raw, replies, k)
 }
 
 func (c *client) sendShared(k *call, raw []byte, replies int) {
 	if c.shared == nil {
-		c.shared = c.proxy.redis.Line(*c.identity, c.seat)
+		c.shared = c.proxy.redis.Shared(*c.identity, c.seat)
 	}
 	c.unsent, c.unfenced = true, true
 	c.shared.Send(raw, replies, k)
@@ -129,6 +137,9 @@ func (c *client) flushUpstream() {
 
 // become gives the client a new identity, which its private connection, if any, has already.
 func (c *client) become(identity *upstream.Identity) {
+	if c.private != nil {
+		c.private.Become(*identity, c.labels)
+	}
 	if *identity != *c.identity {
 		c.Settle()
 		c.releaseShared()
@@ -158,24 +169,24 @@ func (c *client) Do(commands ...[]byte) [][]byte {
 	raw := bytes.Join(commands, nil)
 	c.connect(len(raw))
 	if !c.watching {
-		return c.roundTrip(raw, len(commands), c.send)
+		return resp.Split(c.roundTrip(raw, len(commands), c.send))
 	}
 	// An EXEC on the private connection would end the client's WATCH.
 	c.Settle()
-	return c.roundTrip(raw, len(commands), c.sendShared)
+	return resp.Split(c.roundTrip(raw, len(commands), c.sendShared))
 }
 
 // ask runs one command on the private connection and returns its reply.
 func (c *client) ask(raw []byte) []byte {
 	c.goPrivate()
-	return c.roundTrip(raw, 1, c.send)[0]
+	return c.roundTrip(raw, 1, c.send)
 }
 
-func (c *client) roundTrip(raw []byte, replies int, send func(*call, []byte, int)) [][]byte {
+func (c *client) roundTrip(raw []byte, replies int, send func(*call, []byte, int)) []byte {
 	var kept keeper
 	send(c.expect(feature.Request{Raw: raw, Extra: replies - 1, Hook: &kept}, true), raw, replies)
 	c.Settle()
-	return resp.Split(kept.replies)
+	return kept.replies
 }
 
 // keeper is a hook that keeps the replies for the dispatcher.

@@ -65,8 +65,8 @@ func (c *client) follow() {
 
 func (c *client) detachIfStateless() {
 	c.listening = c.subscribed && c.identity.Protocol == 2
-	if c.tx == nil && !c.watching && !c.tracking && !c.subscribed && !c.stateful {
-		c.attached.Store(nil)
+	if c.private != nil && c.State() == 0 && !c.subscribed && !c.stateful {
+		c.private.attached.Store(false)
 	}
 }
 

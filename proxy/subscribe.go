@@ -38,8 +38,8 @@ func (s *subscriptions) count(confirmation []byte) int {
 	return s.shards
 }
 
-// Unsolicited implements upstream.Owner.
-func (c *client) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
+func (p *private) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
+	c := p.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if awaited && c.answers(frame) {
@@ -70,7 +70,7 @@ func (s *subscriptions) answers(frame []byte) bool {
 			s.confirming = ""
 		}
 		return left == 0
-	case strings.HasSuffix(kind, "message") || kind == "sunsubscribe":
+	case strings.HasSuffix(kind, "message"):
 		return false
 	}
 	return frame[0] != '>'
@@ -81,10 +81,18 @@ func (c *client) subscribe() {
 	// Confirmations must not be mistaken for, or overtake, the replies to earlier commands.
 	c.mu.Lock()
 	c.awaitLocked(func() bool { return c.head == nil })
-	c.confirming, c.confirmations = c.cmd.Spec.Name, len(c.cmd.Args)-1
+	// A Cluster's shard channels lie on several nodes, whose confirmations come gathered into one reply.
+	name := c.cmd.Spec.Name
+	gathered := c.proxy.redis.Clustered() && (name == "ssubscribe" || name == "sunsubscribe")
+	if !gathered {
+		c.confirming, c.confirmations = name, len(c.cmd.Args)-1
+	}
 	c.mu.Unlock()
 
 	reply := c.ask(c.cmd.Raw)
+	if confirmations := resp.Split(reply); gathered && !resp.IsError(reply) {
+		c.confirmed(confirmations[len(confirmations)-1])
+	}
 	c.mu.Lock()
 	c.confirming, c.subscribed = "", c.any()
 	c.mu.Unlock()
@@ -99,7 +107,7 @@ func (c *client) subscribe() {
 	}
 }
 
-// confirmed follows a confirmation that came inside EXEC's reply.
+// confirmed follows a confirmation that came inside a reply.
 func (c *client) confirmed(confirmation []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

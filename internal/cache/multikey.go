@@ -84,18 +84,10 @@ func (h *existsHook) Replied(call feature.Call, replies []byte) []byte {
 			l.rule.hit(call, l.key)
 		}
 	}
-	found := sum(counts)
+	found := resp.Sum(counts)
 	if missed == nil {
 		return redcon.AppendInt(nil, found)
 	}
-	h.set.finishLater(call, missed, func(answers [][]byte) []byte { return redcon.AppendInt(nil, found+sum(answers)) })
+	h.set.finishLater(call, missed, func(answers [][]byte) []byte { return redcon.AppendInt(nil, found+resp.Sum(answers)) })
 	return nil
-}
-
-func sum(counts [][]byte) (total int64) {
-	for _, count := range counts {
-		n, _ := resp.Int(count)
-		total += n
-	}
-	return total
 }

@@ -47,7 +47,8 @@ var Builtin = sync.OnceValue(func() *Table {
 	add("ttl pttl expiretime pexpiretime type dump object|encoding object|freq object|idletime llen lindex lrange lpos "+
 		"scard sismember smismember smembers srandmember sscan xlen xrange xrevrange xpending", read, AnyType, one(1, Reads))
 	add("exists touch sinter sunion sdiff", read, AnyType, all(Reads, 1))
-	add("watch", 0, AnyType, all(Reads, 1))
+	add("spublish", 0, AnyType, one(1, Reads))
+	add("watch ssubscribe sunsubscribe", 0, AnyType, all(Reads, 1))
 	add("expire pexpire expireat pexpireat persist move lpop rpop lrem ltrim srem spop xack xdel xtrim", shrink, AnyType, one(1, Updates))
 	add("lpush rpush lpushx rpushx lset linsert sadd xadd pfadd", grow, AnyType, one(1, Updates))
 	add("restore", grow, AnyType, one(1, Overwrites))

@@ -64,6 +64,9 @@ type Spec struct {
 // Is reports whether the command has any of the flags.
 func (s *Spec) Is(flags Flags) bool { return s.Flags&flags != 0 }
 
+// HasKeys reports whether the command can take keys.
+func (s *Spec) HasKeys() bool { return len(s.keys) > 0 }
+
 // keyRange is one of Redis's key specifications.
 type keyRange struct {
 	access  Access

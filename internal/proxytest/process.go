@@ -17,12 +17,14 @@ import (
 
 const configVariable = "CACHEPROXY_TEST_CONFIG"
 
-// Main is the TestMain of a package that uses StartProcess or a database:
+// Main is the TestMain of a package that uses StartProcess, EachTopology or a database:
 //
 //	func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
 func Main(m *testing.M) int {
 	yaml, isProxy := os.LookupEnv(configVariable)
 	if !isProxy {
+		defer sentinels.close()
+		defer clusters.close()
 		return testenv.Main(m)
 	}
 	fmt.Fprintln(os.Stderr, serveInherited(yaml))

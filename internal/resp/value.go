@@ -58,6 +58,15 @@ func Text(reply []byte) []byte {
 // Int returns the integer in a number or string reply.
 func Int(reply []byte) (int64, bool) { return ParseInt(Text(reply)) }
 
+// Sum adds up integer replies.
+func Sum(replies [][]byte) (total int64) {
+	for _, reply := range replies {
+		n, _ := Int(reply)
+		total += n
+	}
+	return total
+}
+
 // IsNull reports whether reply is a null of either protocol.
 func IsNull(reply []byte) bool {
 	return len(reply) >= 3 && (reply[0] == '_' || reply[1] == '-' && (reply[0] == '$' || reply[0] == '*'))

@@ -25,17 +25,6 @@ type Receiver interface {
 // Flusher has output waiting. Its dynamic type must be comparable.
 type Flusher interface{ Flush() }
 
-// Owner is the one client of a private connection. Its methods must not block.
-type Owner interface {
-	// Unsolicited takes a frame that answers no command, such as a pub/sub
-	// message, and reports whether it was one. With awaited false it must be.
-	Unsolicited(frame []byte, awaited bool) (Flusher, bool)
-	// Patient reports whether Redis may stay silent past the timeout.
-	Patient() bool
-	// Lost is called last, once the connection is gone.
-	Lost(conn *Conn)
-}
-
 var (
 	// ErrLogin means that Redis no longer accepts a client's credentials.
 	ErrLogin = errors.New("the client's credentials no longer work")
@@ -73,9 +62,21 @@ type Conn struct {
 	progress atomic.Uint64
 }
 
-// Send queues raw, which holds commands with so many replies, for the next
-// Flush. It reports false, and does nothing, if the connection is dead.
-func (c *Conn) Send(raw []byte, replies int, r Receiver) bool {
+// Send queues raw, which holds commands with so many replies, for the next Flush.
+func (c *Conn) Send(raw []byte, replies int, r Receiver) {
+	if c.trySend(raw, replies, r) {
+		return
+	}
+	c.mu.Lock()
+	err := notSent(c.cause)
+	c.mu.Unlock()
+	for range replies {
+		flush(r.Fail(err))
+	}
+}
+
+// trySend does nothing, and reports false, if the connection is dead.
+func (c *Conn) trySend(raw []byte, replies int, r Receiver) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.cause != nil {
@@ -117,12 +118,8 @@ func (c *Conn) flushTogether() {
 // Dead reports whether the connection is closed or closing.
 func (c *Conn) Dead() bool { return c.dead.Load() }
 
-// Err returns the error for a command that Send turned down.
-func (c *Conn) Err() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return notSent(c.cause)
-}
+// Become implements Private. The connection has changed by itself.
+func (c *Conn) Become(Identity, Labels) {}
 
 func notSent(cause error) error {
 	return fmt.Errorf("cannot reach Redis, so the command was not sent: %w", cause)
@@ -224,12 +221,12 @@ func (c *Conn) run(greeting [][]byte) {
 	}
 	r.flush()
 	if c.owner != nil {
-		c.owner.Lost(c)
+		c.owner.Lost()
 	}
 }
 
 func (c *Conn) dialAndRead(greeting [][]byte, r *reader) error {
-	conn, err := c.redis.dial(c.ctx, c.node)
+	conn, err := c.redis.dial(c.ctx, c.node, nil)
 	if err != nil {
 		return err
 	}

@@ -42,7 +42,7 @@ func (r *Redis) visit(use func(*visit) error) error {
 		}
 	}
 	if v.fresh = v.conn == nil || v.conn.Dead(); v.fresh {
-		v.conn = r.Open(Identity{Protocol: 2}, Labels{}, nil)
+		v.conn = r.Open("", Identity{Protocol: 2}, nil)
 	}
 	err := use(v)
 	if v.spoiled {

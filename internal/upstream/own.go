@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
@@ -28,12 +29,61 @@ func (r *Redis) Own(db int) redis.UniversalClient {
 }
 
 func (r *Redis) newOwn(db int) redis.UniversalClient {
-	return redis.NewClient(&redis.Options{
-		Addr:     r.options.Addr,
-		Dialer:   r.dialOwn,
+	if r.cluster == nil {
+		options := r.clientOptions(r.options.Addr, func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return r.dialOwn(ctx, network, "")
+		})
+		options.DB = db
+		return redis.NewClient(options)
+	}
+	client := redis.NewClusterClient(&redis.ClusterOptions{
+		Addrs: r.cluster.seeds,
+		ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
+			r.AwaitCommands()
+			return r.cluster.slots.Load().ranges, nil
+		},
+		NewClient: func(node *redis.Options) *redis.Client {
+			options := r.clientOptions(node.Addr, r.dialOwn)
+			options.MaxRetries = -1
+			return redis.NewClient(options)
+		},
+		// A script on a key and its companion is told to try again for as long as their slot is being moved.
+		MaxRedirects:    int(r.timeout / (2 * retryPause)),
+		MinRetryBackoff: retryPause,
+		MaxRetryBackoff: 2 * retryPause,
+
+		DisableRoutingPolicies:   true,
+		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
+	})
+	client.AddHook(deadline(r.timeout))
+	return client
+}
+
+// deadline is a go-redis hook that bounds a command with all its retries.
+type deadline time.Duration
+
+func (deadline) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (d deadline) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return within(d, next) }
+
+func (d deadline) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return within(d, next)
+}
+
+func within[T any](d deadline, next func(context.Context, T) error) func(context.Context, T) error {
+	return func(ctx context.Context, work T) error {
+		ctx, cancel := context.WithTimeout(ctx, time.Duration(d))
+		defer cancel()
+		return next(ctx, work)
+	}
+}
+
+func (r *Redis) clientOptions(addr string, dial func(ctx context.Context, network, addr string) (net.Conn, error)) *redis.Options {
+	return &redis.Options{
+		Addr:     addr,
+		Dialer:   dial,
 		Username: r.options.Username,
 		Password: r.options.Password,
-		DB:       db,
 		Protocol: 2,
 
 		PoolSize:              ownPoolSize,
@@ -45,13 +95,32 @@ func (r *Redis) newOwn(db int) redis.UniversalClient {
 
 		DisableIdentity:          true,
 		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
-	})
+	}
 }
 
-// dialOwn never reports a failure as such. After a run of those, go-redis dials
-// only once a second, which would delay recovery by that much.
-func (r *Redis) dialOwn(ctx context.Context, _, _ string) (net.Conn, error) {
-	conn, err := r.dial(ctx, "")
+func (r *Redis) dialOwn(ctx context.Context, _, node string) (net.Conn, error) {
+	r.mu.Lock()
+	tenure := r.tenure
+	r.mu.Unlock()
+	return neverFailing(r.dial(ctx, node, func(s socket) net.Conn {
+		return tenant{s, context.AfterFunc(tenure, func() { _ = s.Close() })}
+	}))
+}
+
+// tenant is a connection that is closed when its primary is left.
+type tenant struct {
+	socket
+	forget func() bool
+}
+
+func (t tenant) Close() error {
+	t.forget()
+	return t.socket.Close()
+}
+
+// neverFailing turns a failed dial into a connection that fails. After a run
+// of failed dials go-redis tries only once a second, which would delay recovery by that much.
+func neverFailing(conn net.Conn, err error) (net.Conn, error) {
 	if err != nil {
 		pipe, _ := net.Pipe()
 		return failedConn{pipe, err}, nil

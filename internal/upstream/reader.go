@@ -78,6 +78,9 @@ func (r *reader) deliver(reply []byte) error {
 	case !awaited:
 		return errors.New("a reply came that no command asked for")
 	}
+	if reply[0] == '-' && resp.HasCode(reply, "READONLY You can't write") {
+		c.redis.sawReadOnly(c)
+	}
 	receiver := r.taken[r.next]
 	r.taken[r.next] = nil
 	r.next++

@@ -3,13 +3,11 @@
 package upstream
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -33,7 +31,7 @@ const maxLanes = 4
 // Redis is the server behind the proxy.
 type Redis struct {
 	options *redis.Options
-	tls     *tls.Config
+	tls     atomic.Pointer[tls.Config]
 	timeout time.Duration
 	limits  policy.Limits
 	lanes   int
@@ -44,6 +42,11 @@ type Redis struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+
+	// At most one of these is set.
+	cluster   *cluster
+	sentinels *sentinels
+	readOnly  chan Identity // of a connection that was refused a write
 
 	lobby    chan *Conn
 	own      sync.Map // database number to redis.UniversalClient
@@ -56,8 +59,11 @@ type Redis struct {
 	learned     chan struct{} // closed after the first attempt
 
 	mu    sync.Mutex
-	lines map[lineKey]*Line
+	lines map[lineKey]*line
 	conns map[*Conn]struct{}
+	// tenure ends when the primary is left, and with it the connections of go-redis.
+	tenure    context.Context
+	endTenure context.CancelFunc
 }
 
 // New prepares the connections to Redis, which need not be up yet.
@@ -77,13 +83,11 @@ func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics pr
 		lobby:   make(chan *Conn, lobbySize),
 		stale:   make(chan struct{}, 1),
 		learned: make(chan struct{}),
-		lines:   map[lineKey]*Line{},
+		lines:   map[lineKey]*line{},
 		conns:   map[*Conn]struct{}{},
 	}
-	if options.TLSConfig != nil {
-		if r.tls, err = clientTLS(cfg.Redis.TLS); err != nil {
-			return nil, fmt.Errorf("redis.tls: %w", err)
-		}
+	if err := r.SetTLS(cfg.Redis.TLS); err != nil {
+		return nil, fmt.Errorf("redis.tls: %w", err)
 	}
 	for range lobbySize {
 		r.lobby <- nil
@@ -91,6 +95,17 @@ func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics pr
 	r.registerMetrics(promauto.With(metrics))
 	r.table.Store(command.Builtin())
 	r.ctx, r.cancel = context.WithCancel(context.Background())
+	r.tenure, r.endTenure = context.WithCancel(r.ctx)
+	switch {
+	case cfg.Redis.Cluster != nil:
+		r.cluster = r.newCluster(cfg.Redis.Cluster.Addrs)
+		r.running.Go(r.cluster.follow)
+	case cfg.Redis.Sentinel != nil:
+		r.followSentinels(cfg.Redis.Sentinel)
+	default:
+		r.readOnly = make(chan Identity, 1)
+		r.running.Go(r.followName)
+	}
 	r.running.Go(r.learnCommands)
 	return r, nil
 }
@@ -134,6 +149,10 @@ func (r *Redis) Timeout() time.Duration { return r.timeout }
 
 // Ping checks that Redis answers. With ownWork it must also accept the proxy's own credentials.
 func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
+	if r.cluster != nil {
+		// One shard's failure leaves the others worth serving.
+		return r.cluster.refresh()
+	}
 	err := r.Own(r.options.DB).Ping(ctx).Err()
 	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
 		return nil
@@ -141,15 +160,11 @@ func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
 	return err
 }
 
-// Open starts a connection that is not shared. owner is nil if every frame will be a reply.
-func (r *Redis) Open(identity Identity, labels Labels, owner Owner) *Conn {
-	conn := r.newConn("", identity, owner)
-	r.start(conn, labels)
+func (r *Redis) open(node string, identity Identity, greeting [][]byte, owner Owner) *Conn {
+	conn := r.newConn(node, identity, owner)
+	r.start(conn, greeting)
 	return conn
 }
-
-// OpenFor starts a connection with no owner to the primary that holds key.
-func (r *Redis) OpenFor(_ []byte, identity Identity) *Conn { return r.Open(identity, Labels{}, nil) }
 
 func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
 	c := &Conn{redis: r, node: node, identity: identity, owner: owner}
@@ -160,8 +175,8 @@ func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
 	return c
 }
 
-func (r *Redis) start(c *Conn, labels Labels) {
-	run := func() { c.run(c.identity.greeting(labels)) }
+func (r *Redis) start(c *Conn, greeting [][]byte) {
+	run := func() { c.run(greeting) }
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ctx.Err() != nil {
@@ -179,6 +194,9 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 	r.mu.Unlock()
 	if !errors.Is(cause, ErrAbandoned) {
 		r.interrupted.Store(true)
+		if r.cluster != nil {
+			signal(r.cluster.stale)
+		}
 	}
 	if unanswered == 0 || errors.Is(cause, ErrAbandoned) {
 		return
@@ -187,15 +205,6 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 	if r.lastWarn.Allow() {
 		r.log.Warn("a connection to Redis failed", "error", cause, "unanswered", unanswered)
 	}
-}
-
-func (r *Redis) dial(ctx context.Context, node string) (net.Conn, error) {
-	network, addr := r.options.Network, cmp.Or(node, r.options.Addr)
-	dialer := &net.Dialer{Timeout: r.timeout}
-	if r.tls != nil {
-		return (&tls.Dialer{NetDialer: dialer, Config: r.tls}).DialContext(ctx, network, addr)
-	}
-	return dialer.DialContext(ctx, network, addr)
 }
 
 // Commands returns what is known of the server's commands.
@@ -207,16 +216,16 @@ func (r *Redis) AwaitCommands() { <-r.learned }
 // opened is told of each connection that Redis has accepted.
 func (r *Redis) opened() {
 	if r.interrupted.Swap(false) {
-		select {
-		case r.stale <- struct{}{}:
-		default:
-		}
+		signal(r.stale)
 	}
 }
 
 func (r *Redis) learnCommands() {
+	if r.cluster != nil {
+		_ = r.cluster.refresh()
+	}
 	for first := true; ; first = false {
-		conn := r.Open(r.OwnIdentity(0, 2), Labels{}, nil)
+		conn := r.Open("", r.OwnIdentity(0, 2), nil)
 		replies, _ := conn.Do(resp.Command("COMMAND"))
 		conn.Close()
 		if table, err := command.Parse(replies[0]); err == nil {

@@ -1,0 +1,182 @@
+package upstream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+)
+
+// discoveryTimeout is how long one node gets to describe the Cluster before the next is asked.
+const discoveryTimeout = 500 * time.Millisecond
+
+// slotMap says which node holds each slot. It never changes.
+type slotMap struct {
+	primaries  []string // in the order of their first slots, which a failover keeps
+	firstSlots []int
+	replicas   []string
+	owner      [command.Slots]uint16 // index in primaries
+	ranges     []redis.ClusterSlot   // the same, for go-redis
+}
+
+// cluster keeps the slot map up to date.
+type cluster struct {
+	redis *Redis
+	seeds []string
+	slots atomic.Pointer[slotMap]
+	stale chan struct{}
+
+	mu      sync.Mutex
+	source  *redis.Client // the node that last described the Cluster
+	members []string      // nodes that may hold no slot yet
+}
+
+func (r *Redis) newCluster(seeds []string) *cluster {
+	c := &cluster{redis: r, seeds: seeds, stale: make(chan struct{}, 1)}
+	c.slots.Store(newSlotMap([]redis.ClusterSlot{{End: command.Slots - 1, Nodes: []redis.ClusterNode{{Addr: seeds[0]}}}}))
+	return c
+}
+
+func newSlotMap(ranges []redis.ClusterSlot) *slotMap {
+	slices.SortFunc(ranges, func(a, b redis.ClusterSlot) int { return cmp.Compare(a.Start, b.Start) })
+	m := &slotMap{ranges: ranges}
+	for _, span := range ranges {
+		at := slices.Index(m.primaries, span.Nodes[0].Addr)
+		if at < 0 {
+			at = len(m.primaries)
+			m.primaries, m.firstSlots = append(m.primaries, span.Nodes[0].Addr), append(m.firstSlots, span.Start)
+			for _, replica := range span.Nodes[1:] {
+				m.replicas = append(m.replicas, replica.Addr)
+			}
+		}
+		for slot := span.Start; slot <= span.End; slot++ {
+			m.owner[slot] = uint16(at)
+		}
+	}
+	slices.Sort(m.replicas)
+	return m
+}
+
+// anyNodes lists whom to try for something that any node can answer.
+func (c *cluster) anyNodes() []string {
+	m := c.slots.Load()
+	return slices.Concat(m.primaries, m.replicas, c.seeds)
+}
+
+func (c *cluster) follow() {
+	defer c.close()
+	for {
+		select {
+		case <-c.stale:
+		case <-time.After(discoveryInterval):
+		case <-c.redis.ctx.Done():
+			return
+		}
+		_ = c.refresh()
+		time.Sleep(recheckPause)
+	}
+}
+
+func (c *cluster) refresh() error {
+	return c.ask(func(ctx context.Context, node *redis.Client) error {
+		ranges, err := node.ClusterSlots(ctx).Result()
+		if err != nil || len(ranges) == 0 {
+			return cmp.Or(err, errors.New("no slots are assigned"))
+		}
+		for _, span := range ranges {
+			for i := range span.Nodes {
+				span.Nodes[i].Addr = completeAddress(span.Nodes[i].Addr, node.Options().Addr)
+			}
+		}
+		next, old := newSlotMap(ranges), c.slots.Load()
+		if next.owner != old.owner || !slices.Equal(next.primaries, old.primaries) || !slices.Equal(next.replicas, old.replicas) {
+			c.slots.Store(next)
+			for _, own := range c.redis.own.Range {
+				own.(*redis.ClusterClient).ReloadState(ctx)
+			}
+		}
+		return nil
+	})
+}
+
+// ask puts a question to the node that answered last or, failing that, to each other in turn.
+func (c *cluster) ask(question func(context.Context, *redis.Client) error) (err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	try := func() bool {
+		ctx, cancel := context.WithTimeout(c.redis.ctx, min(discoveryTimeout, c.redis.timeout))
+		defer cancel()
+		if err = question(ctx, c.source); err != nil {
+			_ = c.source.Close()
+			c.source = nil
+		}
+		return err == nil
+	}
+	if c.source != nil && try() {
+		return nil
+	}
+	// Shuffled, so that a fleet does not all turn to one node.
+	nodes := c.anyNodes()
+	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
+	for _, node := range nodes {
+		if c.source = redis.NewClient(c.redis.clientOptions(node, c.redis.dialOwn)); try() {
+			return nil
+		}
+	}
+	return err
+}
+
+func (c *cluster) close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.source != nil {
+		_ = c.source.Close()
+	}
+}
+
+// has reports whether node belongs to the Cluster. A script can return an error
+// that looks like a redirection, and credentials must not follow it elsewhere.
+func (c *cluster) has(node string) bool {
+	if slices.Contains(c.anyNodes(), node) {
+		return true
+	}
+	found := false
+	_ = c.ask(func(ctx context.Context, source *redis.Client) error {
+		if found = slices.Contains(c.members, node); found {
+			return nil
+		}
+		shards, err := source.ClusterShards(ctx).Result()
+		c.members = nil
+		for _, shard := range shards {
+			for _, member := range shard.Nodes {
+				for _, port := range []int64{member.Port, member.TLSPort} {
+					c.members = append(c.members, completeAddress(member.Endpoint+":"+strconv.FormatInt(port, 10), source.Options().Addr))
+				}
+			}
+		}
+		found = slices.Contains(c.members, node)
+		return err
+	})
+	return found
+}
+
+// completeAddress makes an address as a node announces it fit to dial. No host means the host of the node that spoke.
+func completeAddress(announced, speaker string) string {
+	colon := strings.LastIndexByte(announced, ':')
+	host := strings.Trim(announced[:max(colon, 0)], "[]")
+	if host == "" || host == "?" {
+		host, _, _ = net.SplitHostPort(speaker)
+	}
+	return net.JoinHostPort(host, announced[colon+1:])
+}

@@ -1,0 +1,234 @@
+package upstream
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// router is one client's way into a Cluster. It sends each command to the node
+// that holds its keys, and follows redirections without reordering commands on a key:
+//
+//   - It takes up a new slot map only with nothing in flight. So commands on one
+//     key all go to one node, and those that it redirects are passed on in order.
+//   - A command with several keys may be told to try again later, so commands
+//     in its slot wait until it is answered.
+type router struct {
+	redis   *Redis
+	newLane func(node string) lane
+
+	// These belong to the sender.
+	slots   *slotMap
+	byIndex []lane // those of slots.primaries that have been used
+	unsent  []lane
+	args    [][]byte
+	prefix  []byte // for the ops that are being made
+
+	mu       sync.Mutex
+	progress sync.Cond
+	lanes    map[string]lane
+	inflight int
+	busy     []int // slots with a command of several keys in flight
+}
+
+// lane is the router's way to one node.
+type lane = Shared
+
+const noSlot = -1
+
+func (r *Redis) newRouter(newLane func(node string) lane) *router {
+	rt := &router{redis: r, newLane: newLane, lanes: map[string]lane{}}
+	rt.progress.L = &rt.mu
+	return rt
+}
+
+func (rt *router) lane(node string) lane {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.lanes[node] == nil {
+		rt.lanes[node] = rt.newLane(node)
+	}
+	return rt.lanes[node]
+}
+
+// Flush implements Shared.
+func (rt *router) Flush() {
+	for _, l := range rt.unsent {
+		l.Flush()
+	}
+	rt.unsent = rt.unsent[:0]
+}
+
+// Release implements Shared.
+func (rt *router) Release() {
+	for _, l := range rt.openLanes() {
+		l.Release()
+	}
+}
+
+func (rt *router) openLanes() map[string]lane {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	return maps.Clone(rt.lanes)
+}
+
+// Send implements Shared.
+func (rt *router) Send(raw []byte, replies int, r Receiver) { rt.each(raw, replies, r, rt.route) }
+
+// unit is a command, or a whole transaction, which goes to one node.
+type unit struct {
+	raw     []byte
+	replies int
+	args    [][]byte // of a command; valid until the next unit is read
+	spec    *command.Spec
+	slot    int
+	several bool // it has more than one key
+	crosses bool // and they lie in more than one slot
+	// after is the slot of the unit before it in one Send. A keyless command follows that one.
+	after int
+}
+
+// each cuts raw into units, and gives r their replies in order.
+func (rt *router) each(raw []byte, replies int, r Receiver, send func(unit, Receiver)) {
+	if latest := rt.redis.cluster.slots.Load(); latest != rt.slots {
+		rt.drain()
+		rt.slots, rt.byIndex = latest, make([]lane, len(latest.primaries))
+	}
+	u, rest := rt.read(raw)
+	if len(rest) == 0 {
+		send(u, r)
+	} else {
+		all := newJoin(r, replies, func(parts [][]byte) []byte { return bytes.Join(parts, nil) })
+		for {
+			send(u, all.part(u.replies))
+			if len(rest) == 0 {
+				break
+			}
+			previous := u.slot
+			u, rest = rt.read(rest)
+			u.after = previous
+		}
+		all.start()
+	}
+	if clear(rt.args); cap(rt.args) > 512 {
+		rt.args = nil
+	}
+}
+
+func (rt *router) read(raw []byte) (u unit, rest []byte) {
+	u.slot, u.after = noSlot, noSlot
+	for rest = raw; ; {
+		rt.args, rest = resp.Args(rest, rt.args)
+		spec := rt.redis.Commands().Lookup(rt.args)
+		for at := range spec.Keys(rt.args) {
+			u.addKey(command.Slot(rt.args[at]))
+		}
+		if u.replies++; u.replies == 1 {
+			u.spec, u.args = spec, rt.args
+		}
+		if u.spec.Role != command.Multi || spec.Role == command.Exec || len(rest) == 0 {
+			u.raw = raw[:len(raw)-len(rest)]
+			return u, rest
+		}
+	}
+}
+
+func (u *unit) addKey(slot int) {
+	if u.slot == noSlot {
+		u.slot = slot
+	} else {
+		u.several, u.crosses = true, u.crosses || slot != u.slot
+	}
+}
+
+func (rt *router) route(u unit, r Receiver) {
+	switch {
+	case u.crosses && rt.split(u, r):
+	case u.slot != noSlot:
+		// If it crosses slots all the same, Redis has the error for that.
+		rt.toSlot(rt.newOp(u, r))
+	case u.after != noSlot:
+		u.slot = u.after
+		rt.toSlot(rt.newOp(u, r))
+	default:
+		// A PUBLISH or a flush must come after the client's earlier writes on every node.
+		if u.spec.Name != "ping" {
+			rt.drain()
+		}
+		if !rt.spread(u, r) {
+			rt.toNode(rt.slots.primaries[0], rt.newOp(u, r))
+		}
+	}
+}
+
+func (rt *router) toSlot(o *op) {
+	at := rt.slots.owner[o.slot]
+	if o.node = rt.slots.primaries[at]; rt.byIndex[at] == nil {
+		rt.byIndex[at] = rt.lane(o.node)
+	}
+	rt.start(o, rt.byIndex[at])
+}
+
+func (rt *router) toNode(node string, o *op) {
+	o.node = node
+	rt.start(o, rt.lane(node))
+}
+
+func (rt *router) start(o *op, l lane) {
+	rt.admit(o)
+	o.sendOn(l, nil)
+	rt.owe(l)
+}
+
+// admit counts o as in flight, once nothing ahead of it in its slot can be told to try again.
+func (rt *router) admit(o *op) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if len(rt.busy) > 0 {
+		rt.awaitLocked(func() bool { return !slices.Contains(rt.busy, o.slot) })
+	}
+	rt.inflight++
+	if o.exclusive {
+		rt.busy = append(rt.busy, o.slot)
+	}
+}
+
+func (rt *router) owe(l lane) {
+	if !slices.Contains(rt.unsent, l) {
+		rt.unsent = append(rt.unsent, l)
+	}
+}
+
+func (rt *router) done(o *op) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.inflight--; o.exclusive {
+		at := slices.Index(rt.busy, o.slot)
+		rt.busy = slices.Delete(rt.busy, at, at+1)
+	}
+	if rt.inflight == 0 || o.exclusive {
+		rt.progress.Signal()
+	}
+}
+
+func (rt *router) drain() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	rt.awaitLocked(func() bool { return rt.inflight == 0 })
+}
+
+func (rt *router) awaitLocked(done func() bool) {
+	if done() {
+		return
+	}
+	rt.mu.Unlock()
+	rt.Flush()
+	rt.mu.Lock()
+	for !done() {
+		rt.progress.Wait()
+	}
+}

@@ -32,6 +32,13 @@ func (k *call) Hold() feature.HoldSignals {
 	} else {
 		c.held = append(c.held, heldCall{k.order, delaying})
 	}
+	// With the queue full, the commands behind are not even read, and the fill may be among them.
+	if c.queued >= maxQueued {
+		for _, h := range c.held {
+			close(h.delaying)
+		}
+		c.held, c.lastParked = nil, c.lastOrder+1
+	}
 	if k.signal = make(chan struct{}); k.overtaken {
 		close(k.signal)
 	}

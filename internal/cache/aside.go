@@ -2,8 +2,6 @@ package cache
 
 import (
 	"bytes"
-	"errors"
-	"strings"
 	"time"
 
 	"github.com/tidwall/redcon"
@@ -23,25 +21,30 @@ type hold struct {
 	verdicts chan decision
 	pending  int
 	end      time.Time
+	hurried  bool // it ended for the sake of a reply behind it
+	leased   bool // it ended because the reader must fill one of its keys
 }
 
 // lineUp puts a command's missing cache-aside keys at their gates. It runs in
 // the hook, and so in the order in which Redis answered.
 func (s *ruleset) lineUp(call feature.Call, lookups []*lookup) (h *hold) {
 	for _, l := range lookups {
-		// What is read under WATCH or tracking must be what Redis saw being read.
-		if r := l.rule; r.readsThrough() || !l.absent || r.Hold == 0 || call.State() != 0 {
+		r := l.rule
+		if r.readsThrough() || !l.absent {
 			continue
 		}
-		if h == nil {
-			h = &hold{call: call, signals: call.Hold(), verdicts: make(chan decision, len(lookups))}
+		// What is read under WATCH or tracking must be what Redis saw being read.
+		if r.Hold > 0 && call.State() == 0 {
+			if h == nil {
+				h = &hold{call: call, signals: call.Hold(), verdicts: make(chan decision, 2*len(lookups))}
+			}
+			if end := time.Now().Add(r.Hold); end.After(h.end) {
+				h.end = end
+			}
+			h.pending++
+			r.enter(waiter{client: call.Client(), lookup: l, verdicts: h.verdicts})
 		}
-		if end := time.Now().Add(l.rule.Hold); end.After(h.end) {
-			h.end = end
-		}
-		h.pending++
-		l.verdict = lapsed
-		l.rule.enter(waiter{seat: call.Client().Seat(), lookup: l, verdicts: h.verdicts})
+		r.stats.misses.Inc()
 	}
 	return h
 }
@@ -55,15 +58,18 @@ func (h *hold) wait() {
 	for delaying := h.signals.Delaying; h.pending > 0; {
 		select {
 		case d := <-h.verdicts:
-			h.pending--
+			if d.lookup.verdict = d.verdict; d.verdict != held {
+				h.pending--
+			}
 			// Waiting for other keys could mean waiting for a caller that waits for this one.
-			if d.lookup.verdict = d.verdict; d.verdict == mustFill {
+			if h.leased = d.verdict == mustFill; h.leased {
 				return
 			}
 		case <-delaying:
 			delaying = nil
 			timer.Reset(min(maxDelay, time.Until(h.end)))
 		case <-timer.C:
+			h.hurried = delaying == nil
 			return
 		case <-h.signals.Overtaken:
 			return
@@ -73,9 +79,9 @@ func (h *hold) wait() {
 	}
 }
 
-func (h *hold) overtaken() bool {
+func isClosed(signal <-chan struct{}) bool {
 	select {
-	case <-h.signals.Overtaken:
+	case <-signal:
 		return true
 	default:
 		return false
@@ -88,28 +94,41 @@ func (r *rule) readAside(who *reader, l *lookup, h *hold) []byte {
 	if !l.absent {
 		return r.refreshAside(who, l, args)
 	}
-	r.stats.misses.Inc()
-	switch l.verdict {
-	case filled:
-		reply := r.set.redis.Do(*who.identity, l.request)[0]
-		if resp.Is(args[0], "mget") && !resp.IsError(reply) {
-			reply = resp.Contents(reply)
-		}
-		if !resp.IsError(reply) && !h.overtaken() && string(reply) != string(l.reply) {
+	// The reply that hurried a hold may be the fill's own, which the gate has yet to see.
+	if l.verdict == filled || h != nil && h.hurried && (l.verdict == held || l.verdict == undecided && r.Hold > 0) {
+		reply := r.readAgain(who, l, args)
+		if !resp.IsError(reply) && !isClosed(h.signals.Overtaken) && !bytes.Equal(reply, l.reply) {
 			r.stats.holdsFilled.Inc()
 			r.stats.coalesced.Inc()
 			return reply
 		}
-	case lapsed:
+	}
+	if l.verdict == lapsed || l.verdict == held && !h.leased {
 		r.stats.holdsLapsed.Inc()
 	}
 	r.expectFill(l.key)
 	return l.reply
 }
 
+func (r *rule) readAgain(who *reader, l *lookup, args [][]byte) []byte {
+	reply := r.set.redis.Do(*who.identity, l.request)[0]
+	switch {
+	case resp.IsError(reply):
+	case resp.Is(args[0], "mget"):
+		return resp.Contents(reply)
+	case resp.Is(args[0], "getex"):
+		r.tellLate(lateExtend, l.key)
+	}
+	return reply
+}
+
 // refreshAside gives one reader of an entry near its end an early nil, and everyone else the value.
 func (r *rule) refreshAside(who *reader, l *lookup, args [][]byte) []byte {
-	state, life := r.askForLease(l.key, earlyLease, r.refreshBelow)
+	// A GETEX with a TTL has just renewed the entry.
+	if r.set.locks.has(l.key) || resp.Is(args[0], "getex") && len(args) > 2 {
+		return l.reply
+	}
+	state, life := r.askForLease(leaseDue, l.key)
 	if state == cached && life > 0 {
 		r.set.due.learn(r, l.key, life)
 	}
@@ -128,26 +147,8 @@ func (r *rule) refreshAside(who *reader, l *lookup, args [][]byte) []byte {
 	return null
 }
 
-// earlyLease starts the companion of a key for which an early nil is outstanding.
-const earlyLease = "E"
-
-// claimEarlyNil reports whether a write to key is the first since an early nil.
-func (r *rule) claimEarlyNil(key []byte) bool {
-	own := r.set.redis.Own(r.DB)
-	holder := own.Get(r.context(), companion(key)).Val()
-	if !strings.HasPrefix(holder, earlyLease) {
-		return false
-	}
-	claimed, _ := renewScript.Run(r.context(), own, []string{companion(key)}, holder, 0).Bool()
-	return claimed
-}
-
 // expectFill is called before the application is told that key is not there.
 func (r *rule) expectFill(key []byte) {
 	r.stats.loads.Inc()
-	if r.LateFillTTL > 0 {
-		if failure := r.set.run(r.DB, [][]byte{r.lateCommand(lateMiss, key)}); failure != nil {
-			r.warn("cannot note a miss for late_fill_ttl", errors.New(string(resp.Text(failure))))
-		}
-	}
+	r.tellLate(lateMiss, key)
 }

@@ -20,6 +20,8 @@ type expiry struct {
 	unit     time.Duration
 	absolute bool
 	precise  string // the word for milliseconds
+	// irregular is for a command with two TTLs or too few arguments. Another word would change what Redis makes of it.
+	irregular bool
 }
 
 var expiryWords = map[string]expiry{
@@ -70,18 +72,18 @@ func option(name string, args [][]byte, want string) int {
 	return 0
 }
 
-func findExpiry(name string, args [][]byte) (expiry, bool) {
+func findExpiry(name string, args [][]byte) (found expiry, timed bool) {
 	if e, ok := expiryWords[name]; ok {
-		e.number = 2
+		e.number, e.irregular = 2, !isExpireCommand(name) && len(args) != 4
 		return e, true
 	}
 	for at, word := range options(name, args) {
 		if e, ok := expiryWords[word]; ok {
-			e.word, e.number = at, at+1
-			return e, true
+			e.word, e.number, e.irregular = at, at+1, timed
+			found, timed = e, true // Redis takes the last.
 		}
 	}
-	return expiry{}, false
+	return found, timed
 }
 
 // life returns how long from now the command lets its key live, which may be negative.
@@ -113,7 +115,7 @@ func (e expiry) with(args [][]byte, life time.Duration, precise bool) [][]byte {
 		life += time.Duration(time.Now().UnixNano())
 	}
 	unit := e.unit
-	if precise {
+	if precise && !e.irregular {
 		args[e.word], unit = []byte(e.precise), time.Millisecond
 	}
 	n := (life + unit/2) / unit

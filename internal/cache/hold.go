@@ -3,11 +3,13 @@ package cache
 import (
 	"crypto/rand"
 	_ "embed"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
@@ -21,13 +23,21 @@ const (
 	lapseWeight, pauseAbove = 1.0 / 16, 0.75
 )
 
+// The events of hold.lua.
+const (
+	leaseMiss    = "miss"
+	leaseDue     = "due"   // a hit that may be near the entry's end
+	leaseClaim   = "claim" // an NX fill that may answer an early nil
+	leaseWritten = "written"
+)
+
 var (
 	//go:embed hold.lua
 	holdLua    string
 	holdScript = redis.NewScript(holdLua)
 )
 
-// verdict is how a hold on one key ends.
+// verdict is how a hold on one key stands.
 type verdict uint8
 
 const (
@@ -35,6 +45,7 @@ const (
 	mustFill          // the reader has the lease
 	passes            // the reader gets its nil, and was not held
 	filled            // the key is there now
+	held              // the reader waits; another verdict follows
 	lapsed            // the fill did not come in time
 )
 
@@ -56,9 +67,10 @@ type gate struct {
 }
 
 type waiter struct {
-	seat     int
+	client   feature.Client
 	lookup   *lookup
 	verdicts chan<- decision
+	held     bool
 }
 
 type decision struct {
@@ -67,6 +79,8 @@ type decision struct {
 }
 
 func (w waiter) decide(v verdict) { w.verdicts <- decision{w.lookup, v} }
+
+func (w waiter) gone() bool { return isClosed(w.client.Gone()) }
 
 // enter adds a reader to key's gate.
 func (r *rule) enter(w waiter) {
@@ -110,7 +124,7 @@ func (h *holds) isHolder(key []byte, seat int) bool {
 	return g != nil && g.holder == seat
 }
 
-// keep runs a gate until its key is filled or its lease lapses.
+// keep runs a gate until its key is filled or its lease lapses, and nobody is left at it.
 func (r *rule) keep(key string, g *gate) {
 	var deadline, leasedAt time.Time
 	contested := false
@@ -123,57 +137,53 @@ func (r *rule) keep(key string, g *gate) {
 		case <-g.wake:
 		case <-time.After(pause):
 		case <-r.context().Done():
+			deadline = time.Time{}
 		}
 
 		r.holds.mu.Lock()
+		g.waiters = slices.DeleteFunc(g.waiters, waiter.gone)
+		// What Redis says next may be older than the miss of a reader who comes meanwhile.
 		asking := len(g.waiters)
 		r.holds.mu.Unlock()
-		state, left := r.look(key, asking > 0, contested || time.Now().Before(deadline))
-		deadline = time.Now().Add(left)
+
+		state := leased
+		if asking > 0 {
+			var left time.Duration
+			state, left = r.askForLease(leaseMiss, []byte(key))
+			deadline = time.Now().Add(left)
+		} else if (contested || time.Now().Before(deadline)) && r.set.redis.Own(r.DB).Exists(r.context(), key).Val() == 1 {
+			state = cached
+		}
+		over := state == cached || !time.Now().Before(deadline)
+		if state == cached && !leasedAt.IsZero() {
+			r.stats.loadTime.Observe(time.Since(leasedAt).Seconds())
+		}
 
 		r.holds.mu.Lock()
 		if state == granted {
-			g.holder, g.repeated, leasedAt = g.waiters[0].seat, false, time.Now()
+			g.holder, g.repeated, leasedAt = g.waiters[0].client.Seat(), false, time.Now()
 			g.waiters[0].decide(mustFill)
-			g.waiters = g.waiters[1:]
+			g.waiters, asking = g.waiters[1:], asking-1
 		}
-		over := state == cached || left <= 0
-		if !over {
-			contested = r.sift(g) || contested
-		} else {
-			r.endLease(g, state == cached, contested)
-			delete(r.holds.gates, key)
-		}
-		waiting = len(g.waiters) > 0
-		r.holds.mu.Unlock()
-
 		if over {
-			if state == cached && !leasedAt.IsZero() {
-				r.stats.loadTime.Observe(time.Since(leasedAt).Seconds())
-			}
+			r.endLease(g.waiters[:asking], state == cached, contested)
+			g.waiters, g.holder = g.waiters[asking:], 0
+			deadline, leasedAt, contested = time.Time{}, time.Time{}, false
+		} else {
+			contested = r.sift(g) || contested
+		}
+		if waiting = len(g.waiters) > 0; over && !waiting {
+			delete(r.holds.gates, key)
+			r.holds.mu.Unlock()
 			return
 		}
+		r.holds.mu.Unlock()
 	}
-}
-
-// look asks Redis how key stands, and how long its readers may still be held.
-// It asks for the lease only if there is a reader to give it to.
-func (r *rule) look(key string, forReader, worthAsking bool) (state string, left time.Duration) {
-	if forReader {
-		return r.askForLease([]byte(key), "A", 0)
-	}
-	if worthAsking && r.set.redis.Own(r.DB).Exists(r.context(), key).Val() == 1 {
-		return cached, 0
-	}
-	return leased, 0
 }
 
 // askForLease runs hold.lua. A failure holds nobody: a hold never ends in an error.
-func (r *rule) askForLease(key []byte, kind string, refreshBelow time.Duration) (state string, left time.Duration) {
-	// An early nil that is not answered is given again half way to the entry's end.
-	rest := max(restFactor*r.Hold, r.refreshBelow/2, time.Millisecond)
-	fields, err := holdScript.Run(r.context(), r.set.redis.Own(r.DB), []string{string(key), companion(key)},
-		kind+rand.Text(), r.Hold.Milliseconds(), rest.Milliseconds(), refreshBelow.Milliseconds()).StringSlice()
+func (r *rule) askForLease(event string, key []byte) (state string, left time.Duration) {
+	fields, err := holdScript.Run(r.context(), r.set.redis.Own(r.DB), []string{string(key), companion(key)}, r.leaseArgs(event)).StringSlice()
 	if err != nil {
 		r.warn("cannot ask Redis for a lease", err)
 		return refused, 0
@@ -182,12 +192,16 @@ func (r *rule) askForLease(key []byte, kind string, refreshBelow time.Duration) 
 	return fields[0], time.Duration(ms) * time.Millisecond
 }
 
+func (r *rule) leaseArgs(event string) []string {
+	return []string{event, rand.Text(), milliseconds(r.Hold), milliseconds(restFactor * r.Hold), milliseconds(r.RefreshAhead)}
+}
+
 // sift lets go of the readers that must not be held, and reports whether there were any others.
 func (r *rule) sift(g *gate) (contested bool) {
-	held := g.waiters[:0]
+	staying := g.waiters[:0]
 	for _, w := range g.waiters {
 		switch {
-		case w.seat == g.holder && !g.repeated:
+		case w.client.Seat() == g.holder && !g.repeated:
 			// GET, lock, GET. Later reads on that connection are other callers, from a pool or a multiplexer.
 			g.repeated = true
 			w.decide(passes)
@@ -195,31 +209,37 @@ func (r *rule) sift(g *gate) (contested bool) {
 			contested = true
 			w.decide(passes)
 		default:
-			contested = true
-			held = append(held, w)
+			if contested = true; !w.held {
+				w.held = true
+				w.decide(held)
+			}
+			staying = append(staying, w)
 		}
 	}
-	g.waiters = held
+	g.waiters = staying
 	return contested
 }
 
-func (r *rule) endLease(g *gate, wasFilled, contested bool) {
-	end, lapse := passes, 1.0
-	if wasFilled {
-		end, lapse = filled, 0
-	} else if contested {
-		end = lapsed
-	}
-	for _, w := range g.waiters {
-		w.decide(end)
-	}
-	g.waiters = nil
-	if contested {
-		r.holds.lapses += lapseWeight * (lapse - r.holds.lapses)
-		paused := 0.0
-		if r.holds.lapses > pauseAbove {
-			paused = 1
+func (r *rule) endLease(waiters []waiter, wasFilled, contested bool) {
+	for _, w := range waiters {
+		switch {
+		case wasFilled:
+			w.decide(filled)
+		case w.held:
+			w.decide(lapsed)
+		default:
+			w.decide(passes)
 		}
-		r.stats.holdPaused.Set(paused)
 	}
+	if !contested {
+		return
+	}
+	lapse, paused := 1.0, 0.0
+	if wasFilled {
+		lapse = 0
+	}
+	if r.holds.lapses += lapseWeight * (lapse - r.holds.lapses); r.holds.lapses > pauseAbove {
+		paused = 1
+	}
+	r.stats.holdPaused.Set(paused)
 }

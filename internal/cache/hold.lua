@@ -1,17 +1,40 @@
--- Decides who fills a cache-aside key. KEYS: the key, its companion.
--- ARGV: token, hold, rest (how long after the hold nobody is held), the life below which to refresh (0 for a miss).
--- The companion is "A", or "E" after an early nil, and a token. It lives for the hold and the rest.
--- Returns {state, milliseconds}.
-local key, companion = KEYS[1], KEYS[2]
-local token, hold, rest, refreshBelow = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+-- Keeps a cache-aside key's companion. KEYS: the key, its companion.
+-- ARGV: the event, a token, hold, rest (how long after the hold nobody is held), refresh_ahead.
+-- Returns {state, milliseconds}. docs/cache-aside.md has the companion's values.
+local key, companion, event, token = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local hold, rest, ahead = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local life, lease = redis.call('PTTL', key), redis.call('GET', companion) or ''
+local kind, mine = lease:sub(1, 1), lease:sub(-#token) == token
 
-local life = redis.call('PTTL', key)
-if refreshBelow > 0 and (life < 0 or life > refreshBelow) or refreshBelow == 0 and life ~= -2 then
-  return {'cached', tostring(life)}
+if event == 'miss' then
+  if life ~= -2 then
+    return {'cached', '0'}
+  elseif kind == 'A' and not mine then
+    return {'leased', tostring(redis.call('PTTL', companion) - rest)}
+  end
+  redis.call('SET', companion, 'A' .. token, 'PX', hold + rest)
+  return {'granted', tostring(hold)}
+elseif event == 'due' then
+  if life <= 0 or life > ahead then
+    return {'cached', string.format('%d', life)}
+  end
+  -- An early nil that stays unanswered for half of refresh_ahead is given again.
+  local given = tonumber(lease:match('^E(%d+):'))
+  if kind == 'F' or given and given - life < ahead / 2 and not mine then
+    return {'leased', '0'}
+  end
+  redis.call('SET', companion, string.format('E%d:%s', life, token), 'PX', life)
+  return {'granted', '0'}
+elseif event == 'claim' then
+  if kind ~= 'E' then
+    return {'leased', '0'}
+  end
+  redis.call('SET', companion, 'F', 'KEEPTTL')
+  return {'granted', '0'}
 end
-local holder = redis.call('GET', companion)
-if holder and holder ~= token then
-  return {'leased', tostring(redis.call('PTTL', companion) - rest)}
+-- Written. An entry that is born near its end gets half of its life in peace, or it would never be hit.
+redis.call('DEL', companion)
+if life > 1 and life < 2 * ahead then
+  redis.pcall('SET', companion, 'F', 'PX', math.floor(life / 2))
 end
-redis.call('SET', companion, token, 'PX', hold + rest)
-return {'granted', tostring(hold)}
+return {'cached', '0'}

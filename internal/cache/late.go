@@ -2,6 +2,7 @@ package cache
 
 import (
 	_ "embed"
+	"errors"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -26,4 +27,14 @@ var lateLua string
 func (r *rule) lateCommand(event string, key []byte) []byte {
 	return resp.Command("EVAL", lateLua, "2", string(key), command.Companion("late", key),
 		event, milliseconds(max(slowestFill, 2*r.Hold)), milliseconds(r.LateFillTTL))
+}
+
+// tellLate notes an event on behalf of a read, which must not fail for it.
+func (r *rule) tellLate(event string, key []byte) {
+	if r.LateFillTTL == 0 {
+		return
+	}
+	if failure := r.set.run(r.DB, [][]byte{r.lateCommand(event, key)}); failure != nil {
+		r.warn("cannot keep the record for late_fill_ttl", errors.New(string(resp.Text(failure))))
+	}
 }

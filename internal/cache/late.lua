@@ -19,7 +19,8 @@ else
   if late then
     redis.call('PEXPIRE', key, ARGV[3], 'LT')
   end
-  if event == 'fill' and misses > 0 and redis.call('HINCRBY', record, 'misses', -1) == 0 and not late then
+  -- The fill may have used the last of the memory, and has been stored all the same.
+  if event == 'fill' and misses > 0 and redis.pcall('HINCRBY', record, 'misses', -1) == 0 and not late then
     redis.call('DEL', record)
   end
 end

@@ -2,7 +2,9 @@ package cache
 
 import (
 	"slices"
+	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/tidwall/redcon"
 
@@ -17,23 +19,24 @@ func (p *plan) addAside(c feature.Client, t target, access command.Access) (chan
 	e, timed := findExpiry(name, p.args)
 	conditional := name == "setnx" || name == "msetnx" || option(name, p.args, "nx") != 0
 	// A lock looks like a fill, and shortening its TTL would let a second owner in.
-	mayBeLock := conditional && !r.NXIsFill
+	mayBeLock := conditional && !r.NXIsFill || mayRenew(name, p.args) && r.set.locks.has(t.key)
 	deletes := access == command.Removes || name == "getdel" || timed && e.deletes(p.args) ||
 		access == command.Updates && (name == "rename" || name == "renamenx" || name == "move")
 
 	if (isExpireCommand(name) || name == "persist") && !deletes {
-		if timed && !mayBeLock && !r.set.locks.has(t.key) {
+		if timed && !mayBeLock {
 			p.jitter(t, e)
 		}
 		p.noteLate(t, lateExtend)
 		return false
 	}
 
-	c.Overtake(feature.KeyOf(t.key), r.holds.isHolder(t.key, p.seat))
+	c.Overtake(feature.KeyOf(t.key), !deletes && r.holds.isHolder(t.key, p.seat))
 	fills := isWhole(name, access) || name == "hset" || name == "hmset"
 	if fills {
 		r.set.locks.set(t.key, mayBeLock)
 	}
+	var life time.Duration
 	switch {
 	case deletes:
 		p.noteLate(t, lateDelete)
@@ -42,36 +45,74 @@ func (p *plan) addAside(c feature.Client, t target, access command.Access) (chan
 		p.noteLate(t, lateExtend)
 	default:
 		if timed {
-			p.jitter(t, e)
+			life = p.jitter(t, e)
 		} else if r.TTL > 0 {
 			p.supplyTTL(t)
 		}
-		if conditional && r.RefreshAhead > 0 && name != "msetnx" && r.claimEarlyNil(t.key) {
-			p.dropNX()
+		if conditional && r.RefreshAhead > 0 {
+			p.answerEarlyNil(t)
 		}
 		p.noteLate(t, lateFill)
 	}
-	if r.Hold > 0 || r.RefreshAhead > 0 {
+	switch {
+	case r.RefreshAhead > 0 && !deletes && (life < 2*r.RefreshAhead || r.LateFillTTL > 0):
+		// Only Redis knows whether the entry is left near its end.
+		written := resp.Command(append([]string{"EVAL", holdLua, "2", string(t.key), companion(t.key)}, r.leaseArgs(leaseWritten)...)...)
+		p.after = append(p.after, written)
+		p.onOwn = p.onOwn || !r.allows(p.identity.Login, "written", written)
+	case r.RefreshAhead > 0 || r.Hold > 0:
 		p.after = append(p.after, resp.Command("DEL", companion(t.key)))
 	}
 	return true
 }
 
-func (p *plan) jitter(t target, e expiry) {
-	if life, ok := e.life(p.args); ok && life > 0 {
-		if shorter := t.rule.ShortenTTL(life); shorter != life {
-			p.retime(t, e, shorter)
+// mayRenew reports whether a command is one of those that give a lock more time.
+func mayRenew(name string, args [][]byte) bool {
+	for _, word := range options(name, args) {
+		if word == "xx" || strings.HasPrefix(word, "if") {
+			return true
 		}
 	}
+	return isExpireCommand(name)
 }
 
-// dropNX lets the fill that answers an early nil replace the entry, which its application takes to be gone.
-func (p *plan) dropNX() {
-	if at := option(p.spec.Name, p.args, "nx"); at != 0 {
-		p.rewrite(slices.Delete(slices.Clone(p.args), at, at+1))
-	} else if len(p.args) == 3 {
-		p.rewrite([][]byte{[]byte("SET"), p.args[1], p.args[2]})
-		p.finish = func([]byte, [][]byte) []byte { return redcon.AppendInt(nil, 1) }
+// jitter shortens the TTL that the command gives, and returns it. It returns 0 if that is no life at all.
+func (p *plan) jitter(t target, e expiry) time.Duration {
+	life, ok := e.life(p.args)
+	if !ok || life <= 0 {
+		return 0
+	}
+	shorter := t.rule.ShortenTTL(life)
+	if shorter != life {
+		p.retime(t, e, shorter)
+	}
+	return shorter
+}
+
+// answerEarlyNil lets the first NX fill after an early nil replace the entry, which its application takes to be gone.
+func (p *plan) answerEarlyNil(t target) {
+	var plain [][]byte
+	var stored []byte // the reply that says so, if it is not the plain write's
+	switch name := p.spec.Name; {
+	case name == "set" && option(name, p.args, "xx") == 0:
+		at := option(name, p.args, "nx")
+		plain = slices.Delete(slices.Clone(p.args), at, at+1)
+		if option(name, p.args, "get") != 0 {
+			stored = resp.Null(p.identity.Protocol)
+		}
+	case name == "setnx" && len(p.args) == 3:
+		plain, stored = [][]byte{[]byte("SET"), p.args[1], p.args[2]}, redcon.AppendInt(nil, 1)
+	default:
+		return
+	}
+	if !t.rule.allows(p.identity.Login, "set", resp.Command("SET", string(t.key), "")) {
+		return
+	}
+	if state, _ := t.rule.askForLease(leaseClaim, t.key); state != granted {
+		return
+	}
+	if p.rewrite(plain); stored != nil {
+		p.finish = func([]byte, [][]byte) []byte { return stored }
 	}
 }
 

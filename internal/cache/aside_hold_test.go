@@ -1,0 +1,265 @@
+package cache_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+var asideReads = []struct{ read, fill, absent, present string }{
+	{"GET $", "SET $ v", "nil", "v"},
+	{"GETEX $", "SET $ v", "nil", "v"},
+	{"MGET $", "SET $ v", "[nil]", "[v]"},
+	{"HGET $ f", "HSET $ f v", "nil", "v"},
+	{"HMGET $ f g", "HSET $ f v", "[nil nil]", "[v nil]"},
+	{"HGETALL $", "HSET $ f v", "[]", "[f v]"},
+}
+
+func TestEveryReadIsHeldForTheFirstReadersFill(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		for i, r := range asideReads {
+			key := fmt.Sprint("c:", i)
+			read := asideFor(r.read, key)
+			holder := w.dial(w.a)
+			holder.Must(read, r.absent)
+			near, far := w.reader(w.a, read), w.reader(w.b, read)
+			asideSend(t, holder, r.fill, key)
+			near.Expect(r.present)
+			far.Expect(r.present)
+		}
+		w.counted(asideLoads, len(asideReads))
+		w.counted(asideFilled, 2*len(asideReads))
+		w.counted(asideLapsed, 0)
+	})
+}
+
+func TestAFillFromAnywhereEndsTheHold(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		for i, fill := range []string{
+			"SET $ v NX EX 100", "SETEX $ 100 v", "MSET $ v", "MULTI;MSET $ v;EXPIRE $ 100;EXEC",
+			"EVAL return(redis.call('SET',KEYS[1],'v')) 1 $",
+		} {
+			key := fmt.Sprint("c:", i)
+			w.lease(w.a, key)
+			reader := w.reader(w.a, "GET "+key)
+			asideSend(t, w.dial(w.b), fill, key)
+			reader.Expect("v")
+			if w.life(asideCompanion(key)) > 0 {
+				t.Errorf("%s left the lease in Redis", fill)
+			}
+		}
+		w.lease(w.a, "c:k")
+		reader := w.reader(w.a, "GET c:k")
+		w.direct("SET c:k v")
+		reader.Expect("v")
+	})
+}
+
+func TestCommandsBehindAHeldReadRun(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.lease(w.b, "c:k")
+		c := w.reader(w.a, "GET c:k")
+		// Its reply may be what a loader, or a lock's renewal, is waiting for.
+		c.Pipeline("INCR other")
+		c.Expect("nil", "1")
+	})
+}
+
+func TestAReadNeverSeesTheWriteThatWasSentWithIt(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		c := w.dial(w.a)
+		c.Pipeline("GET c:free", "GET c:free", "GET c:free", "SET c:free v", "GET c:free")
+		c.Expect("nil", "nil", "nil", "OK", "v")
+
+		c = w.lease(w.a, "c:own")
+		c.Pipeline("GET c:own", "GET c:own", "MGET c:own", "SET c:own v")
+		c.Expect("nil", "nil", "[nil]", "OK")
+
+		// On another's lease, it does not even see a write that is sent later.
+		w.lease(w.b, "c:taken")
+		c = w.reader(w.a, "GET c:taken")
+		c.Pipeline("SET c:taken v")
+		c.Expect("nil", "OK")
+	})
+}
+
+func TestTheHoldersConnectionHasOneFreeRepeat(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		for i, between := range []string{"SET other-lock me NX", "EXPIRE $ 100"} {
+			key := fmt.Sprint("c:", i)
+			c := w.lease(w.a, key)
+			asideSend(t, c, between, key)
+			c.Must("GET "+key, "nil")
+			// These are other callers on a shared connection, and the fill comes behind them.
+			w.miss(w.a, c, "GET "+key, "GET "+key)
+			c.Must("PING", "nil")
+			c.Expect("nil", "PONG")
+			w.miss(w.a, c, "GET "+key, "GET "+key)
+			c.Pipeline("SET " + key + " v")
+			c.Expect("v", "v", "OK")
+		}
+	})
+}
+
+func TestAFullQueueOfHeldReadsDoesNotKeepTheFillOut(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		const callers = 1100
+		c := w.lease(w.a, "c:k")
+		c.Pipeline(append(slices.Repeat([]string{"GET c:k"}, callers), "SET c:k v")...)
+		for range callers {
+			if reply := c.Receive(); reply != "nil" {
+				t.Fatalf("a read gave %s", reply)
+			}
+		}
+		c.Expect("OK")
+	})
+}
+
+func TestAnMGETThatGetsALeaseWaitsForNothing(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.direct("SET c:{x}cached old")
+		first, second := w.lease(w.a, "c:{x}1"), w.dial(w.b)
+		second.Must("MGET c:{x}1 c:{x}2 c:{x}cached", "[nil nil old]")
+		third := w.reader(w.a, "MGET c:{x}1 c:{x}cached other{x} c:{x}2")
+		first.Must("SET c:{x}1 one", "OK")
+		second.Must("SET c:{x}2 two", "OK")
+		third.Expect("[one old nil two]")
+		w.counted(asideLapsed, 0)
+	})
+}
+
+func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.lease(w.a, "c:k")
+		readers := []*proxytest.Conn{w.reader(w.a, "GET c:k"), w.reader(w.b, "GET c:k")}
+		// The lease is an hour old, though its readers have only just come.
+		w.direct(fmt.Sprint("PEXPIRE ", asideCompanion("c:k"), " ", (10*time.Hour + 200*time.Millisecond).Milliseconds()))
+		for _, reader := range readers {
+			reader.Expect("nil")
+		}
+		for _, p := range []*proxytest.Proxy{w.a, w.b, w.a, w.b} {
+			w.lease(p, "c:k")
+		}
+
+		// A fill ends the rest.
+		asideSend(t, w.dial(w.a), "SET $ v;DEL $", "c:k")
+		holder := w.lease(w.a, "c:k")
+		reader := w.reader(w.b, "GET c:k")
+		holder.Must("SET c:k new", "OK")
+		reader.Expect("new")
+	})
+}
+
+func TestADeleteHandsTheLeaseToOneWaitingReader(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.lease(w.a, "c:k")
+		first, second := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
+		w.dial(w.a).Must("DEL c:k", "0")
+		first.Expect("nil")
+		first.Must("SET c:k v", "OK")
+		second.Expect("v")
+	})
+}
+
+func TestAReaderThatHasLeftGetsNoLease(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		holder := w.lease(w.a, "c:k")
+		leaver, stayer := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
+		_ = leaver.Close()
+		testenv.Eventually(t, "its hold to end", func() bool { return w.b.Metric(asideLoads) == 1 })
+		holder.Must("DEL c:k", "0")
+		stayer.Expect("nil")
+	})
+}
+
+func TestNoHoldInMultiOrUnderWatchOrTracking(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.lease(w.b, "c:k")
+		for commands, want := range map[string]string{
+			"MULTI;GET $;MGET $;GETEX $ EX 100;EXEC": "[nil [nil] nil]",
+			"WATCH $;GET $":                          "nil",
+			"CLIENT TRACKING ON;GET $":               "nil",
+		} {
+			if got := asideSend(t, w.dial(w.a), commands, "c:k"); got != want {
+				t.Errorf("%s gave %s, want %s", commands, got, want)
+			}
+		}
+	})
+}
+
+func TestHoldZeroHoldsNobodyAndStoresNothing(t *testing.T) {
+	asideRun(t, "hold: 0", func(t *testing.T, w *asideWorld) {
+		w.lease(w.a, "c:k")
+		w.lease(w.a, "c:k")
+		if w.life(asideCompanion("c:k")) > 0 {
+			t.Error("there is a lease")
+		}
+	})
+}
+
+func TestAHoldEndsWithAnOrdinaryReplyWhenThingsGoWrong(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.lease(w.a, "c:type")
+		reader := w.reader(w.a, "GET c:type")
+		w.dial(w.b).Must("HSET c:type f v", "1")
+		reader.Expect("nil")
+
+		w.OnPrimaries(t, "CONFIG SET maxmemory 1")
+		w.lease(w.a, "c:full")
+		w.lease(w.b, "c:full")
+		w.OnPrimaries(t, "CONFIG SET maxmemory 0")
+
+		w.lease(w.a, "c:refused")
+		reader = w.reader(w.a, "GET c:refused")
+		w.OnPrimaries(t, "ACL SETUSER default -@scripting")
+		reader.Expect("nil")
+		w.OnPrimaries(t, "ACL SETUSER default +@all")
+		reader.Must("PING", "PONG")
+	})
+}
+
+func TestAHeldReadIsCheckedAgainstTheReadersRights(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		holder := w.lease(w.a, "c:k")
+		w.OnPrimaries(t, "ACL SETUSER guest reset on >secret ~c:* +@all")
+		w.greetings = append(w.greetings, "AUTH guest secret")
+		reader := w.reader(w.a, "GET c:k")
+		w.OnPrimaries(t, "ACL SETUSER guest resetkeys")
+		holder.Must("SET c:k private", "OK")
+		reader.Expect("nil")
+
+		reader.Must("GET c:unread", "-NOPERM*")
+		if w.life(asideCompanion("c:unread")) > 0 {
+			t.Error("a refused read took a lease")
+		}
+	})
+}
+
+func TestARuleWhoseLeasesLapseStopsHoldingUntilTheyAreFilledAgain(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		holder, reader := w.dial(w.b), w.dial(w.a)
+		const paused = "cacheproxy_hold_paused"
+		for i := 0; w.a.Metric(paused) == 0; i++ {
+			if i == 100 {
+				t.Fatal("the rule still holds")
+			}
+			// Another proxy's lease, about to lapse.
+			key := fmt.Sprint("c:", i)
+			w.direct(fmt.Sprint("SET ", asideCompanion(key), " Atoken PX ", (10*time.Hour + 20*time.Millisecond).Milliseconds()))
+			reader.Must("GET "+key, "nil")
+		}
+		holder.Must("GET c:k", "nil")
+		reader.Must("GET c:k", "nil")
+		w.dial(w.a).Must("SET c:k v", "OK")
+		testenv.Eventually(t, "the rule to hold again", func() bool { return w.a.Metric(paused) == 0 })
+
+		holder.Must("GET c:next", "nil")
+		w.miss(w.a, reader, "GET c:next")
+		holder.Must("SET c:next v", "OK")
+		reader.Expect("v")
+	})
+}

@@ -1,0 +1,126 @@
+package cache_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+const (
+	// asideForever outlasts every test, so a reply that comes at all was not held to the end.
+	asideForever = "hold: 1h"
+
+	asideFilled = `cacheproxy_holds_total{outcome="filled"`
+	asideLapsed = `cacheproxy_holds_total{outcome="lapsed"`
+	asideMisses = "cacheproxy_misses_total"
+	asideLoads  = "cacheproxy_loads_total"
+)
+
+// asideWorld is two proxies with one cache-aside rule, for the keys under c:.
+type asideWorld struct {
+	*proxytest.Store
+	t         *testing.T
+	a, b      *proxytest.Proxy
+	greetings []string
+}
+
+// asideRun runs a scenario in both protocols, and for a user who may not touch the proxy's own keys.
+func asideRun(t *testing.T, settings string, scenario func(*testing.T, *asideWorld)) {
+	t.Parallel()
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		store.OnPrimaries(t, "ACL SETUSER app on >secret ~c:* ~other* +@all")
+		for name, greeting := range map[string]string{"RESP2": "PING", "RESP3": "HELLO 3", "confined": "AUTH app secret"} {
+			t.Run(name, func(t *testing.T) {
+				store.OnPrimaries(t, "FLUSHALL")
+				config := store.Config + fmt.Sprintf("rules: [{prefix: 'c:', %s}]", settings)
+				scenario(t, &asideWorld{store, t, proxytest.Start(t, config), proxytest.Start(t, config), []string{greeting}})
+			})
+		}
+	})
+}
+
+func (w *asideWorld) dial(p *proxytest.Proxy) *proxytest.Conn {
+	w.t.Helper()
+	c := p.Dial()
+	for _, greeting := range w.greetings {
+		if reply := c.Do(greeting); strings.HasPrefix(reply, "-") {
+			w.t.Fatalf("%s: %s", greeting, reply)
+		}
+	}
+	return c
+}
+
+// lease returns a new connection that has been told to fill key.
+func (w *asideWorld) lease(p *proxytest.Proxy, key string) *proxytest.Conn {
+	w.t.Helper()
+	c := w.dial(p)
+	c.Must("GET "+key, "nil")
+	return c
+}
+
+// miss sends reads on c, and waits until Redis has told p that their keys are missing.
+func (w *asideWorld) miss(p *proxytest.Proxy, c *proxytest.Conn, reads ...string) *proxytest.Conn {
+	w.t.Helper()
+	want := p.Metric(asideMisses) + len(reads)
+	c.Pipeline(reads...)
+	testenv.Eventually(w.t, "the reads to miss", func() bool { return p.Metric(asideMisses) >= want })
+	return c
+}
+
+// reader is miss on a new connection.
+func (w *asideWorld) reader(p *proxytest.Proxy, reads ...string) *proxytest.Conn {
+	w.t.Helper()
+	return w.miss(p, w.dial(p), reads...)
+}
+
+// counted checks a metric's sum over both proxies.
+func (w *asideWorld) counted(metric string, want int) {
+	w.t.Helper()
+	if got := w.a.Metric(metric) + w.b.Metric(metric); got != want {
+		w.t.Errorf("%s is %d, want %d", metric, got, want)
+	}
+}
+
+// direct runs a command that must succeed behind the proxies' backs.
+func (w *asideWorld) direct(line string) {
+	w.t.Helper()
+	var args []any
+	for word := range strings.FieldsSeq(line) {
+		args = append(args, word)
+	}
+	if err := w.Direct.Do(w.t.Context(), args...).Err(); err != nil {
+		w.t.Fatalf("%s: %v", line, err)
+	}
+}
+
+func (w *asideWorld) life(key string) time.Duration { return w.Direct.PTTL(w.t.Context(), key).Val() }
+
+// lives checks that key was given a TTL from lo to hi, no more than a minute ago.
+func (w *asideWorld) lives(key string, lo, hi time.Duration) {
+	w.t.Helper()
+	if life := w.life(key); life <= lo-time.Minute || life > hi || life <= 0 {
+		w.t.Errorf("%s has %v to live, want %v to %v", key, life, lo, hi)
+	}
+}
+
+func asideCompanion(key string) string { return command.Companion("", []byte(key)) }
+
+func asideFor(commands, key string) string { return strings.ReplaceAll(commands, "$", key) }
+
+// asideSend sends commands that are joined by semicolons, with $ for key. It returns the last reply, and fails on any error.
+func asideSend(t *testing.T, c *proxytest.Conn, commands, key string) (reply string) {
+	t.Helper()
+	all := strings.Split(asideFor(commands, key), ";")
+	c.Pipeline(all...)
+	for _, sent := range all {
+		if reply = c.Receive(); strings.HasPrefix(reply, "-") {
+			t.Errorf("%s: %s", sent, reply)
+		}
+	}
+	return reply
+}

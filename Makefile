@@ -1,14 +1,15 @@
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= .tools/$(GOLANGCI_LINT_VERSION)/golangci-lint
 PACKAGES ?= ./...
+NODE_CLIENTS := internal/clienttest/testdata
 
-.PHONY: build test lint bench servers
+.PHONY: build test lint bench servers clients
 
 build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
 
 # Go's test cache cannot see that a server has changed, hence -count=1.
-test: servers
+test: servers clients
 	CACHEPROXY_REQUIRE_SERVERS=1 go test -race -count=1 $(PACKAGES)
 
 lint: $(GOLANGCI_LINT)
@@ -21,7 +22,15 @@ bench: servers
 	go run ./bench
 
 servers:
-	@scripts/install-servers
+	@scripts/install-packages servers
+
+clients: | servers
+	@scripts/install-packages clients
+	@$(MAKE) --no-print-directory -s $(NODE_CLIENTS)/node_modules/.package-lock.json
+
+$(NODE_CLIENTS)/node_modules/.package-lock.json: $(NODE_CLIENTS)/package-lock.json
+	@echo "Installing the Node client libraries with npm ci, in $(NODE_CLIENTS)"
+	cd $(NODE_CLIENTS) && npm ci --omit=optional --ignore-scripts --no-audit --no-fund
 
 .tools/%/golangci-lint:
 	GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$*

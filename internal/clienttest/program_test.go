@@ -1,0 +1,80 @@
+package clienttest
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+// patience bounds a program's run. Only a failing test spends it.
+const patience = time.Minute
+
+// program makes the command for a client of the Redis at addr, or skips the test.
+type program func(t *testing.T, addr string) *exec.Cmd
+
+func node(script string, args ...string) program {
+	return func(t *testing.T, addr string) *exec.Cmd {
+		_, err := os.Stat("testdata/node_modules")
+		need(t, "the Node libraries", err)
+		return command(t, testenv.Need(t, "node"), script, addr, args)
+	}
+}
+
+func python(script string, args ...string) program {
+	return func(t *testing.T, addr string) *exec.Cmd {
+		interpreter := testenv.Need(t, cmp.Or(os.Getenv("CACHEPROXY_PYTHON"), "/usr/bin/python3"))
+		need(t, "redis-py, Django and its Redis backend", exec.Command(interpreter, "testdata/installed.py").Run())
+		return command(t, interpreter, script, addr, args)
+	}
+}
+
+func need(t *testing.T, what string, err error) {
+	t.Helper()
+	if err == nil {
+		return
+	}
+	end := t.Skipf
+	if os.Getenv("CACHEPROXY_REQUIRE_SERVERS") == "1" {
+		end = t.Fatalf
+	}
+	end("%s are missing (%v); `make test` installs them", what, err)
+}
+
+func command(t *testing.T, interpreter, script, addr string, args []string) *exec.Cmd {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, interpreter, append([]string{filepath.Join("testdata", script), "redis://" + addr}, args...)...)
+	cmd.Stderr = t.Output()
+	return cmd
+}
+
+// output runs the program to its end.
+func (p program) output(t *testing.T, addr string) string {
+	t.Helper()
+	return strings.TrimSpace(string(must(p(t, addr).Output())(t)))
+}
+
+// must unwraps a result that a test cannot go on without.
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}

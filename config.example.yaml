@@ -5,6 +5,7 @@
 listen: 127.0.0.1:6380      # where clients connect; or unix:/path
 admin: 127.0.0.1:9380       # /metrics, /healthz and /readyz; or off
 protected_mode: true        # refuse other hosts while Redis asks for no password
+local_memory: 256MB         # for the copies of all rules with local
 
 # TLS towards clients. Relative paths start from this file's folder.
 # tls:
@@ -17,6 +18,9 @@ redis:
   # clients still authenticate as themselves.
   url: redis://127.0.0.1:6379
   timeout: 4s               # Redis silent this long: the client gets an error
+  # With one of these, url gives only credentials, TLS and the database.
+  # sentinel: {master: mymaster, addrs: ["127.0.0.1:26379"]}
+  # cluster: {addrs: ["127.0.0.1:7000"]}
 
 limits:
   request_size: 1GB
@@ -46,6 +50,7 @@ rules:
     negative_ttl: 30s       # how long a missing row is remembered; 0 for never
     refresh_ahead: 30s      # a read in an entry's last 30 s reloads it
     stale_for: 2m           # serve it this long past ttl, while it reloads or SQL fails
+    # local: 10s            # also keep hot entries in the proxy's memory, at most this long
     load:
       source: shop
       query: SELECT id, name, email FROM users WHERE id = :id
@@ -98,3 +103,23 @@ rules:
   # An exception inside a shorter prefix: the application keeps these itself.
   - prefix: "price:0:"
     bypass: true
+
+  # LOCK.ACQUIRE and STOCK.TAKE work on keys under no rule too, with these defaults.
+  - prefix: "lock:"
+    lock:
+      ttl: 30s              # the lease when none is given, as by a bare SETNX
+      max_hold: 10m         # WATCHDOG renews no longer than this
+      replicas: 0           # grant a lock only once so many replicas have it
+
+  - prefix: "stock:"
+    stock:
+      remember_ids: 24h     # how long an order's ID makes a retry harmless
+      record:               # optional: each take and return reaches SQL afterwards
+        source: shop
+        query: |
+          INSERT INTO sales (event, sku, order_id, units)
+          VALUES (:event, :key, :order, :units) ON CONFLICT DO NOTHING
+
+  # RATE.TAKE rate:api:alice answers [allowed, remaining, retry_after_ms].
+  - prefix: "rate:api:"
+    limit: {algorithm: sliding, rate: 100, per: 1m}     # also fixed, and bucket with burst

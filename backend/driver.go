@@ -96,7 +96,7 @@ func (c *driverConn) read(rows driver.Rows, into sink) error {
 	}
 }
 
-func (c *driverConn) check(ctx context.Context, q policy.Query, _ *result) error {
+func (c *driverConn) check(ctx context.Context, q policy.Query, _ sink) error {
 	prepared, err := c.conn.PrepareContext(ctx, nullStatement(q).sql(questionMark))
 	if err != nil {
 		return err

@@ -69,6 +69,7 @@ func parseMySQLURL(address string) (*mysql.Config, error) {
 	config.Logger = &mysql.NopLogger{}
 	// The server sends a TIMESTAMP in the session's time zone, and does not say which that is.
 	config.Params = map[string]string{"time_zone": "'+00:00'"}
+	config.Params["autocommit"] = "1" // whatever the server's default: nothing here sends COMMIT
 	if err := config.Apply(mysql.TinyInt1IsBool(false)); err != nil {
 		return nil, err
 	}

@@ -21,7 +21,7 @@ type connection interface {
 	// query runs a statement and gives its columns and rows to into. It stops at into's first error.
 	query(ctx context.Context, s statement, into sink) error
 	// check prepares a query, and gives its columns to into if the driver tells them.
-	check(ctx context.Context, q policy.Query, into *result) error
+	check(ctx context.Context, q policy.Query, into sink) error
 	// columns names a query's columns. If the driver does not tell them, it runs the query for NULL.
 	columns(ctx context.Context, q policy.Query) ([]string, error)
 	ping(ctx context.Context) error

@@ -124,7 +124,9 @@ func (c *postgresConn) fetch(ctx context.Context, statement *postgresStatement, 
 	}
 	values := make([][]byte, len(args))
 	for i, arg := range args {
-		values[i] = []byte(arg.Text)
+		if arg != (policy.Arg{}) {
+			values[i] = []byte(arg.Text)
+		}
 	}
 	rows := c.conn.ExecPrepared(ctx, statement.Name, values, nil, statement.formats)
 	cells := make([]cell, len(statement.columns))
@@ -177,7 +179,7 @@ func (c *postgresConn) prepareAgain(ctx context.Context, sql string) (*postgresS
 	return c.prepare(ctx, sql)
 }
 
-func (c *postgresConn) check(ctx context.Context, q policy.Query, into *result) error {
+func (c *postgresConn) check(ctx context.Context, q policy.Query, into sink) error {
 	columns, err := c.columns(ctx, q)
 	if err != nil {
 		return err

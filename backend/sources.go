@@ -14,9 +14,10 @@ var errClosed = errors.New("closed")
 
 // Sources is every source of a configuration. It is safe for concurrent use.
 type Sources struct {
-	byName map[string]*source
-	lanes  map[*policy.Rule]*lane
-	stop   context.CancelFunc
+	byName    map[string]*source
+	lanes     map[*policy.Rule]*lane
+	recorders map[*policy.Rule]*Recorder
+	stop      context.CancelFunc
 }
 
 // source has either a pool or a custom loader.
@@ -32,7 +33,7 @@ type source struct {
 // Connections are made when they are first needed, so Open succeeds while a database is down.
 func Open(cfg *policy.Config, custom map[string]Loader) (*Sources, error) {
 	lifetime, stop := context.WithCancel(context.Background())
-	s := &Sources{byName: map[string]*source{}, lanes: map[*policy.Rule]*lane{}, stop: stop}
+	s := &Sources{byName: map[string]*source{}, lanes: map[*policy.Rule]*lane{}, recorders: map[*policy.Rule]*Recorder{}, stop: stop}
 	var problems []error
 	for _, name := range slices.Sorted(maps.Keys(cfg.Sources)) {
 		settings := cfg.Sources[name]
@@ -60,6 +61,10 @@ func Open(cfg *policy.Config, custom map[string]Loader) (*Sources, error) {
 	for _, rule := range cfg.Rules {
 		if rule.Load != nil {
 			s.lanes[rule] = s.byName[rule.Load.Source.Name].addLane(lifetime, rule)
+		}
+		if record := rule.Record(); record != nil {
+			src := s.byName[record.Source.Name]
+			s.recorders[rule] = &Recorder{gate{record.Source, lifetime, src.loads.newShare()}, src.pool, rule}
 		}
 	}
 	return s, nil
@@ -123,6 +128,11 @@ func (s *Sources) Ping(ctx context.Context, name string) error {
 // Prepare has the database check the query of a rule, if it has one, without running it. With a
 // batch_query it also compares the two, for which MySQL and SQLite run them with NULL for the key.
 func (s *Sources) Prepare(ctx context.Context, rule *policy.Rule) error {
+	if record := rule.Record(); record != nil {
+		return s.check(ctx, record.Source.Name, func(ctx context.Context, conn connection) error {
+			return conn.check(ctx, record.Query, new(columnNames))
+		})
+	}
 	if rule.Load == nil {
 		return nil
 	}

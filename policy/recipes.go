@@ -59,6 +59,14 @@ type Record struct {
 	Query  Query   // its parameters are the Record names below, and those of the rule's Params
 }
 
+// Record returns how the rule records sales, or nil.
+func (r *Rule) Record() *Record {
+	if r.Stock == nil {
+		return nil
+	}
+	return r.Stock.Record
+}
+
 // The parameters that every Record's query may use.
 const (
 	RecordEvent = "event"

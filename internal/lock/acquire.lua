@@ -1,0 +1,16 @@
+-- ARGV[2]: the lease. ARGV[3]: 1 to take a free lock, 0 if others are ahead.
+-- Returns the token, or else -1 less the holder's PTTL.
+if holder ~= owner and (holder or ARGV[3] == '0') then
+  return holder and -1 - redis.call('PTTL', key) or -1
+end
+if token then
+  asks = '2'
+else
+  last = math.max(micros, last + 1)
+  if last >= 2 ^ 53 then
+    return {err = "ERR cacheproxy: fencing tokens have reached 2^53: check Redis's clock"}
+  end
+  token, asks = last, holder and '2' or '1'
+end
+hold(math.max(now + ARGV[2], redis.call('PEXPIRETIME', key)))
+return token

@@ -1,0 +1,104 @@
+package lock
+
+// This file is about locks that applications take and free with Redis's own commands.
+
+import (
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/recipe"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// limitSetNX gives the rule's TTL to a lock that would be taken with none, and so outlive a holder that crashes.
+func (l *Locks) limitSetNX(c feature.Client, cmd *feature.Command) bool {
+	args, isSet := cmd.Args, cmd.Spec.Name == "set"
+	if len(args) < 3 || isSet && !bareNX(args[3:]) || !isSet && len(args) > 3 {
+		return false
+	}
+	r := l.rules.Load().Match(c.Identity().DB, args[1])
+	if r == nil {
+		return false
+	}
+	expiry := [][]byte{[]byte("PX"), []byte(recipe.Millis(r.TTL))}
+	if isSet {
+		relay(c, resp.AppendCommand(nil, slices.Concat(args, expiry)...), nil)
+		return true
+	}
+
+	set := slices.Concat([][]byte{[]byte("SET"), args[1], args[2], []byte("NX")}, expiry)
+	request := recipe.Request{Action: l.settingNX, Key: string(args[1]), Raw: resp.AppendCommand(nil, set...)}
+	if recipe.InMulti(c) && !l.runner.Direct(c.Identity().Login, request) {
+		return false
+	}
+	l.runner.Send(c, request, func(reply []byte) []byte {
+		switch {
+		case resp.IsError(reply):
+			return reply
+		case resp.IsNull(reply):
+			return no
+		}
+		return yes
+	})
+	return true
+}
+
+// bareNX reports whether SET's options hold NX and no expiry.
+func bareNX(options [][]byte) (nx bool) {
+	for _, option := range options {
+		if resp.Is(option, "nx") {
+			nx = true
+		} else if !resp.Is(option, "get") {
+			return false
+		}
+	}
+	return nx
+}
+
+// followRelease wakes a lock's waiters after a command that may have deleted it, such as DEL or an unlock script.
+func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
+	if !cmd.Spec.Is(command.Shared) {
+		return false
+	}
+	db, config := c.Identity().DB, l.rules.Load().Config
+	var channels []string
+	for at, access := range cmd.Spec.Keys(cmd.Args) {
+		if key := cmd.Args[at]; access != command.Reads && l.queues.mayAwait(key) {
+			channels = append(channels, name{db, string(key)}.channel())
+		}
+	}
+	if channels == nil || cmd.Spec.Is(command.Grows) && !cmd.Spec.Is(command.Script) || cmd.Spec.Name == "move" {
+		return false
+	}
+	for at := range cmd.Spec.Keys(cmd.Args) {
+		if rule := config.Match(db, cmd.Args[at]); rule != nil && rule.Kind.Caches() {
+			return false // The cache must have this command. The waiters' recheck finds what it did.
+		}
+	}
+	relay(c, cmd.Raw, func() {
+		for _, channel := range channels {
+			l.queues.wake(channel)
+		}
+	})
+	return true
+}
+
+// afterwards is a hook that leaves the reply as it is.
+type afterwards func()
+
+func (then afterwards) Replied(_ feature.Call, reply []byte) []byte {
+	if then != nil {
+		then()
+	}
+	return reply
+}
+
+// relay sends raw in place of the client's command, inside MULTI too.
+func relay(c feature.Client, raw []byte, then afterwards) {
+	if recipe.InMulti(c) {
+		c.Queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return then.Replied(nil, reply) }})
+		return
+	}
+	c.Relay(feature.Request{Raw: raw, Hook: then})
+}

@@ -1,0 +1,9 @@
+-- ARGV[2]: the lease. ARGV[3]: the token. ARGV[4]: the longest hold, or 0. It never shortens a lease.
+-- Returns 0 if that token no longer holds the lock, 2 if the longest hold is reached, and else 1.
+if token ~= tonumber(ARGV[3]) then
+  return 0
+end
+-- A token is also the time of its grant.
+local ends, limit = now + ARGV[2], ARGV[4] == '0' and math.huge or math.floor(token / 1000) + ARGV[4]
+hold(math.max(math.min(ends, limit), redis.call('PEXPIRETIME', key)))
+return ends < limit and 1 or 2

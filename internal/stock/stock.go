@@ -1,0 +1,173 @@
+// Package stock adds counters that never oversell, remember orders, and pass each sale on to SQL.
+package stock
+
+import (
+	_ "embed"
+	"strconv"
+	"sync/atomic"
+
+	"github.com/google/uuid"
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/recipe"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+var (
+	//go:embed level.lua
+	levelLua string
+	//go:embed take.lua
+	takeLua string
+	//go:embed book.lua
+	bookLua string
+	//go:embed order.lua
+	orderLua string
+	//go:embed return.lua
+	returnLua string
+)
+
+// Stock is the feature. What outlives a change of rules lives here.
+type Stock struct {
+	runner                      recipe.Runner
+	taking, ordering, returning *recipe.Action
+	metrics                     *metrics
+	writer                      *writer
+	rules                       atomic.Pointer[recipe.Rules[rule]]
+}
+
+type rule struct {
+	*Stock
+	name     string
+	remember string            // milliseconds
+	recorder *backend.Recorder // nil if sales are not recorded
+	lease    string            // a writer's, in milliseconds
+	stats    ruleMetrics
+}
+
+// New returns the feature with no rules.
+func New(env feature.Env) *Stock {
+	plain := []string{"DECRBY"}
+	s := &Stock{
+		runner:    recipe.Runner{Redis: env.Redis},
+		taking:    recipe.NewScript(plain, levelLua, takeLua),
+		ordering:  recipe.NewScript(plain, recipe.Commit, levelLua, bookLua, orderLua),
+		returning: recipe.NewScript(plain, recipe.Commit, levelLua, bookLua, returnLua),
+	}
+	s.writer = newWriter(env, &s.rules)
+	s.metrics = newMetrics(env.Metrics, s.writer.backlog)
+	return s
+}
+
+// Configure implements feature.Feature.
+func (s *Stock) Configure(cfg *policy.Config, sources *backend.Sources) {
+	records := false
+	build := func(settings *policy.Rule) *rule {
+		r := &rule{Stock: s, name: settings.Name, remember: recipe.Millis(settings.Stock.RememberIDs)}
+		if record := settings.Record(); record != nil {
+			records = true
+			r.recorder, r.lease = sources.Recorder(settings), recipe.Millis(batchTime+record.Source.Timeout)
+		}
+		r.stats = s.metrics.forRule(r.name, r.recorder != nil)
+		return r
+	}
+	s.rules.Store(recipe.NewRules(cfg, policy.Stocking, build, build(&policy.Rule{Stock: &policy.DefaultStock})))
+	if records {
+		s.writer.start()
+	}
+}
+
+// Close implements feature.Feature. Sales that have not reached SQL stay in Redis for another proxy.
+func (s *Stock) Close() { s.writer.tasks.Close() }
+
+var commands = []recipe.Command[rule]{
+	{Name: "stock.take", Least: 3, Most: 5, Run: (*rule).take},
+	{Name: "stock.return", Least: 4, Most: 4, Run: (*rule).giveBack},
+}
+
+// Handle implements feature.Feature.
+func (s *Stock) Handle(c feature.Client, cmd *feature.Command) bool {
+	return cmd.Spec.Name == "" && s.rules.Load().Handle(c, cmd, commands)
+}
+
+func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
+	if _, failure := recipe.Number("units", args[2], 1, recipe.MaxExact); failure != nil {
+		return failure
+	}
+	key, units := args[1], string(args[2])
+	if len(args) == 3 && r.recorder == nil {
+		r.runner.Send(c, r.taking.Eval([]string{string(key)}, units), r.taken)
+		return nil
+	}
+	var order string
+	if len(args) > 3 {
+		if order, failure = orderIn(args[3:]); failure != nil {
+			return failure
+		}
+	}
+	r.book(c, r.ordering, key, r.taken, order, units, r.remember)
+	return nil
+}
+
+func (r *rule) giveBack(c feature.Client, args [][]byte) (failure []byte) {
+	order, failure := orderIn(args[2:])
+	if failure == nil {
+		r.book(c, r.returning, args[1], r.returned, order)
+	}
+	return failure
+}
+
+var errNoOrder = resp.Errorf("the ID is empty: give a value that no other order uses")
+
+func orderIn(option [][]byte) (order string, failure []byte) {
+	switch {
+	case len(option) != 2 || !resp.Is(option[0], "id"):
+		return "", recipe.ErrSyntax
+	case len(option[1]) == 0:
+		return "", errNoOrder
+	}
+	return string(option[1]), nil
+}
+
+// book runs a script that may remember an order and record a sale.
+func (r *rule) book(c feature.Client, script *recipe.Action, key []byte, conclude func([]byte) []byte, order string, more ...string) {
+	at, event := ledger{c.Identity().DB, string(key)}, ""
+	if r.recorder != nil {
+		event = uuid.Must(uuid.NewV7()).String()
+	}
+	// The length tells where the key ends and the order begins, whatever bytes they hold.
+	orderKey := command.Companion("order", key) + ":" + order + ":" + strconv.Itoa(len(order))
+	request := script.Eval([]string{at.key, orderKey, at.companion(salesKind)}, append([]string{order, event}, more...)...)
+	r.runner.Send(c, request, func(reply []byte) []byte {
+		if r.recorder != nil && (isSale(reply) || resp.IsOwnError(reply)) {
+			r.writer.notify(at)
+		}
+		return conclude(reply)
+	})
+}
+
+func isSale(reply []byte) bool { return reply[0] == ':' }
+
+func (r *rule) taken(reply []byte) []byte {
+	switch {
+	case isSale(reply):
+		r.stats.taken.Inc()
+	case resp.IsNull(reply):
+		r.stats.short.Inc()
+	case !resp.IsError(reply):
+		r.stats.repeated.Inc()
+		left, _ := resp.Int(reply)
+		return redcon.AppendInt(nil, left)
+	}
+	return reply
+}
+
+func (r *rule) returned(reply []byte) []byte {
+	if isSale(reply) {
+		r.stats.returns.Inc()
+	}
+	return reply
+}

@@ -49,12 +49,8 @@ func TestAClusterFansCommandsOut(t *testing.T) {
 		want = append(want, "k"+strconv.Itoa(i))
 		c.Must("SET "+want[i]+" v", "OK")
 	}
-	var scanned []string
-	for keys := client.Scan(t.Context(), 0, "", 7).Iterator(); keys.Next(t.Context()); {
-		scanned = append(scanned, keys.Val())
-	}
 	slices.Sort(want)
-	for name, got := range map[string][]string{"SCAN": scanned, "KEYS": client.Keys(t.Context(), "*").Val()} {
+	for name, got := range map[string][]string{"SCAN": p.Scan(), "KEYS": client.Keys(t.Context(), "*").Val()} {
 		if slices.Sort(got); !slices.Equal(slices.Compact(got), want) {
 			t.Errorf("%s found %d keys", name, len(got))
 		}

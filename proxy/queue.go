@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -30,8 +31,9 @@ const (
 type queue struct {
 	head, tail *call
 	queued     int
-	keyed      int   // unfinished calls with a key
-	answered   *call // the last that Redis answered, if it is still queued: pushes go behind it
+	keyed      int          // unfinished calls with a key
+	writing    atomic.Int32 // unfinished calls that write; may be read without the lock
+	answered   *call        // the last that Redis answered, if it is still queued: pushes go behind it
 	spare      *call
 	spares     int
 
@@ -56,6 +58,7 @@ type call struct {
 	hook     feature.Hook
 	note     []byte
 	key      feature.Key
+	writes   feature.Key
 	flags    command.Flags
 	size     int
 
@@ -132,6 +135,13 @@ func (c *client) expect(request feature.Request, aside bool) *call {
 	if k.key != 0 {
 		c.keyed++
 	}
+	// What a blocking command waits for, or an administrative one does, is not known.
+	if k.writes = request.Writes; k.flags&command.Shared == 0 {
+		k.writes = feature.AnyKey
+	}
+	if k.writes != 0 {
+		c.writing.Add(1)
+	}
 	c.countLocked(k, 1)
 	return k
 }
@@ -204,6 +214,9 @@ func (c *client) finishLocked(k *call, reply []byte) {
 	k.finished = true
 	if k.key != 0 {
 		c.keyed--
+	}
+	if k.writes != 0 {
+		c.writing.Add(-1)
 	}
 	if k != c.head || len(c.held) > 0 {
 		c.noteFinishedLocked(k)
@@ -306,6 +319,22 @@ func (c *client) AwaitKey(key feature.Key) {
 		}
 		return true
 	})
+}
+
+// Writing implements feature.Client.
+func (c *client) Writing(name []byte) bool {
+	if c.writing.Load() == 0 {
+		return false
+	}
+	key := feature.KeyOf(name)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for k := c.head; k != nil; k = k.next {
+		if k.writes != 0 && !k.finished && k.writes.Matches(key) {
+			return true
+		}
+	}
+	return false
 }
 
 // Client implements feature.Call.

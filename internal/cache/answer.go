@@ -22,16 +22,19 @@ func (r *rule) readThrough(who *reader, l *lookup) []byte {
 		return l.reply
 	}
 	out := r.resolve(l.key, who.arrived, who.seat)
+	var answer []byte
 	switch {
 	case name == "get" || name == "getex" || name == "mget":
-		return r.value(who, l.key, out)
+		answer = r.value(who, l.key, out)
 	case name == "exists" && out.err == nil && !out.missing:
-		return redcon.AppendInt(nil, 1)
+		answer = redcon.AppendInt(nil, 1)
+	default:
+		if answer = r.reread(who, *who.identity, l.key, args, out); answer == nil {
+			answer = l.reply
+		}
 	}
-	if reply := r.reread(who, *who.identity, l.key, args, out); reply != nil {
-		return reply
-	}
-	return l.reply
+	r.keepNegative(l.ticket, answer, out)
+	return answer
 }
 
 // value answers a GET.

@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -27,6 +28,7 @@ type Cache struct {
 	metrics *metrics
 	tasks   *feature.Tasks
 	rules   atomic.Pointer[ruleset]
+	copies  atomic.Pointer[local.Copies] // nil unless a rule has local
 
 	followers *followers
 }
@@ -66,10 +68,12 @@ type rule struct {
 
 // New returns a cache with no rules.
 func New(env feature.Env) *Cache {
-	return &Cache{
+	c := &Cache{
 		redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
 		followers: newFollowers(env.Metrics),
 	}
+	c.registerCopyMetrics(env.Metrics)
+	return c
 }
 
 // Configure implements feature.Feature.
@@ -93,12 +97,14 @@ func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
 		old.replaced = true
 		old.storing.Unlock()
 	}
+	s.startCopies()
 	c.followers.start(s)
 }
 
 // Close implements feature.Feature. Loads that are running give up their leases.
 func (c *Cache) Close() {
 	c.followers.stop()
+	c.setCopies(nil)
 	c.tasks.Close()
 }
 
@@ -107,6 +113,13 @@ func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {
 	switch cmd.Spec.Name {
 	case "scan", "keys", "randomkey":
 		return hideOwnKeys(client, cmd)
+	case "flushall", "flushdb", "swapdb":
+		// Companions go with their keys, so running loads are voided with no help.
+		client.Overtake(feature.AnyKey, false)
+		client.AwaitKey(feature.AnyKey)
+		return c.outdatesAll(client, cmd)
+	case "acl|setuser", "acl|deluser", "acl|load":
+		return c.outdatesAll(client, cmd)
 	}
 	s := c.rules.Load()
 	switch {

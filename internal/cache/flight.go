@@ -26,8 +26,9 @@ type outcome struct {
 	// scratch puts the value under a key of its own for a moment, and returns that key.
 	scratch func() (string, error)
 
-	stored   bool  // Redis held it at asOf
-	deadline int64 // of the stored entry, in Unix milliseconds
+	stored   bool          // Redis held it at asOf
+	deadline int64         // of the stored entry, in Unix milliseconds
+	life     time.Duration // that an entry which was found in Redis had left
 
 	// No write that was acknowledged before asOf can have outdated it.
 	asOf    time.Time
@@ -109,7 +110,7 @@ func (r *rule) fly(key []byte) *outcome {
 		case found.state == cached || found.state == negative:
 			return &outcome{
 				missing: found.state == negative, value: backend.Value{Bytes: []byte(found.text)},
-				stored: found.state == cached, deadline: found.deadline, asOf: asked, waited: awaited > 0,
+				stored: found.state == cached, deadline: found.deadline, life: found.life, asOf: asked, waited: awaited > 0,
 			}
 		case found.state == granted:
 			return l.load(found.text)

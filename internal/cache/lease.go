@@ -137,7 +137,7 @@ func (l *lease) fill(fingerprint string, out *outcome) error {
 	}
 	out.asOf, out.stored, out.deadline = sent, !out.missing, deadline
 	if out.stored && r.refreshBelow > 0 {
-		r.set.due.learn(r, []byte(keys[0]), ttl)
+		r.set.due.filled(r, []byte(keys[0]), ttl)
 	}
 	return nil
 }

@@ -4,12 +4,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 type metrics struct {
-	hits, negativeHits                     *stats.PerRule
+	hits, negativeHits, localHits          *stats.PerRule
 	misses, coalesced, loads, refreshes    *prometheus.CounterVec
 	voided, refused, errors, invalidations *prometheus.CounterVec
 	holds                                  *prometheus.CounterVec
@@ -18,7 +19,7 @@ type metrics struct {
 }
 
 type ruleMetrics struct {
-	hits, negativeHits                     *stats.Counter
+	hits, negativeHits, localHits          *stats.Counter
 	misses, coalesced, loads, refreshes    prometheus.Counter
 	voided, refused, errors, invalidations prometheus.Counter
 	holdsFilled, holdsLapsed               prometheus.Counter
@@ -34,6 +35,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	return &metrics{
 		hits:          stats.NewPerRule(registry, "cacheproxy_hits_total", "Reads that found their key cached."),
 		negativeHits:  stats.NewPerRule(registry, "cacheproxy_negative_hits_total", "Reads answered by a negative entry."),
+		localHits:     stats.NewPerRule(registry, "cacheproxy_local_hits_total", "Hits and negative hits that were answered from the proxy's memory."),
 		misses:        counter("cacheproxy_misses_total", "Reads that found neither a value nor a negative entry."),
 		coalesced:     counter("cacheproxy_coalesced_total", "Misses that were answered by another reader's load."),
 		loads:         counter("cacheproxy_loads_total", "Loads from a source; under cache-aside, nils given to the application."),
@@ -64,6 +66,9 @@ func (m *metrics) forRule(rule *policy.Rule) ruleMetrics {
 		invalidations: m.invalidations.WithLabelValues(name),
 		loadTime:      m.loadTime.WithLabelValues(name),
 	}
+	if rule.Local > 0 {
+		r.localHits = m.localHits.For(name)
+	}
 	if rule.Kind == policy.ReadThrough {
 		r.negativeHits = m.negativeHits.For(name)
 		r.voided, r.refused, r.errors = m.voided.WithLabelValues(name), m.refused.WithLabelValues(name), m.errors.WithLabelValues(name)
@@ -73,4 +78,17 @@ func (m *metrics) forRule(rule *policy.Rule) ruleMetrics {
 		r.holdPaused.Set(0)
 	}
 	return r
+}
+
+func (c *Cache) registerCopyMetrics(registry prometheus.Registerer) {
+	gauge := func(name, help string, value func(*local.Copies) float64) {
+		promauto.With(registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 {
+			if copies := c.copies.Load(); copies != nil {
+				return value(copies)
+			}
+			return 0
+		})
+	}
+	gauge("cacheproxy_local_bytes", "Memory that local copies take, as counted against local_memory.", (*local.Copies).Bytes)
+	gauge("cacheproxy_local_tracking", "Share of the primaries that report their changes. The others' keys have no local copies.", (*local.Copies).Following)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
@@ -15,6 +16,11 @@ var existsWord = []byte("EXISTS")
 type mgetHook struct{ *ruleset }
 
 func (h mgetHook) Replied(call feature.Call, reply []byte) []byte {
+	return h.mgetReplied(call, reply, nil)
+}
+
+// mgetReplied takes a ticket, or nil, for each key; or none at all.
+func (s *ruleset) mgetReplied(call feature.Call, reply []byte, tickets []*local.Ticket) []byte {
 	var buf [16][]byte
 	args, _ := resp.Args(call.Note(), buf[:0])
 	var lookups []*lookup
@@ -22,20 +28,23 @@ func (h mgetHook) Replied(call feature.Call, reply []byte) []byte {
 	for i, value, rest := 0, []byte(nil), resp.Contents(reply); len(rest) > 0; i++ {
 		value, rest = resp.Cut(rest)
 		key, absent := args[i+1], resp.IsNull(value)
-		r := h.match(call.Identity().DB, key)
+		r := s.match(call.Identity().DB, key)
 		if r == nil || r.readsThrough() && r.valueType != command.String || !absent && r.hit(call, key) {
 			continue
 		}
 		// MGET, so that a user who may run nothing else can read it again.
 		request := resp.AppendCommand(nil, args[0], key)
-		lookups = append(lookups, &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent})
-		places = append(places, i)
+		l := &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent}
+		if tickets != nil {
+			l.ticket = tickets[i]
+		}
+		lookups, places = append(lookups, l), append(places, i)
 	}
 	if lookups == nil {
 		return reply
 	}
 	values := resp.Elements(bytes.Clone(reply))
-	h.finishLater(call, lookups, func(answers [][]byte) []byte {
+	s.finishLater(call, lookups, func(answers [][]byte) []byte {
 		for i, answer := range answers {
 			values[places[i]] = answer
 		}

@@ -96,6 +96,7 @@ var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HG
 func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step {
 	step := feature.Step{Raw: cmd.Raw}
 	all, name, seat := s.sourcesOf(c, cmd), cmd.Spec.Name, c.Seat()
+	step.After = s.noteMisses(c, cmd)
 	if len(all) == 0 {
 		return step
 	}
@@ -104,10 +105,13 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 	if !gets {
 		return step
 	}
-	who := newReader(seat, c.Identity(), c.State())
+	who, noteMisses := newReader(seat, c.Identity(), c.State()), step.After
 	step.After = func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
 			return reply
+		}
+		if noteMisses != nil {
+			noteMisses(reply, nil)
 		}
 		if name != "mget" {
 			return append(all[0].mend(who, bytes.Clone(reply)), who.notices...)
@@ -134,4 +138,33 @@ func (src source) mend(who *reader, value []byte) []byte {
 		out = src.rule.query(src.key)
 	}
 	return src.rule.value(who, src.key, out)
+}
+
+// noteMisses returns what counts a transaction's cache-aside misses for late_fill_ttl, or nil if no rule needs that.
+func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte, [][]byte) []byte {
+	watched := map[int]target{}
+	for at := range cmd.Spec.Keys(cmd.Args) {
+		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.LateFillTTL > 0 && r.covers(cmd.Spec) {
+			watched[at-1] = target{r, bytes.Clone(cmd.Args[at])}
+		}
+	}
+	if len(watched) == 0 {
+		return nil
+	}
+	many := cmd.Spec.Name == "mget"
+	return func(reply []byte, _ [][]byte) []byte {
+		if reply == nil || resp.IsError(reply) {
+			return reply
+		}
+		values := [][]byte{reply}
+		if many {
+			values = resp.Elements(reply)
+		}
+		for i, t := range watched {
+			if looksAbsent(values[i]) {
+				t.rule.expectFill(t.key)
+			}
+		}
+		return reply
+	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -33,6 +34,7 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 		return false
 	case c.State()&feature.InMulti != 0:
 		c.Queue(s.readStep(c, cmd))
+	case first.Local > 0 && first.readLocally(c, cmd, key):
 	case spec.Name == "get" || spec.Name == "getex":
 		c.Relay(feature.Request{Raw: cmd.Raw, Hook: getHook{first}, Note: cmd.Raw, Key: feature.KeyOf(key)})
 	case spec.Name == "mget":
@@ -74,17 +76,17 @@ func (r *rule) covers(spec *command.Spec) bool {
 type getHook struct{ *rule }
 
 func (h getHook) Replied(call feature.Call, reply []byte) []byte {
-	return h.replied(call, reply, resp.IsNull(reply))
+	return h.replied(call, reply, resp.IsNull(reply), nil)
 }
 
 // readHook is for any other read of one key.
 type readHook struct{ *rule }
 
 func (h readHook) Replied(call feature.Call, reply []byte) []byte {
-	return h.replied(call, reply, looksAbsent(reply))
+	return h.replied(call, reply, looksAbsent(reply), nil)
 }
 
-func (r *rule) replied(call feature.Call, reply []byte, absent bool) []byte {
+func (r *rule) replied(call feature.Call, reply []byte, absent bool, ticket *local.Ticket) []byte {
 	if resp.IsError(reply) {
 		return reply
 	}
@@ -95,10 +97,12 @@ func (r *rule) replied(call feature.Call, reply []byte, absent bool) []byte {
 	var buf [8][]byte
 	args, _ := resp.Args(call.Note(), buf[:0])
 	key := r.set.onlyKey(args)
+	// Of the reads that cache-aside covers, none answers an empty string for a key that is not there.
+	absent = absent && (r.readsThrough() || !bytes.Contains(reply, emptyString))
 	if !absent && r.hit(call, key) {
 		return reply
 	}
-	l := &lookup{rule: r, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent}
+	l := &lookup{rule: r, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: ticket}
 	r.set.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
 	return nil
 }
@@ -123,6 +127,8 @@ func (r *rule) hit(call feature.Call, key []byte) bool {
 	return true
 }
 
+var emptyString = []byte("$0\r\n")
+
 // looksAbsent reports whether reply is what some read answers for a key that is not there.
 func looksAbsent(reply []byte) bool {
 	switch reply[0] {
@@ -144,10 +150,11 @@ func looksAbsent(reply []byte) bool {
 type lookup struct {
 	rule    *rule
 	key     []byte
-	request []byte  // a read of this key alone
-	reply   []byte  // what Redis answered
-	absent  bool    // false for a cache-aside hit that is due for a refresh
-	verdict verdict // of a hold
+	request []byte        // a read of this key alone
+	reply   []byte        // what Redis answered
+	absent  bool          // false for a cache-aside hit that is due for a refresh
+	verdict verdict       // of a hold
+	ticket  *local.Ticket // for a copy of a negative answer; may be nil
 }
 
 // reader is who a read is for.

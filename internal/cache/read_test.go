@@ -67,8 +67,8 @@ func TestAMissingRowIsQueriedOnceUntilItIsDeleted(t *testing.T) {
 		c := first.Dial()
 		c.Pipeline("KEYS *", "RANDOMKEY", "EXISTS row:9999")
 		c.Expect("[]", "nil", "0")
-		for keys := first.Client().Scan(t.Context(), 0, "", 0).Iterator(); keys.Next(t.Context()); {
-			t.Errorf("SCAN shows %s", keys.Val())
+		if keys := first.Scan(); len(keys) > 0 {
+			t.Errorf("SCAN shows %s", keys)
 		}
 
 		s.db.Exec(t, "INSERT INTO items VALUES (9999, 'new', 0)")

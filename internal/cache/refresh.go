@@ -43,19 +43,33 @@ func (d *dueTimes) reached(r *rule, key []byte) bool {
 	if due, known := d.times.GetIfPresent(id); known && now < due {
 		return false
 	}
-	// This is also the pause after a refresh that fails.
-	d.times.Set(id, now+min(r.refreshBelow/4, time.Second))
+	d.times.Set(id, now+r.refreshPause())
 	return true
 }
 
-// learn notes that key has so long to live.
+// refreshPause is how long after one look at a key that is due, as after a refresh that fails, the next may come.
+func (r *rule) refreshPause() time.Duration { return min(r.refreshBelow/4, time.Second) }
+
+// learn notes that key has so long to live, as seen by a look that reached asked for.
 func (d *dueTimes) learn(r *rule, key []byte, life time.Duration) {
+	d.times.ComputeIfPresent(dueKey{r.Index, feature.KeyOf(key)}, func(time.Duration) (time.Duration, otter.ComputeOp) {
+		// A key that is no longer here has been written since, and what was seen of it is out of date.
+		return r.nextLook(life), otter.WriteOp
+	})
+}
+
+// filled notes the life of an entry that this proxy has just stored.
+func (d *dueTimes) filled(r *rule, key []byte, life time.Duration) {
+	d.times.Set(dueKey{r.Index, feature.KeyOf(key)}, r.nextLook(life))
+}
+
+func (r *rule) nextLook(life time.Duration) time.Duration {
 	wait := life - r.refreshBelow
 	// Another proxy may replace the entry with a shorter-lived one, so look again half way.
 	if wait > r.refreshBelow/2 {
 		wait /= 2
 	}
-	d.times.Set(dueKey{r.Index, feature.KeyOf(key)}, time.Since(epoch)+wait)
+	return time.Since(epoch) + wait
 }
 
 func (d *dueTimes) forget(r *rule, key []byte) {

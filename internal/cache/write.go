@@ -45,13 +45,7 @@ type target struct {
 }
 
 func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
-	switch cmd.Spec.Name {
-	case "flushall", "flushdb", "swapdb":
-		// Companions go with their keys, so running loads are voided with no help.
-		c.Overtake(feature.AnyKey, false)
-		c.AwaitKey(feature.AnyKey)
-		return false
-	case "getex":
+	if cmd.Spec.Name == "getex" {
 		if e, timed := findExpiry("getex", cmd.Args); !timed || !e.deletes(cmd.Args) {
 			return s.getex(c, cmd)
 		}
@@ -98,7 +92,11 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		c.Reply(p.runNow(c, raw))
 	default:
 		commands := slices.Concat(p.before, [][]byte{raw}, p.after)
-		c.Relay(feature.Request{Raw: bytes.Join(commands, nil), Extra: len(commands) - 1, Hook: p})
+		request := feature.Request{Raw: bytes.Join(commands, nil), Extra: len(commands) - 1, Hook: p, Writes: feature.AnyKey}
+		if len(p.targets) == 1 {
+			request.Writes = feature.KeyOf(p.targets[0].key)
+		}
+		c.Relay(request)
 	}
 	return true
 }
@@ -195,6 +193,9 @@ func (p *plan) written() {
 }
 
 func (r *rule) written(key []byte) {
+	if copies := r.set.copies.Load(); copies != nil {
+		copies.Drop(key)
+	}
 	if r.refreshBelow > 0 {
 		r.set.due.forget(r, key)
 	}

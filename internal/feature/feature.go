@@ -79,6 +79,8 @@ type Client interface {
 	Settle()
 	// AwaitKey waits until the client's earlier requests with that Key have their final replies.
 	AwaitKey(key Key)
+	// Writing reports whether a command that may change key is still unanswered.
+	Writing(key []byte) bool
 	// Overtake tells the client's unfinished requests with that Key that a write
 	// has followed them. With filling, the write is the one that they may be
 	// held for, unless the client sent them together with it.
@@ -91,10 +93,11 @@ type Client interface {
 type Request struct {
 	Raw []byte
 	// Extra is how many commands Raw holds beyond one. Hook must then reduce the replies to one.
-	Extra int
-	Hook  Hook   // nil: the reply goes to the client as it is
-	Note  []byte // copied, for Call.Note
-	Key   Key    // zero if nobody will await this request
+	Extra  int
+	Hook   Hook   // nil: the reply goes to the client as it is
+	Note   []byte // copied, for Call.Note
+	Key    Key    // zero if nobody will await this request
+	Writes Key    // what it changes, for Client.Writing; zero if nobody will ask
 }
 
 // Hook sees Redis's reply before the client does.

@@ -97,6 +97,21 @@ func Client(t testing.TB, addr string) *redis.Client {
 	return client
 }
 
+// Scan returns every key that SCAN shows.
+func (p *Proxy) Scan() (keys []string) {
+	p.t.Helper()
+	client := p.Client()
+	for cursor := uint64(0); ; {
+		page, next, err := client.Scan(p.t.Context(), cursor, "", 0).Result()
+		if err != nil {
+			p.t.Error(err)
+		}
+		if keys, cursor = append(keys, page...), next; cursor == 0 {
+			return keys
+		}
+	}
+}
+
 // Get returns the status and body of a page at the admin address.
 func (p *Proxy) Get(path string) (status int, body string) {
 	response := httptest.NewRecorder()

@@ -37,6 +37,8 @@ type linkConn struct {
 	from    [2]*net.TCPConn
 	pending [2][]byte // read, and not yet passed on
 	ended   [2]bool   // nothing more will be read
+	holds   [2]int    // of this connection alone
+	opening []byte    // the client's first bytes
 	closing bool      // one side's close has been passed on
 	cut     bool
 }
@@ -90,6 +92,30 @@ func (l *Link) HoldRequests() (release func()) { return l.hold(requests) }
 // HoldReplies keeps back what the server sends, on open and new connections, until release.
 func (l *Link) HoldReplies() (release func()) { return l.hold(replies) }
 
+// HoldRepliesAfter is HoldReplies for those open connections whose client sent text among its first commands.
+func (l *Link) HoldRepliesAfter(text string) (release func()) {
+	l.t.Helper()
+	var held []*linkConn
+	l.update(func() {
+		for c := range l.conns {
+			if bytes.Contains(c.opening, []byte(text)) {
+				c.holds[replies]++
+				held = append(held, c)
+			}
+		}
+	})
+	if held == nil {
+		l.t.Fatalf("no connection has sent %q", text)
+	}
+	return sync.OnceFunc(func() {
+		l.update(func() {
+			for _, c := range held {
+				c.holds[replies]--
+			}
+		})
+	})
+}
+
 // AwaitHeld waits until the bytes held on some connection contain text. Any bytes contain "".
 func (l *Link) AwaitHeld(text string) {
 	l.t.Helper()
@@ -98,7 +124,7 @@ func (l *Link) AwaitHeld(text string) {
 		defer l.mu.Unlock()
 		for c := range l.conns {
 			for dir, held := range c.pending {
-				if l.holds[dir] > 0 && len(held) > 0 && bytes.Contains(held, []byte(text)) {
+				if l.holds[dir]+c.holds[dir] > 0 && len(held) > 0 && bytes.Contains(held, []byte(text)) {
 					return true
 				}
 			}
@@ -191,10 +217,13 @@ func (l *Link) receive(c *linkConn, dir direction) {
 			l.cutOnReply = false
 			l.cutLocked(c)
 		}
+		if dir == requests && len(c.opening) < 1024 {
+			c.opening = append(c.opening, buf[:n]...)
+		}
 		c.pending[dir] = append(c.pending[dir], buf[:n]...)
 		c.ended[dir] = err != nil
 		l.changed.Broadcast()
-		for !c.cut && l.holds[dir] == 0 && len(c.pending[dir]) > 0 {
+		for !c.cut && l.holds[dir]+c.holds[dir] == 0 && len(c.pending[dir]) > 0 {
 			l.changed.Wait()
 		}
 		l.mu.Unlock()
@@ -226,7 +255,7 @@ func (l *Link) take(c *linkConn, dir direction) []byte {
 	defer l.mu.Unlock()
 	for !c.cut {
 		data := c.pending[dir]
-		if len(data) > 0 && l.holds[dir] == 0 || len(data) == 0 && c.ended[dir] {
+		if len(data) > 0 && l.holds[dir]+c.holds[dir] == 0 || len(data) == 0 && c.ended[dir] {
 			c.pending[dir] = nil
 			l.changed.Broadcast()
 			return data

@@ -1,0 +1,178 @@
+package local
+
+import (
+	"errors"
+	"hash/maphash"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// heartbeat is how often each primary is asked whether it is there and whether its users have changed.
+const heartbeat = 200 * time.Millisecond
+
+var (
+	listUsers = resp.Command("ACL", "LIST")
+	ping      = resp.Command("PING")
+)
+
+// tracker has each primary broadcast its changes. While one does not, its keys have no copies.
+type tracker struct {
+	log       *slog.Logger
+	warnings  stats.Throttle
+	subscribe []byte
+	keyOf     func(name []byte) []byte
+
+	followed sync.Map // node to struct{}
+	stop     chan struct{}
+	flushed  chan struct{}
+	running  sync.WaitGroup
+}
+
+func (c *Copies) startTracking(log *slog.Logger, prefixes []string, keyOf func([]byte) []byte) {
+	c.log, c.keyOf, c.stop, c.flushed = log, keyOf, make(chan struct{}), make(chan struct{}, 1)
+	args, last := []string{"CLIENT", "TRACKING", "ON", "BCAST"}, ""
+	// Redis refuses prefixes that overlap. In order, each comes right after any that covers it.
+	for i, prefix := range slices.Sorted(slices.Values(prefixes)) {
+		if i == 0 || !strings.HasPrefix(prefix, last) {
+			args, last = append(args, "PREFIX", prefix), prefix
+		}
+	}
+	c.subscribe = resp.Command(args...)
+	c.running.Go(c.followPrimaries)
+}
+
+// Close stops the tracking, and with it the copies.
+func (c *Copies) Close() {
+	close(c.stop)
+	c.running.Wait()
+}
+
+func (c *Copies) follows(key []byte) bool {
+	_, followed := c.followed.Load(c.redis.PrimaryOf(key))
+	return followed
+}
+
+// Following returns the share of the primaries whose changes are being followed.
+func (c *Copies) Following() float64 {
+	primaries, followed := c.redis.Primaries(), 0
+	for _, node := range primaries {
+		if _, ok := c.followed.Load(node); ok {
+			followed++
+		}
+	}
+	return float64(followed) / float64(len(primaries))
+}
+
+func (c *Copies) followPrimaries() {
+	c.redis.AwaitCommands()
+	followers := map[string]*follower{}
+	for tick := time.Tick(heartbeat); ; {
+		primaries := c.redis.Primaries()
+		maps.DeleteFunc(followers, func(node string, f *follower) bool {
+			if !slices.Contains(primaries, node) {
+				f.conn.Close()
+			}
+			return f.ended.Load()
+		})
+		for _, node := range primaries {
+			if followers[node] == nil {
+				f := &follower{copies: c, lost: make(chan struct{})}
+				f.conn, followers[node] = c.redis.Open(node, c.redis.OwnIdentity(0, 3), f), f
+				c.running.Go(func() { f.follow(node) })
+			}
+		}
+		select {
+		case <-tick:
+		case <-c.flushed:
+			c.byKey.InvalidateAll() // They are dead already. This frees their memory.
+			<-tick
+		case <-c.stop:
+			for _, f := range followers {
+				f.conn.Close()
+			}
+			return
+		}
+	}
+}
+
+// follower is the connection on which one primary broadcasts.
+type follower struct {
+	copies *Copies
+	conn   *upstream.Conn
+	lost   chan struct{}
+	ended  atomic.Bool
+}
+
+func (f *follower) follow(node string) {
+	c := f.copies
+	defer f.ended.Store(true)
+	defer f.conn.Close()
+	replies, _ := f.conn.Do(c.subscribe, listUsers)
+	if resp.IsError(replies[0]) {
+		if c.warnings.Allow() {
+			c.log.Warn("no local copies, since Redis is not tracking", "error", errors.New(string(resp.Text(replies[0]))))
+		}
+		return
+	}
+	// A read may have been redirected to this node before it was known.
+	c.Flush()
+	c.followed.Store(node, struct{}{})
+	defer c.Flush()
+	defer c.followed.Delete(node)
+
+	// Redis sends no notice when a user's rights change, so the list is watched, if the proxy may see it.
+	question, users := listUsers, maphash.Bytes(seed, replies[1])
+	if resp.IsError(replies[1]) {
+		question = ping
+	}
+	for tick := time.Tick(heartbeat); ; {
+		select {
+		case <-tick:
+		case <-f.lost:
+			return
+		}
+		replies, _ := f.conn.Do(question)
+		if now := maphash.Bytes(seed, replies[0]); now != users {
+			users = now
+			c.Flush()
+		}
+	}
+}
+
+func (f *follower) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
+	if frame[0] != '>' {
+		return nil, !awaited
+	}
+	kind, keys := resp.Cut(resp.Contents(frame))
+	if string(resp.Text(kind)) != "invalidate" {
+		return nil, true
+	}
+	if resp.IsNull(keys) {
+		f.copies.Flush()
+	}
+	for name, rest := []byte(nil), resp.Contents(keys); len(rest) > 0; {
+		name, rest = resp.Cut(rest)
+		f.copies.Drop(f.copies.keyOf(resp.Text(name)))
+	}
+	return nil, true
+}
+
+func (f *follower) Patient() bool { return false }
+
+func (f *follower) Lost() { close(f.lost) }
+
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}

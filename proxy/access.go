@@ -50,7 +50,7 @@ func (c *client) checkPeer() error {
 	default:
 		c.remote = true
 	}
-	c.exposed = c.remote && !verified && c.proxy.protected
+	c.exposed = c.remote && !verified && c.proxy.started.ProtectedMode
 	return nil
 }
 

@@ -29,7 +29,7 @@ func (c *client) noteInput(pending int) {
 // chargeLocked brings the client's share up to date and enforces its own cap. It reports whether the share grew.
 func (c *client) chargeLocked() bool {
 	held := c.input + c.parked + c.out.Len()
-	if limit := c.proxy.buffers.ClientBuffer; held > limit && !c.killed {
+	if limit := c.proxy.started.Limits.ClientBuffer; held > limit && !c.killed {
 		c.evictLocked("client_buffer", limit)
 		return false
 	}
@@ -60,7 +60,7 @@ func (c *client) evictLocked(setting string, limit int) {
 
 // enforceTotalBuffer disconnects the clients that hold the most until all together are under the cap.
 func (p *Proxy) enforceTotalBuffer() {
-	limit := p.buffers.TotalBuffer
+	limit := p.started.Limits.TotalBuffer
 	if p.buffered.Load() <= int64(limit) {
 		return
 	}

@@ -30,7 +30,7 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	for _, rule := range cfg.Rules {
 		unreachable := func(f Finding) bool { return f.Err != nil && f.Name == sourceName(rule.Load.Source.Name) }
 		if rule.Load != nil && !slices.ContainsFunc(findings, unreachable) {
-			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.sources.Prepare(ctx, rule)})
+			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.current.Load().sources.Prepare(ctx, rule)})
 		}
 	}
 	feeds := backend.Feeds(cfg)
@@ -48,12 +48,13 @@ func (p *Proxy) health(ctx context.Context) []Finding {
 	if p.isClosed() {
 		return []Finding{{Name: "proxy", Err: ErrClosed}}
 	}
-	names := slices.Sorted(maps.Keys(p.config.Sources))
+	g := p.current.Load()
+	names := slices.Sorted(maps.Keys(g.config.Sources))
 	findings := make([]Finding, 1+len(names))
 	var group sync.WaitGroup
-	group.Go(func() { findings[0] = Finding{Name: "redis", Err: p.redis.Ping(ctx, len(p.config.Rules) > 0)} })
+	group.Go(func() { findings[0] = Finding{Name: "redis", Err: p.redis.Ping(ctx, len(g.config.Rules) > 0)} })
 	for i, name := range names {
-		group.Go(func() { findings[1+i] = Finding{Name: sourceName(name), Err: p.sources.Ping(ctx, name)} })
+		group.Go(func() { findings[1+i] = Finding{Name: sourceName(name), Err: g.sources.Ping(ctx, name)} })
 	}
 	group.Wait()
 	for _, f := range p.features {

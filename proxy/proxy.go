@@ -7,7 +7,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -46,14 +45,15 @@ type Proxy struct {
 	watcher  *wire.Watcher
 	redis    *upstream.Redis
 	features []feature.Feature
-	config   *policy.Config
-	sources  *backend.Sources
+	loaders  map[string]backend.Loader
 
-	tls            *tls.Config
-	protected      bool
+	started   *policy.Config // has the settings that need a restart
+	current   atomic.Pointer[generation]
+	reloading sync.Mutex     // also keeps close apart from Reload
+	retiring  *feature.Tasks // sources that a reload has replaced
+
 	limits         resp.RequestLimits
 	strangerLimits resp.RequestLimits // for a client that has yet to log in
-	buffers        policy.Limits
 	buffered       atomic.Int64
 
 	serving   sync.WaitGroup // the clients' dispatchers
@@ -76,7 +76,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	}
 	p.features = newFeatures(feature.Env{Redis: p.redis, Log: p.log, Metrics: p.registry})
 	for _, f := range p.features {
-		f.Configure(cfg, p.sources)
+		f.Configure(cfg, p.current.Load().sources)
 	}
 	return p, nil
 }
@@ -85,17 +85,17 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	limits := cfg.Limits
 	p := &Proxy{
-		log:       cmp.Or(options.Logger, slog.Default()),
-		registry:  prometheus.NewRegistry(),
-		config:    cfg,
-		protected: cfg.ProtectedMode,
-		limits:    resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
+		log:      cmp.Or(options.Logger, slog.Default()),
+		registry: prometheus.NewRegistry(),
+		loaders:  options.Loaders,
+		started:  cfg,
+		retiring: feature.NewTasks(),
+		limits:   resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
 		strangerLimits: resp.RequestLimits{
 			Size:      min(limits.RequestSize, limits.RequestSizeBeforeAuth),
 			Arguments: min(limits.Arguments, strangerArguments),
 			Inline:    limits.InlineLength,
 		},
-		buffers:   limits,
 		listeners: map[net.Listener]struct{}{},
 		clients:   map[*client]struct{}{},
 	}
@@ -106,14 +106,11 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	}()
 	p.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	p.registerMetrics()
-	if cfg.TLS != nil {
-		if p.tls, err = serverTLS(cfg.TLS); err != nil {
-			return nil, fmt.Errorf("tls: %w", err)
-		}
-	}
-	if p.sources, err = backend.Open(cfg, options.Loaders); err != nil {
+	first, err := p.newGeneration(cfg)
+	if err != nil {
 		return nil, err
 	}
+	p.current.Store(first)
 	if p.watcher, err = wire.NewWatcher(); err != nil {
 		return nil, err
 	}
@@ -163,15 +160,15 @@ func (p *Proxy) isClosed() bool {
 }
 
 func (p *Proxy) accept(conn net.Conn) {
-	if p.tls != nil {
-		conn = tls.Server(conn, p.tls)
+	if config := p.current.Load().tls; config != nil {
+		conn = tls.Server(conn, config)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
 	case p.closed:
 		_ = conn.Close()
-	case len(p.clients) >= p.buffers.Clients:
+	case len(p.clients) >= p.started.Limits.Clients:
 		p.metrics.limited.WithLabelValues("clients").Inc()
 		p.serving.Go(func() { p.turnAway(conn) })
 	default:
@@ -192,7 +189,7 @@ func (p *Proxy) turnAway(conn net.Conn) {
 	socket := p.watcher.Wrap(conn, nil)
 	defer socket.Close()
 	_ = conn.SetDeadline(time.Now().Add(time.Second))
-	_, _ = conn.Write(resp.Errorf("max number of clients reached: limits.clients is %d", p.buffers.Clients))
+	_, _ = conn.Write(resp.Errorf("max number of clients reached: limits.clients is %d", p.started.Limits.Clients))
 	linger(socket)
 }
 
@@ -232,11 +229,14 @@ func (p *Proxy) eachClient(do func(*client)) {
 // close releases whatever connect and New have got as far as making.
 func (p *Proxy) close() {
 	p.closeOnce.Do(func() {
+		p.reloading.Lock()
+		defer p.reloading.Unlock()
 		for _, f := range p.features {
 			f.Close()
 		}
-		if p.sources != nil {
-			_ = p.sources.Close()
+		p.retiring.Close()
+		if g := p.current.Load(); g != nil {
+			_ = g.sources.Close()
 		}
 		if p.redis != nil {
 			p.redis.Close()

@@ -7,6 +7,9 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -25,7 +28,15 @@ type serveCommand struct {
 }
 
 func (s *serveCommand) Run(ctx context.Context) error {
-	cfg, err := policy.ReadFile(s.Config, policy.Overrides{Listen: s.Listen, RedisURL: s.Redis})
+	// Before anything slow: unheard, the signal would end the process.
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	defer signal.Stop(hangups)
+
+	read := func() (*policy.Config, error) {
+		return policy.ReadFile(s.Config, policy.Overrides{Listen: s.Listen, RedisURL: s.Redis})
+	}
+	cfg, err := read()
 	if err != nil {
 		return err
 	}
@@ -35,6 +46,16 @@ func (s *serveCommand) Run(ctx context.Context) error {
 	}
 	slog.Info("serving", "version", currentVersion(), "listen", server.clients.Addr(), "admin", cfg.Admin,
 		"redis", policy.Redact(cfg.Redis.URL), "rules", len(cfg.Rules))
+	go func() {
+		for {
+			select {
+			case <-hangups:
+				_ = server.proxy.Reload(read) // It has logged the outcome.
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
 	return server.run(ctx)
 }
 

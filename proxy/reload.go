@@ -1,0 +1,112 @@
+package proxy
+
+import (
+	"crypto/tls"
+	"fmt"
+	"reflect"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// generation is the part of a configuration that Reload replaces. It never changes.
+type generation struct {
+	config  *policy.Config
+	sources *backend.Sources
+	tls     *tls.Config // nil for plain connections
+}
+
+func (p *Proxy) newGeneration(cfg *policy.Config) (_ *generation, err error) {
+	g := &generation{config: cfg}
+	// Turning TLS on or off would lock out every client, so that waits for a restart.
+	if p.started.TLS != nil {
+		if cfg.TLS == nil {
+			g.tls = p.current.Load().tls
+		} else if g.tls, err = serverTLS(cfg.TLS); err != nil {
+			return nil, fmt.Errorf("tls: %w", err)
+		}
+	}
+	if g.sources, err = backend.Open(cfg, p.loaders); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// Reload puts the rules, sources and certificates of the configuration that read
+// returns in force, with no connection dropped. After an error nothing has changed.
+// The outcome is logged and counted, and any setting that needs a restart is named.
+func (p *Proxy) Reload(read func() (*policy.Config, error)) error {
+	p.reloading.Lock()
+	defer p.reloading.Unlock()
+	cfg, err := read()
+	if err == nil {
+		err = p.apply(cfg)
+	}
+	if err != nil {
+		p.metrics.reloads.WithLabelValues("failed").Inc()
+		p.metrics.reloadFailing.Set(1)
+		p.log.Error("the configuration was not reloaded; the previous one stays in force", "error", err)
+		return err
+	}
+	p.metrics.reloads.WithLabelValues("ok").Inc()
+	p.metrics.reloadFailing.Set(0)
+	p.log.Info("reloaded the configuration", "rules", len(cfg.Rules), "sources", len(cfg.Sources))
+	pending := needingRestart(p.started, cfg)
+	for _, setting := range pending {
+		p.log.Warn("a changed setting needs a restart", "setting", setting)
+	}
+	p.metrics.restartPending.Set(float64(len(pending)))
+	return nil
+}
+
+func (p *Proxy) apply(cfg *policy.Config) error {
+	if p.isClosed() {
+		return ErrClosed
+	}
+	next, err := p.newGeneration(cfg)
+	if err != nil {
+		return err
+	}
+	if err := p.redis.SetTLS(cfg.Redis.TLS); err != nil {
+		_ = next.sources.Close()
+		return fmt.Errorf("redis.tls: %w", err)
+	}
+	old := p.current.Swap(next)
+	for _, f := range p.features {
+		f.Configure(cfg, next.sources)
+	}
+	p.retiring.Go(func() {
+		// Reads that began under the old rules still get their rows, which can take three rounds.
+		var longest time.Duration
+		for _, source := range old.config.Sources {
+			longest = max(longest, source.Timeout)
+		}
+		p.retiring.Sleep(3 * longest)
+		_ = old.sources.Close()
+	})
+	return nil
+}
+
+// needingRestart names the settings in which next differs from what the proxy started with, and that Reload does not apply.
+func needingRestart(started, next *policy.Config) (settings []string) {
+	for _, s := range []struct {
+		name string
+		same bool
+	}{
+		{"listen", started.Listen == next.Listen},
+		{"admin", started.Admin == next.Admin},
+		{"tls", (started.TLS == nil) == (next.TLS == nil)},
+		{"protected_mode", started.ProtectedMode == next.ProtectedMode},
+		{"limits", started.Limits == next.Limits},
+		{"redis.url", started.Redis.URL == next.Redis.URL},
+		{"redis.timeout", started.Redis.Timeout == next.Redis.Timeout},
+		{"redis.sentinel", reflect.DeepEqual(started.Redis.Sentinel, next.Redis.Sentinel)},
+		{"redis.cluster", reflect.DeepEqual(started.Redis.Cluster, next.Redis.Cluster)},
+	} {
+		if !s.same {
+			settings = append(settings, s.name)
+		}
+	}
+	return settings
+}

@@ -38,11 +38,11 @@ func TestHotReadsDoNotReachRedis(t *testing.T) {
 			name := strings.ToLower(strings.Fields(read)[0])
 			// The notices of the load itself may still drop the first copies.
 			testenv.Eventually(t, "100 of "+read+" stay in the proxy", func() bool {
-				before := reads(t, store, name)
+				before := callsOf(t, store, name)
 				for range 100 {
 					c.Must(read, want)
 				}
-				return reads(t, store, name) == before || t.Failed()
+				return callsOf(t, store, name) == before || t.Failed()
 			})
 		}
 	})

@@ -52,11 +52,11 @@ func TestAHitSendsRedisOnlyTheRead(t *testing.T) {
 	s := newShop(t, store, "refresh_ahead: 30s", "stale_for: 1m")
 	s.proxy().Dial().Must("GET row:1", "old")
 	c := s.proxy().Dial()
-	before := reads(t, store, "pttl")
+	before := callsOf(t, store, "pttl")
 	for range 500 {
 		c.Must("GET row:1", "old")
 	}
-	if asked := reads(t, store, "pttl") - before; asked > 2 {
+	if asked := callsOf(t, store, "pttl") - before; asked > 2 {
 		t.Errorf("500 hits asked for the TTL %d times", asked)
 	}
 }

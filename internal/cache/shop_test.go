@@ -71,8 +71,8 @@ func (s *shop) pausedRead(c *proxytest.Conn, command string) (resume func()) {
 	return resume
 }
 
-// reads returns how many of a command Redis has run.
-func reads(t *testing.T, store *proxytest.Store, command string) (total int) {
+// callsOf returns how many of a command Redis has run.
+func callsOf(t *testing.T, store *proxytest.Store, command string) (total int) {
 	for _, server := range store.Primaries {
 		_, rest, _ := strings.Cut(server.Client().Info(t.Context(), "commandstats").Val(), "cmdstat_"+command+":calls=")
 		var n int

@@ -246,7 +246,7 @@ func TestShutdownEndsWaitersAndWatchdogs(t *testing.T) {
 	holder, waiter := p.Dial(), p.Dial()
 	asToken(t, holder.Do("LOCK.ACQUIRE k a WATCHDOG"), 0)
 	waiter.Pipeline("LOCK.ACQUIRE k b WAIT 600000")
-	awaitSubscribers(t, store, "k", 1)
+	awaitSubscribers(t, store, 1)
 	p.Stop()
 	waiter.Expect("nil")
 	livesFor(t, store, "k", 30*time.Second)

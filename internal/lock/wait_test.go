@@ -8,9 +8,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 )
 
-func awaitSubscribers(t *testing.T, store *proxytest.Store, key string, want int64) {
+func awaitSubscribers(t *testing.T, store *proxytest.Store, want int64) {
 	t.Helper()
-	channel := "__cp:lock:0:" + key
+	const channel = "__cp:lock:0:k"
 	testenv.Eventually(t, fmt.Sprint(want, " proxies listen"), func() bool {
 		var n int64
 		for _, server := range store.Primaries {
@@ -30,14 +30,14 @@ func wokenBy(t *testing.T, store *proxytest.Store, p *proxytest.Proxy, what stri
 		store.Direct.Set(t.Context(), "k", "holder", 0)
 		woken := p.Metric(`cacheproxy_lock_wakeups_total{cause="release"`)
 		waiter.Pipeline("LOCK.ACQUIRE k waiter WAIT 20000")
-		awaitSubscribers(t, store, "k", 1)
+		awaitSubscribers(t, store, 1)
 		testenv.Eventually(t, "the subscription has woken the waiter", func() bool {
 			return p.Metric(`cacheproxy_lock_wakeups_total{cause="release"`) > woken
 		})
 		timed := p.Metric(timer)
 		release()
 		asToken(t, waiter.Receive(), 0)
-		awaitSubscribers(t, store, "k", 0)
+		awaitSubscribers(t, store, 0)
 		if p.Metric(timer) == timed {
 			return
 		}
@@ -77,9 +77,9 @@ func TestAWaiterFindsAnExpiryOrAnUnannouncedDeleteAndElseGivesUp(t *testing.T) {
 		c.Must("SET k plain NX PX 200", "OK")
 		token := asToken(t, c.Do("LOCK.ACQUIRE k a WAIT 20000"), 0)
 		c.Must("LOCK.ACQUIRE k b WAIT 50", "nil")
-		awaitSubscribers(t, store, "k", 0)
+		awaitSubscribers(t, store, 0)
 		c.Pipeline("LOCK.ACQUIRE k b WAIT 20000")
-		awaitSubscribers(t, store, "k", 1)
+		awaitSubscribers(t, store, 1)
 		store.Direct.Del(t.Context(), "k")
 		asToken(t, c.Receive(), token)
 	})
@@ -114,7 +114,7 @@ func TestWaitersAreServedInOrderAndOneThatLeavesTakesNothing(t *testing.T) {
 			}
 		}
 		holder.Must("LRANGE turns 0 -1", "[1 2 3 5 6 7]")
-		awaitSubscribers(t, store, "k", 0)
+		awaitSubscribers(t, store, 0)
 	})
 }
 
@@ -129,7 +129,7 @@ func TestAWaiterThatLeavesAsItIsGrantedTheLockGivesItBack(t *testing.T) {
 		// This watchdog's end shows that the proxy has seen the waiter leave.
 		asToken(t, waiter.Do("LOCK.ACQUIRE witness w PX 600000 WATCHDOG"), 0)
 		waiter.Pipeline("LOCK.ACQUIRE k waiter WAIT 20000")
-		awaitSubscribers(t, store, "k", 1)
+		awaitSubscribers(t, store, 1)
 
 		// The attempt is held on its way, and the waiter leaves meanwhile.
 		release := link.HoldRequests()

@@ -148,7 +148,7 @@ func (a *Action) received(login upstream.Login, reply []byte) []byte {
 // How Redis 7.0, and later versions, start a refusal inside a script.
 var scriptRefusals = []string{"ERR The user executing the script", "ERR ACL failure in script"}
 
-var scriptPlace = regexp.MustCompile(` script: [0-9a-f]{40}, on @user_script:\d+\.$`)
+var scriptPlace = regexp.MustCompile(` script: ([0-9a-f]{40}, )?on @user_script:\d+\.$`)
 
 // tidy makes a script's error read like a command's.
 func tidy(reply []byte) []byte {

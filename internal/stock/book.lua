@@ -1,6 +1,9 @@
--- KEYS[2]: the order. KEYS[3]: the sales that await SQL.
+-- KEYS: the stock, the order, the sales that await SQL.
 -- ARGV[1]: the order's ID, or ''. ARGV[2]: the event, or '' to record nothing.
 local order, event = ARGV[1], ARGV[2]
+local text = redis.call('GET', KEYS[1])
+local left = tonumber(text)
+local fit = left and math.abs(left) < 2 ^ 53 and (text == '0' or text:find('^%-?[1-9]%d*$'))
 -- An order holds the answer to its take, and the units that it has not returned.
 local answer, held = (order ~= '' and redis.call('GET', KEYS[2]) or ''):match('^(%d+) (%d+)$')
 

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/google/uuid"
-	"github.com/tidwall/redcon"
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -18,8 +18,6 @@ import (
 )
 
 var (
-	//go:embed level.lua
-	levelLua string
 	//go:embed take.lua
 	takeLua string
 	//go:embed book.lua
@@ -53,9 +51,9 @@ func New(env feature.Env) *Stock {
 	plain := []string{"DECRBY"}
 	s := &Stock{
 		runner:    recipe.Runner{Redis: env.Redis},
-		taking:    recipe.NewScript(plain, levelLua, takeLua),
-		ordering:  recipe.NewScript(plain, recipe.Commit, levelLua, bookLua, orderLua),
-		returning: recipe.NewScript(plain, recipe.Commit, levelLua, bookLua, returnLua),
+		taking:    recipe.NewScript(plain, takeLua),
+		ordering:  recipe.NewScript(plain, recipe.Commit, bookLua, orderLua),
+		returning: recipe.NewScript(plain, recipe.Commit, bookLua, returnLua),
 	}
 	s.writer = newWriter(env, &s.rules)
 	s.metrics = newMetrics(env.Metrics, s.writer.backlog)
@@ -99,7 +97,10 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 	}
 	key, units := args[1], string(args[2])
 	if len(args) == 3 && r.recorder == nil {
-		r.runner.Send(c, r.taking.Eval([]string{string(key)}, units), r.taken)
+		protocol := c.Identity().Protocol
+		r.runner.Send(c, r.taking.Eval([]string{string(key)}, units), func(reply []byte) []byte {
+			return r.conclude(reply, protocol, r.stats.taken)
+		})
 		return nil
 	}
 	var order string
@@ -108,14 +109,14 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 			return failure
 		}
 	}
-	r.book(c, r.ordering, key, r.taken, order, units, r.remember)
+	r.book(c, r.ordering, key, r.stats.taken, order, units, r.remember)
 	return nil
 }
 
 func (r *rule) giveBack(c feature.Client, args [][]byte) (failure []byte) {
 	order, failure := orderIn(args[2:])
 	if failure == nil {
-		r.book(c, r.returning, args[1], r.returned, order)
+		r.book(c, r.returning, args[1], r.stats.returns, order)
 	}
 	return failure
 }
@@ -133,8 +134,9 @@ func orderIn(option [][]byte) (order string, failure []byte) {
 }
 
 // book runs a script that may remember an order and record a sale.
-func (r *rule) book(c feature.Client, script *recipe.Action, key []byte, conclude func([]byte) []byte, order string, more ...string) {
-	at, event := ledger{c.Identity().DB, string(key)}, ""
+func (r *rule) book(c feature.Client, script *recipe.Action, key []byte, sales prometheus.Counter, order string, more ...string) {
+	identity := c.Identity()
+	at, event := ledger{identity.DB, string(key)}, ""
 	if r.recorder != nil {
 		event = uuid.Must(uuid.NewV7()).String()
 	}
@@ -145,29 +147,35 @@ func (r *rule) book(c feature.Client, script *recipe.Action, key []byte, conclud
 		if r.recorder != nil && (isSale(reply) || resp.IsOwnError(reply)) {
 			r.writer.notify(at)
 		}
-		return conclude(reply)
+		return r.conclude(reply, identity.Protocol, sales)
 	})
 }
 
 func isSale(reply []byte) bool { return reply[0] == ':' }
 
-func (r *rule) taken(reply []byte) []byte {
+var (
+	errUnset = resp.Errorf("the stock is not set: SET the key to the units for sale")
+	errUnfit = []byte("-ERR value is not an integer or out of range\r\n")
+)
+
+// conclude turns a script's reply into the client's. sales counts one that moved units.
+func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []byte {
 	switch {
 	case isSale(reply):
-		r.stats.taken.Inc()
+		sales.Inc()
+		return reply
+	case resp.IsError(reply):
+		return reply
 	case resp.IsNull(reply):
+		return errUnset
+	case reply[0] != '*':
+		if left, ok := resp.Int(reply); !ok || left > recipe.MaxExact || left < -recipe.MaxExact {
+			return errUnfit
+		}
 		r.stats.short.Inc()
-	case !resp.IsError(reply):
+	case len(resp.Contents(reply)) > 0:
 		r.stats.repeated.Inc()
-		left, _ := resp.Int(reply)
-		return redcon.AppendInt(nil, left)
+		return resp.Contents(reply)
 	}
-	return reply
-}
-
-func (r *rule) returned(reply []byte) []byte {
-	if isSale(reply) {
-		r.stats.returns.Inc()
-	}
-	return reply
+	return resp.Null(protocol)
 }

@@ -1,12 +1,19 @@
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= .tools/$(GOLANGCI_LINT_VERSION)/golangci-lint
+GORELEASER_VERSION := v2.17.0
+GORELEASER ?= .tools/$(GORELEASER_VERSION)/goreleaser
+VERSION ?= $(shell deploy/version)
 PACKAGES ?= ./...
 NODE_CLIENTS := internal/clienttest/testdata
 
-.PHONY: build test lint bench servers clients
+.PHONY: build dist test lint bench servers clients
 
 build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
+
+# A snapshot needs no tag and no remote, and publishes nothing.
+dist: $(GORELEASER)
+	VERSION="$(VERSION)" $(GORELEASER) release --snapshot --clean
 
 # Go's test cache cannot see that a server has changed, hence -count=1.
 test: servers clients
@@ -34,3 +41,6 @@ $(NODE_CLIENTS)/node_modules/.package-lock.json: $(NODE_CLIENTS)/package-lock.js
 
 .tools/%/golangci-lint:
 	GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$*
+
+.tools/%/goreleaser:
+	GOBIN="$(CURDIR)/$(@D)" go install github.com/goreleaser/goreleaser/v2@$*

@@ -1,0 +1,146 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// client is one connection. It sends no handshake, which twemproxy would refuse, never retries,
+// and costs little of the CPU that it shares with the servers.
+type client struct {
+	socket  net.Conn
+	out, in []byte
+	read    int // how much of in has been returned
+	framer  resp.ReplyFramer
+}
+
+// errorReply is a server's error, after which the connection still works.
+type errorReply string
+
+func (e errorReply) Error() string { return string(e) }
+
+// dial makes a connection that ends with the lab.
+func (l *lab) dial(addr string) (*client, error) {
+	socket, err := (&net.Dialer{Timeout: patience}).DialContext(l.ctx, "tcp", addr)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(l.ctx, func() { _ = socket.Close() })
+	return &client{socket: socket}, nil
+}
+
+// dialMany spreads count connections over addrs.
+func (l *lab) dialMany(count int, addrs ...string) (clients []*client, err error) {
+	for i := range count {
+		c, err := l.dial(addrs[i%len(addrs)])
+		if err != nil {
+			return nil, err
+		}
+		clients = append(clients, c)
+	}
+	return clients, nil
+}
+
+func (c *client) queue(args ...string) { c.out = resp.AppendCommand(c.out, args...) }
+
+func (c *client) flush() error {
+	err := c.write(c.out)
+	c.out = c.out[:0]
+	return err
+}
+
+func (c *client) write(commands []byte) error {
+	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	_, err := c.socket.Write(commands)
+	return err
+}
+
+// receive returns the next reply, which is valid until the next call.
+func (c *client) receive() ([]byte, error) {
+	for {
+		n, _, err := c.framer.Next(c.in[c.read:])
+		if err != nil {
+			return nil, err
+		}
+		if n > 0 {
+			reply := c.in[c.read : c.read+n]
+			if c.read += n; resp.IsError(reply) {
+				return nil, errorReply(resp.Text(reply))
+			}
+			return reply, nil
+		}
+		if c.read > 0 {
+			c.in, c.read = append(c.in[:0], c.in[c.read:]...), 0
+		}
+		if len(c.in) == cap(c.in) {
+			c.in = slices.Grow(c.in, max(len(c.in), 4096))
+		}
+		if n, err = c.socket.Read(c.in[len(c.in):cap(c.in)]); err != nil {
+			return nil, err
+		}
+		c.in = c.in[:len(c.in)+n]
+	}
+}
+
+// receiveLast reads count replies, and returns the last.
+func (c *client) receiveLast(count int) (reply []byte, err error) {
+	for ; count > 0 && err == nil; count-- {
+		reply, err = c.receive()
+	}
+	return reply, err
+}
+
+// exchange sends the count commands that are queued, and returns the last reply.
+func (c *client) exchange(count int) ([]byte, error) {
+	if err := c.flush(); err != nil {
+		return nil, err
+	}
+	return c.receiveLast(count)
+}
+
+func (c *client) do(args ...string) ([]byte, error) {
+	c.queue(args...)
+	return c.exchange(1)
+}
+
+// number runs a command whose reply must be an integer, or a string that spells one.
+func (c *client) number(args ...string) (int64, error) {
+	reply, err := c.do(args...)
+	if err != nil {
+		return 0, err
+	}
+	n, ok := resp.Int(reply)
+	if !ok {
+		return 0, fmt.Errorf("%v got %.80q, not a number", args, reply)
+	}
+	return n, nil
+}
+
+// expect runs a command whose reply must be want.
+func (c *client) expect(want int64, args ...string) error {
+	got, err := c.number(args...)
+	if err == nil && got != want {
+		err = fmt.Errorf("%v got %d, not %d", args, got, want)
+	}
+	return err
+}
+
+// untilSeen reads key, with a pause between reads, until it holds version, and returns how long that took.
+func (c *client) untilSeen(key string, version int64, pause time.Duration) (time.Duration, error) {
+	for began := time.Now(); ; time.Sleep(pause) {
+		got, err := c.number("GET", key)
+		if err != nil || got == version {
+			return time.Since(began), err
+		}
+		if time.Since(began) > patience {
+			return 0, fmt.Errorf("%s is still %d, %v after it became %d", key, got, patience, version)
+		}
+	}
+}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+func findRedis() (string, error) {
+	return find(cmp.Or(os.Getenv("CACHEPROXY_REDIS_SERVER"), "redis-server"), "redis-server")
+}
+
+func (l *lab) startRedis(args ...string) (*testenv.Redis, error) {
+	if _, err := findRedis(); err != nil {
+		return nil, err
+	}
+	redis, err := testenv.StartRedis(args...)
+	if err == nil {
+		l.onClose(func() { _ = redis.Close() })
+	}
+	return redis, err
+}
+
+func directTo(redis *testenv.Redis) target {
+	return target{name: direct, addr: redis.Addr, pid: redis.Pid()}
+}
+
+// startRelay starts a Redis, and a proxy in front of it with more configuration.
+func (l *lab) startRelay(config string, redisArgs ...string) (*testenv.Redis, *proxy, error) {
+	redis, err := l.startRedis(redisArgs...)
+	if err != nil {
+		return nil, nil, err
+	}
+	p, err := l.startProxy(inFrontOf(redis.Addr) + config)
+	return redis, p, err
+}
+
+// infoCounter returns a reader of one number in INFO, summed over servers.
+func (l *lab) infoCounter(field string, servers ...*testenv.Redis) func() (float64, error) {
+	return func() (sum float64, err error) {
+		for _, server := range servers {
+			info, err := server.Client().Info(l.ctx, "all").Result()
+			if err != nil {
+				return 0, err
+			}
+			value, err := parseInfo(info, field)
+			if err != nil {
+				return 0, err
+			}
+			sum += value
+		}
+		return sum, nil
+	}
+}
+
+// parseInfo gives, for a command's statistics, the number of calls.
+func parseInfo(info, field string) (float64, error) {
+	for line := range strings.Lines(info) {
+		if value, found := strings.CutPrefix(line, field+":"); found {
+			value, _, _ = strings.Cut(strings.TrimPrefix(value, "calls="), ",")
+			return strconv.ParseFloat(strings.TrimSpace(value), 64)
+		}
+	}
+	return 0, fmt.Errorf("INFO has no %s", field)
+}

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+func clusterSuite(l *lab) { l.workload("GET over three shards, pipeline 16", clusterGets) }
+
+func clusterGets(l *lab) error {
+	if _, err := findRedis(); err != nil {
+		return err
+	}
+	cluster, err := testenv.StartCluster(false)
+	if err != nil {
+		return err
+	}
+	l.onClose(func() { _ = cluster.Close() })
+	nodes := testenv.Addrs(cluster.Primaries)
+	p, err := l.startProxy(fmt.Sprintf("redis: {cluster: {addrs: [\"%s\"]}}\n", strings.Join(nodes, `", "`)))
+	if err != nil {
+		return err
+	}
+
+	// With --cluster, each connection keeps to one node and gets there by the tag. Through the proxy, each pipeline spans all three.
+	// Both get the thread for each node that --cluster takes by default.
+	proxied, straight := usualTraffic("GET", 16), usualTraffic("GET", 16)
+	proxied.flags = []string{"--threads", "3"}
+	straight.flags, straight.keys = []string{"--threads", "3", "--cluster"}, 1
+	straight.command = []string{"SET", keyPrefix + "{tag}:__rand_int__"}
+	if _, err := l.benchmark(nodes[0], straight, 300_000); err != nil { // enough to reach any slot that it picks
+		return err
+	}
+	straight.command[0] = "GET"
+	if err := l.fill(p.addr, proxied); err != nil {
+		return err
+	}
+
+	hits := l.infoCounter("keyspace_hits", cluster.Primaries...)
+	counted := func(to target, t traffic) side {
+		return side{to, func() (sample, error) { return l.countHits(hits, to.addr, t) }}
+	}
+	to := target{name: direct, addr: nodes[0]}
+	race, err := l.race(someRounds, counted(to, straight), counted(to.named(noise), straight), counted(target{name: cacheproxy, addr: p.addr}, proxied))
+	if err != nil {
+		return err
+	}
+	missed, err := l.infoCounter("keyspace_misses", cluster.Primaries...)()
+	if err != nil || missed > 0 {
+		return errors.Join(err, fmt.Errorf("%.0f reads found no key, and went uncounted", missed))
+	}
+	l.paragraph("`direct` is `redis-benchmark --cluster`. The rate is that of hits, as the shards count them in the middle of each run.")
+	l.printRaces(race)
+	l.atLeast("Rate against `redis-benchmark --cluster`", race.ratio(rate, cacheproxy, direct).median, 0.5, fraction)
+	return nil
+}
+
+// countHits times a stretch of a run that it then ends, because redis-benchmark with threads cannot time a short run itself.
+func (l *lab) countHits(hits func() (float64, error), addr string, t traffic) (sample, error) {
+	program, err := findBenchmark()
+	if err != nil {
+		return sample{}, err
+	}
+	args, argsErr := t.arguments(addr, math.MaxInt32/2)
+	before, err := hits()
+	if err := errors.Join(argsErr, err); err != nil {
+		return sample{}, err
+	}
+	load, err := l.start(program, args...)
+	if err != nil {
+		return sample{}, err
+	}
+	defer load.kill()
+	err = l.await("the load to begin", func() error {
+		now, err := hits()
+		switch {
+		case !load.running():
+			return errExited
+		case err == nil && now == before:
+			return errors.New("no read has found its key")
+		}
+		return err
+	})
+	if err != nil {
+		return sample{}, err
+	}
+	// Both readings take about as long, so the time is that from the start of one to the start of the other.
+	began := time.Now()
+	var elapsed time.Duration
+	found, err := rise(hits, func() error {
+		l.sleep(l.RunTime)
+		if elapsed = time.Since(began); !load.running() {
+			return errExited
+		}
+		return nil
+	})
+	return sample{requests: found, rate: found / elapsed.Seconds()}, err
+}

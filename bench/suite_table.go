@@ -40,7 +40,8 @@ func readTable(l *lab) error {
 	if _, err := output(command(l.ctx, pgbench, "-i", "-q", "-s", strconv.Itoa(scale), db.URL)); err != nil {
 		return err
 	}
-	text, err := output(command(l.ctx, pgbench, "-n", "-S", "-M", "prepared", "-c", strconv.Itoa(crowd), "-T", strconv.Itoa(sized(l, 3, 1)), db.URL))
+	// A count and not a time, which connecting alone can use up.
+	text, err := output(command(l.ctx, pgbench, "-n", "-S", "-M", "prepared", "-c", strconv.Itoa(crowd), "-t", strconv.Itoa(sized(l, 2000, 20)), db.URL))
 	if err != nil {
 		return err
 	}

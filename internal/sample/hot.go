@@ -1,0 +1,97 @@
+package sample
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	keptHot = 256
+	// fading is the share of a key's rate that is replaced each second.
+	fading = 0.2
+	// cold is a rate of one command in ten seconds.
+	cold = 0.1
+)
+
+type heat struct{ rate, thisSecond float64 }
+
+type hotKeys map[key]heat
+
+func (h hotKeys) add(k key, commands float64) {
+	heat := h[k]
+	heat.thisSecond += commands
+	h[k] = heat
+}
+
+// age ends a second.
+func (h hotKeys) age() {
+	for k, old := range h {
+		if rate := old.rate + fading*(old.thisSecond-old.rate); rate < cold {
+			delete(h, k)
+		} else {
+			h[k] = heat{rate: rate}
+		}
+	}
+	if len(h) > keptHot {
+		for _, k := range h.hottest()[keptHot:] {
+			delete(h, k)
+		}
+	}
+}
+
+func (h hotKeys) hottest() []key {
+	return slices.SortedFunc(maps.Keys(h), func(a, b key) int {
+		return cmp.Or(cmp.Compare(h[b].rate, h[a].rate), cmp.Compare(a.hash, b.hash))
+	})
+}
+
+// HotKey is one of the keys that get the most commands.
+type HotKey struct {
+	// Name is the key's own under a cache rule. Any other key may be a secret, and has its Shape here.
+	Name string  `json:"name"`
+	DB   int     `json:"db"`
+	Rule string  `json:"rule"` // the cache rule, or empty
+	Rate float64 `json:"rate"` // commands a second, over about the last five
+}
+
+// Hot returns up to n keys, the hottest first.
+func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keys := s.hot.hottest()
+	names := make([]string, len(keys))
+	for i, k := range keys {
+		names[i] = k.name
+	}
+	var shapes shapes
+	for _, k := range keys[:min(n, len(keys))] {
+		h := HotKey{DB: k.db, Rate: s.hot[k].rate}
+		if h.Rate == 0 {
+			break // Its first second has not ended.
+		}
+		// What is left of a long name may fit a rule that the whole does not.
+		if rule := cfg.Match(k.db, []byte(k.name)); rule != nil && rule.Kind.Caches() && len(k.name) < maxName {
+			h.Name, h.Rule = legible(k.name), rule.Name
+		} else {
+			if shapes == nil {
+				shapes = s.ledger.shapes(names...)
+			}
+			h.Name = string(shapes[k.name])
+		}
+		hot = append(hot, h)
+	}
+	return hot
+}
+
+func legible(name string) string {
+	if utf8.ValidString(name) && !strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return name
+	}
+	return strconv.Quote(name)
+}

@@ -1,0 +1,258 @@
+package sample
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const found, absent = "$1\r\nv\r\n", "$-1\r\n"
+
+// client stands in for the server, so that a test can send more than a real one would in its time.
+type client struct {
+	feature.Client
+	sampler  *Sampler
+	seat     int
+	identity upstream.Identity
+	reply    string
+}
+
+func (c *client) Seat() int                    { return c.seat }
+func (c *client) Identity() *upstream.Identity { return &c.identity }
+func (c *client) State() feature.State         { return 0 }
+func (c *client) Relay(r feature.Request)      { r.Hook.Replied(nil, []byte(c.reply)) }
+
+func commandOf(line string) *feature.Command {
+	raw := resp.Command(strings.Fields(line)...)
+	args, _ := resp.Args(raw, nil)
+	return &feature.Command{Raw: raw, Args: args, Spec: command.Builtin().Lookup(args)}
+}
+
+func (c *client) handle(cmd *feature.Command) {
+	First{c.sampler}.Handle(c, cmd)
+	Last{c.sampler}.Handle(c, cmd)
+}
+
+func (s *Sampler) send(seat int, reply, format string, args ...any) {
+	(&client{sampler: s, seat: seat, reply: reply}).handle(commandOf(fmt.Sprintf(format, args...)))
+}
+
+func family(t *testing.T, s *Sampler, shape Shape) Family {
+	t.Helper()
+	var shapes []Shape
+	for _, f := range s.Report(policy.Default()).Families {
+		if f.Shape == shape {
+			return f
+		}
+		shapes = append(shapes, f.Shape)
+	}
+	t.Fatalf("no %s among %v", shape, shapes)
+	return Family{}
+}
+
+func near(t *testing.T, what string, got, want float64) {
+	t.Helper()
+	// Each estimate rests on hundreds of observations, so this is many standard deviations.
+	if got < want*0.65 || got > want*1.35 {
+		t.Errorf("%s: %.0f, want about %.0f", what, got, want)
+	}
+}
+
+func TestLittleTrafficIsCountedExactly(t *testing.T) {
+	s := newSampler()
+	for id := range 20 {
+		for _, seat := range []int{1, 1, 2, 3} { // The first reader's repeat is no second load.
+			s.send(seat, absent, "GET report:%d", id)
+		}
+		s.send(1, "", "SET report:%d v EX 300", id)
+		s.send(4, "*2\r\n"+found+absent, "MGET report:%d report:%d", id, 1000+id)
+		s.send(5, absent, "GET report:%d", 1000+id) // Nobody fills these, so nothing could be saved.
+	}
+	f := family(t, s, "report:<int>")
+	if f.Reads != 140 || f.Misses != 120 || f.Overlapped != 40 || f.Fills != 20 || f.LongestTTL != 5*time.Minute || f.ExpireTogether < 10 {
+		t.Errorf("%+v", f.Tally)
+	}
+	if !s.Report(policy.Default()).Whole {
+		t.Error("the report says that it is a sample")
+	}
+}
+
+func TestMuchTrafficIsSampledScaledAndKeptInBounds(t *testing.T) {
+	s := newSampler()
+	const seconds, keys = 12, 5000
+	for second := range seconds {
+		for id := second * keys; id < (second+1)*keys; id++ {
+			s.send(1, absent, "GET item:%d", id)
+			s.send(2, absent, "GET item:%d", id)
+			s.send(1, "", "SETEX item:%d 60 v", id)
+		}
+		s.send(1, "", "EVAL release 1 item:lock:nightly")
+		if second > 0 && len(s.pending) > 2*(followedBudget+commandBudget) {
+			t.Errorf("%d observations in second %d", len(s.pending), second)
+		}
+		s.tick(time.Now())
+		if len(s.ledger.records) > maxRecords || len(s.hot) > keptHot {
+			t.Fatalf("%d records and %d hot keys", len(s.ledger.records), len(s.hot))
+		}
+	}
+	f := family(t, s, "item:<int>")
+	near(t, "misses", f.Misses, 2*seconds*keys)
+	near(t, "overlapped", f.Overlapped, seconds*keys)
+	if s.Report(policy.Default()).Whole {
+		t.Error("the report says that it is whole")
+	}
+	if rare := family(t, s, "item:<text>:<text>"); rare.Role == Cache {
+		t.Error("the flood hid a key that scripts write")
+	}
+
+	for range 3 {
+		s.tick(time.Now())
+	}
+	if shift := s.followed.shift.Load(); shift != 0 {
+		t.Errorf("with the traffic gone, one key in 2^%d is followed", shift)
+	}
+}
+
+func TestAFullLedgerKeepsItsCountsAndItsRareLock(t *testing.T) {
+	s := newSampler()
+	s.send(1, "", "SET item:7 owner NX PX 30000")
+	for id := range 3 * maxRecords {
+		s.ledger.add(&event{key: keyOf(0, fmt.Append(nil, "item:", 100+id)), kind: hit, scale: 1, repeats: 1})
+		if id == 0 {
+			s.tick(time.Now())
+		}
+	}
+	families := s.Report(policy.Default()).Families
+	if len(s.ledger.records) > maxRecords || len(families) != 2 || families[0].Reads != 3*maxRecords || families[1].Role != Lock {
+		t.Errorf("%d records, in %d families of which the first has %v reads", len(s.ledger.records), len(families), families[0].Reads)
+	}
+}
+
+func TestOneHotKeyCostsLittleAndIsFound(t *testing.T) {
+	s := newSampler()
+	c, get := &client{sampler: s, seat: 1, reply: found}, commandOf("GET page:home")
+	const seconds, perSecond = 20, 20000
+	for second := range seconds {
+		for range perSecond {
+			c.handle(get)
+		}
+		if second > 0 && len(s.pending) > 2*(oneKeyBudget+commandBudget) {
+			t.Errorf("%d observations in second %d", len(s.pending), second)
+		}
+		s.tick(time.Now())
+	}
+	near(t, "reads", family(t, s, anyText+":"+anyText).Reads, seconds*perSecond)
+	if s.followed.shift.Load() != 0 {
+		t.Error("one key has pushed the others out of the sample")
+	}
+
+	cached, _ := policy.Parse("", []byte(`rules: [{prefix: "page:"}]`))
+	locked, _ := policy.Parse("", []byte(`rules: [{prefix: "page:", lock: {ttl: 1s}}]`))
+	for cfg, want := range map[*policy.Config]string{cached: "page:home", locked: "<text>:<text>", policy.Default(): "<text>:<text>"} {
+		hot := s.Hot(cfg, 10)
+		if len(hot) != 1 || hot[0].Name != want {
+			t.Fatalf("%+v, want %s", hot, want)
+		}
+		near(t, "rate", hot[0].Rate, perSecond)
+	}
+}
+
+func TestShapes(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	token := func() string { return fmt.Sprintf("%016xz%016x", random.Uint64(), random.Uint64()) }
+	secret := token()
+	for want, name := range map[Shape]func(i int) string{
+		"user:<int>:orders":                       func(i int) string { return fmt.Sprintf("user:%d:orders", i) },
+		":1:product_<int>":                        func(i int) string { return fmt.Sprint(":1:product_", i) },
+		"shop:1:<text>":                           func(int) string { return "shop:1:" + token() },
+		"books::<uuid>":                           func(i int) string { return fmt.Sprintf("books::%08x-0000-4000-8000-00000000000a", i) },
+		"laravel_database_cache_<text>":           func(int) string { return "laravel_database_cache_" + token() },
+		"aB3+xYz9Qw:<text>":                       func(int) string { return "aB3+xYz9Qw:" + token() },
+		"views/products/<text>":                   func(i int) string { return fmt.Sprintf("views/products/%d-20240101", i) },
+		"{user:<int>}:name":                       func(i int) string { return fmt.Sprintf("{user:%d}:name", i) },
+		"用户:<int>":                                func(i int) string { return fmt.Sprint("用户:", i) },
+		"cart:<text>:<int>":                       func(i int) string { return fmt.Sprintf("cart:%s:%d", secret, i) },
+		"mail:<text>:<int>":                       func(i int) string { return fmt.Sprintf("mail:ann.lee@example.com:%d", i) },
+		"<text>:<int>":                            func(i int) string { return fmt.Sprintf("a\n#$HOME\xff:%d", i) },
+		Shape(strings.Repeat(":", 16)) + "<text>": func(i int) string { return fmt.Sprint(strings.Repeat(":", 200), i) },
+	} {
+		learned := shapes{}
+		for i := range manyKeys {
+			learned[name(i)] = ""
+		}
+		learned.learn()
+		for key, got := range learned {
+			if got != want {
+				t.Errorf("%q has the shape %s, want %s", key, got, want)
+			}
+		}
+	}
+}
+
+func TestNoShapeIsAWholeKey(t *testing.T) {
+	s := newSampler()
+	for i := range 2 * manyKeys {
+		s.send(1, found, "GET report:daily:%d", i)
+		for _, name := range []string{"report:daily", "report:daily:", "report:hunter"} {
+			(&client{sampler: s, seat: 1, reply: found, identity: upstream.Identity{DB: i}}).handle(commandOf("GET " + name))
+		}
+	}
+	for _, f := range s.Report(policy.Default()).Families {
+		if !slices.Contains([]Shape{"report:daily:<int>", "report:daily:<text>", "report:<text>"}, f.Shape) {
+			t.Errorf("the shape %s", f.Shape)
+		}
+	}
+}
+
+func TestTTLs(t *testing.T) {
+	now := time.Unix(1000, 0)
+	for line, want := range map[string]time.Duration{
+		"SET k ex nx Px 1500": 1500 * ms, "SET k v EXAT 1060": time.Minute, "SETEX k 5 v": 5 * time.Second, "PEXPIREAT k 1000250": 250 * ms,
+		"SET k v": 0, "SET k v EX": 0, "SET k v EX soon": 0, "EXPIRE k -1": 0, "EXPIREAT k 1": 0, "EXPIRE k": 0, "HSET k ex 5": 0,
+	} {
+		if got := ttlOf(commandOf(line), now); got != want {
+			t.Errorf("%s gives %v, want %v", line, got, want)
+		}
+	}
+}
+
+// underLoad returns a client of a sampler that lets next to nothing through.
+func underLoad() *client {
+	s := newSampler()
+	for _, d := range []*dial{&s.commands, &s.followed} {
+		d.shift.Store(maxShift)
+	}
+	return &client{sampler: s, seat: 1, reply: found}
+}
+
+var common = []string{"GET key:000000012345", "SET key:000000012345 value EX 60", "MGET key:1 key:2"}
+
+func TestAnUnsampledCommandAllocatesNothing(t *testing.T) {
+	c := underLoad()
+	for _, line := range common {
+		cmd := commandOf(line)
+		if allocations := testing.AllocsPerRun(100, func() { c.handle(cmd) }); allocations != 0 {
+			t.Errorf("%s: %v allocations", line, allocations)
+		}
+	}
+}
+
+func BenchmarkUnsampled(b *testing.B) {
+	for _, line := range common {
+		c, cmd := underLoad(), commandOf(line)
+		b.Run(cmd.Spec.Name, func(b *testing.B) {
+			for b.Loop() {
+				c.handle(cmd)
+			}
+		})
+	}
+}

@@ -1,0 +1,134 @@
+package sample
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"unicode"
+)
+
+// Shape is what a family of keys has in common, such as user:<int>:orders. It
+// always has a placeholder: <int>, <uuid> or <text>. Its literal parts hold
+// only letters, digits and separators, and each was seen in many distinct keys.
+type Shape string
+
+const (
+	// manyKeys is how many distinct keys make a word literal. How often each is used does not count.
+	manyKeys = 10
+	maxParts = 16
+
+	fieldEnds = ":/|{}"
+	wordEnds  = fieldEnds + "._-"
+	anyText   = "<text>"
+)
+
+// Prefix is what comes before the first placeholder.
+func (s Shape) Prefix() string { return string(s[:strings.IndexByte(string(s), '<')]) }
+
+// Params is the rest, as a rule's params.
+func (s Shape) Params() string {
+	parts := strings.Split(string(s), "<")[1:]
+	for i, part := range parts {
+		name := "id"
+		if i > 0 {
+			name = fmt.Sprint("id", i+1)
+		}
+		parts[i] = "<" + name + ":" + part
+	}
+	return strings.Join(parts, "")
+}
+
+// Narrow reports whether the shape admits only numbers and UUIDs.
+func (s Shape) Narrow() bool { return !strings.Contains(string(s), anyText) }
+
+// shapes maps the names of keys to their shapes.
+type shapes map[string]Shape
+
+// learn gives each name in the map its shape.
+func (s shapes) learn() {
+	keys := make([]cursor, 0, len(s))
+	for name := range s {
+		keys = append(keys, cursor{name, name})
+	}
+	s.split(keys, "", maxParts)
+}
+
+// cursor is a key and what is left of it to be given a shape.
+type cursor struct{ name, rest string }
+
+// split takes keys that share the start of a shape one part further.
+func (s shapes) split(keys []cursor, start string, partsLeft int) {
+	words := map[string]int{}
+	numbers := 0
+	for _, k := range keys {
+		words[firstWord(k.rest)]++
+		if field, _ := firstField(k.rest); isInt(field) {
+			numbers++
+		}
+	}
+	next := map[string][]cursor{}
+	for _, k := range keys {
+		word := firstWord(k.rest)
+		field, end := firstField(k.rest)
+		part, length := anyText+end, len(field)+len(end)
+		switch {
+		case k.rest == "" && strings.Contains(start, "<"):
+			s[k.name] = Shape(start)
+			continue
+		case k.rest == "" || partsLeft == 0:
+			s[k.name] = Shape(start + anyText)
+			continue
+		case isInt(field):
+			// A small number that never varies is a version, as in Django's :1:.
+			if part = "<int>" + end; len(field) <= 2 && words[word] == numbers && numbers >= manyKeys {
+				part = word
+			}
+		case len(field) == len("01234567-0123-0123-0123-0123456789ab") && uuid.MatchString(field):
+			part = "<uuid>" + end
+		case words[word] >= manyKeys && isName(word) && !strings.Contains(field, "@"):
+			part, length = word, len(word)
+		}
+		next[part] = append(next[part], cursor{k.name, k.rest[length:]})
+	}
+	for part, keys := range next {
+		s.split(keys, start+part, partsLeft-1)
+	}
+}
+
+func firstField(s string) (field, end string) {
+	if at := strings.IndexAny(s, fieldEnds); at >= 0 {
+		return s[:at], s[at : at+1]
+	}
+	return s, ""
+}
+
+// firstWord includes the separator that ends it.
+func firstWord(s string) string {
+	if at := strings.IndexAny(s, wordEnds); at >= 0 {
+		return s[:at+1]
+	}
+	return s
+}
+
+var uuid = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// isInt admits only what fits an int parameter.
+func isInt(s string) bool {
+	return s == "0" || s != "" && len(s) <= 18 && s[0] != '0' && strings.TrimLeft(s, "0123456789") == ""
+}
+
+// isName reports whether a word could be a programmer's name for something.
+// A token is none, even if it is part of many keys, as in cart:TOKEN:ITEM.
+func isName(word string) bool {
+	text := strings.TrimRight(word, wordEnds)
+	wholeField := !strings.ContainsAny(word, "._-")
+	switch {
+	case !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsLetter(r) }):
+		// Random text often starts with a hyphen, or with a letter and a hyphen.
+		return len(text) <= 32 && (wholeField || len(text) >= 2 || word == ".")
+	case strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '+' }):
+		return false
+	}
+	// As long as Symfony's namespaces, which are hashes.
+	return wholeField && len(text) <= 10 && strings.ContainsFunc(text, unicode.IsLetter)
+}

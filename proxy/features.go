@@ -1,20 +1,29 @@
 package proxy
 
 import (
+	"slices"
+
 	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/ratelimit"
+	"github.com/cacheproxy/cacheproxy/internal/sample"
 	"github.com/cacheproxy/cacheproxy/internal/stock"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // newFeatures lists the features in the order in which they are offered each command.
-// The cache comes last, since it takes any command that it does not know for a write.
-func newFeatures(env feature.Env) []feature.Feature {
-	return []feature.Feature{
+// The cache comes after the other rules, since it takes any command that it does not know for a write.
+func newFeatures(cfg *policy.Config, env feature.Env) []feature.Feature {
+	features := []feature.Feature{
 		stock.New(env),
 		ratelimit.New(env),
 		lock.New(env),
 		cache.New(env),
 	}
+	if cfg.Admin == "" {
+		return features // Nobody could ask for a sample.
+	}
+	sampler := sample.New()
+	return slices.Concat([]feature.Feature{sample.First{Sampler: sampler}}, features, []feature.Feature{sample.Last{Sampler: sampler}})
 }

@@ -28,8 +28,9 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 
 	findings := p.health(ctx)
 	for _, rule := range cfg.Rules {
-		unreachable := func(f Finding) bool { return f.Err != nil && f.Name == sourceName(rule.Load.Source.Name) }
-		if rule.Load != nil && !slices.ContainsFunc(findings, unreachable) {
+		source := sourceOf(rule)
+		unreachable := func(f Finding) bool { return f.Err != nil && f.Name == sourceName(source.Name) }
+		if source != nil && !slices.ContainsFunc(findings, unreachable) {
 			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.current.Load().sources.Prepare(ctx, rule)})
 		}
 	}
@@ -41,18 +42,45 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	return findings
 }
 
+// sourceOf returns where a rule's statement runs, or nil if it has none.
+func sourceOf(rule *policy.Rule) *policy.Source {
+	if record := rule.Record(); record != nil {
+		return record.Source
+	}
+	if rule.Load != nil {
+		return rule.Load.Source
+	}
+	return nil
+}
+
 func sourceName(name string) string { return "source " + name }
+
+// relaying reports whether commands get through to Redis.
+func (p *Proxy) relaying(ctx context.Context) []Finding {
+	if p.isClosed() {
+		return []Finding{{Name: "proxy", Err: ErrClosed}}
+	}
+	// A Cluster is asked under its own timeout, which is longer than a probe waits.
+	answer := make(chan error, 1)
+	go func() { answer <- p.redis.Ping(ctx, len(p.current.Load().config.Rules) > 0) }()
+	select {
+	case err := <-answer:
+		return []Finding{{Name: "redis", Err: err}}
+	case <-ctx.Done():
+		return []Finding{{Name: "redis", Err: fmt.Errorf("no answer: %w", ctx.Err())}}
+	}
+}
 
 // health reaches Redis and every source, side by side.
 func (p *Proxy) health(ctx context.Context) []Finding {
 	if p.isClosed() {
-		return []Finding{{Name: "proxy", Err: ErrClosed}}
+		return p.relaying(ctx)
 	}
 	g := p.current.Load()
 	names := slices.Sorted(maps.Keys(g.config.Sources))
 	findings := make([]Finding, 1+len(names))
 	var group sync.WaitGroup
-	group.Go(func() { findings[0] = Finding{Name: "redis", Err: p.redis.Ping(ctx, len(g.config.Rules) > 0)} })
+	group.Go(func() { findings[0] = p.relaying(ctx)[0] })
 	for i, name := range names {
 		group.Go(func() { findings[1+i] = Finding{Name: sourceName(name), Err: g.sources.Ping(ctx, name)} })
 	}

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,7 +17,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
@@ -40,6 +38,7 @@ type Options struct {
 // Proxy is a cacheproxy server.
 type Proxy struct {
 	log      *slog.Logger
+	epoch    time.Time
 	registry *prometheus.Registry
 	metrics  metrics
 	watcher  *wire.Watcher
@@ -74,7 +73,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.features = newFeatures(feature.Env{Redis: p.redis, Log: p.log, Metrics: p.registry})
+	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, Log: p.log, Metrics: p.registry})
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}
@@ -86,6 +85,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	limits := cfg.Limits
 	p := &Proxy{
 		log:      cmp.Or(options.Logger, slog.Default()),
+		epoch:    time.Now(),
 		registry: prometheus.NewRegistry(),
 		loaders:  options.Loaders,
 		started:  cfg,
@@ -118,11 +118,6 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 		return nil, err
 	}
 	return p, nil
-}
-
-// Admin returns the handler for the admin address: /metrics, /healthz and /readyz.
-func (p *Proxy) Admin() http.Handler {
-	return admin.Handler(p.registry, p.health)
 }
 
 // Serve accepts clients from listener, with TLS if the configuration has it,

@@ -1,19 +1,32 @@
-// Package admin serves the proxy's metrics and health over HTTP. It changes nothing.
+// Package admin serves what there is to know about a running proxy over HTTP. It changes nothing.
 package admin
 
 import (
 	"context"
+	"embed"
 	"fmt"
+	"io/fs"
 	"net/http"
 	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/cacheproxy/cacheproxy/internal/sample"
+	"github.com/cacheproxy/cacheproxy/internal/suggest"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // checkTimeout is below the second that Kubernetes gives a probe by default.
 const checkTimeout = 900 * time.Millisecond
+
+// contentPolicy lets the page load its own files and nothing else, and lets no script turn text into markup.
+const contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
+	"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+
+//go:embed page
+var files embed.FS
 
 // Check is the state of one thing that the proxy depends on.
 type Check struct {
@@ -21,17 +34,45 @@ type Check struct {
 	Err  error
 }
 
-// Handler serves /metrics, /healthz and /readyz.
-func Handler(metrics prometheus.Gatherer, health func(context.Context) []Check) http.Handler {
+// Proxy is what the handler reports on.
+type Proxy struct {
+	Address string // the setting admin
+	Config  func() *policy.Config
+	Metrics prometheus.Gatherer
+	// Health checks everything, and Relaying only what a command under no rule needs.
+	Health, Relaying func(context.Context) []Check
+	Sampler          *sample.Sampler // nil if there is none
+}
+
+// Handler serves the admin address.
+func Handler(p Proxy) http.Handler {
+	page, _ := fs.Sub(files, "page")
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	mux.Handle("GET /", http.FileServerFS(page))
+	mux.HandleFunc("GET /status.json", p.serveStatus)
+	mux.HandleFunc("GET /suggest", p.serveSuggestion)
+	mux.Handle("GET /metrics", promhttp.HandlerFor(p.Metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { writeText(w, http.StatusOK, "ok\n") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
-		ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
-		defer cancel()
+	mux.Handle("GET /readyz", readiness(p.Health))
+	mux.Handle("GET /readyz/redis", readiness(p.Relaying))
+
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Security-Policy", contentPolicy)
+		w.Header().Set("X-Content-Type-Options", "nosniff")
+		w.Header().Set("Cache-Control", "no-store")
+		if foreignHost(p.Address, r) {
+			writeText(w, http.StatusForbidden, "The admin address is on loopback, so it answers only to localhost or a loopback address in the Host header.\n")
+			return
+		}
+		mux.ServeHTTP(w, r)
+	})
+}
+
+func readiness(checks func(context.Context) []Check) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
 		status := http.StatusOK
 		var report strings.Builder
-		for _, check := range health(ctx) {
+		for _, check := range run(r.Context(), checks) {
 			state := "ok"
 			if check.Err != nil {
 				state, status = check.Err.Error(), http.StatusServiceUnavailable
@@ -39,13 +80,26 @@ func Handler(metrics prometheus.Gatherer, health func(context.Context) []Check) 
 			fmt.Fprintf(&report, "%s: %s\n", check.Name, state)
 		}
 		writeText(w, status, report.String())
-	})
-	return mux
+	}
+}
+
+func run(ctx context.Context, checks func(context.Context) []Check) []Check {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	return checks(ctx)
+}
+
+func (p Proxy) serveSuggestion(w http.ResponseWriter, _ *http.Request) {
+	if p.Sampler == nil {
+		writeText(w, http.StatusNotFound, "This proxy samples nothing, since its setting admin is off.\n")
+		return
+	}
+	cfg := p.Config()
+	writeText(w, http.StatusOK, suggest.Rules(p.Sampler.Report(cfg), cfg))
 }
 
 func writeText(w http.ResponseWriter, status int, text string) {
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.WriteHeader(status)
 	_, _ = w.Write([]byte(text))
 }

@@ -1,0 +1,146 @@
+package admin_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/goccy/go-yaml"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+type metric struct {
+	kind   string
+	labels []string
+}
+
+// exported returns the metrics of a proxy that has every kind of rule.
+func exported(t *testing.T) map[string]metric {
+	p := proxytest.Start(t, proxytest.On(testenv.NewRedis(t))+downSource(t)+`
+rules:
+  - prefix: "user:"
+    params: "<id:int>"
+    ttl: 1m
+    local: 1s
+    load: {source: shop, query: "SELECT :id"}
+    invalidate_on: [{source: shop, table: users}]
+  - {prefix: "page:"}
+  - {prefix: "lock:", lock: {ttl: 1s}}
+  - {prefix: "rate:", limit: {rate: 1, per: 1s}}
+  - {prefix: "stock:", stock: {record: {source: shop, query: "INSERT INTO sales VALUES (:event, :key, :units)"}}}
+`)
+	_, page := p.Get("/metrics")
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(strings.NewReader(page))
+	if err != nil {
+		t.Fatal(err)
+	}
+	all := map[string]metric{}
+	for name, family := range families {
+		if strings.HasPrefix(name, "cacheproxy_") {
+			m := metric{kind: strings.ToLower(family.GetType().String())}
+			for _, label := range family.Metric[0].Label {
+				m.labels = append(m.labels, label.GetName())
+			}
+			all[name] = m
+		}
+	}
+	return all
+}
+
+func read(t *testing.T, path string) []byte {
+	data, err := os.ReadFile("../../" + path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return data
+}
+
+func TestTheManualListsExactlyTheMetricsThatExist(t *testing.T) {
+	listed := map[string]bool{}
+	for _, row := range regexp.MustCompile("(?m)^\\| `cacheproxy_\\w+` \\|[^|]*\\|[^|]*\\|").FindAll(read(t, "docs/monitoring.md"), -1) {
+		listed[strings.Join(strings.Fields(strings.ReplaceAll(string(row), "`", "")), " ")] = true
+	}
+	for name, m := range exported(t) {
+		row := strings.Join(strings.Fields(fmt.Sprintf("| %s | %s | %s |", name, m.kind, strings.Join(m.labels, ", "))), " ")
+		if !listed[row] {
+			t.Errorf("docs/monitoring.md lacks %s", row)
+		}
+		delete(listed, row)
+	}
+	for _, row := range slices.Sorted(maps.Keys(listed)) {
+		t.Errorf("docs/monitoring.md has %s, which the proxy does not export", row)
+	}
+}
+
+var (
+	metricName = regexp.MustCompile(`cacheproxy_\w+`)
+	labelUse   = regexp.MustCompile(`by \(([\w, ]+)\)|(\w+)=~?"|{{(?: \$labels\.)?(\w+)`)
+)
+
+// checkQuery checks the metrics in a query, and the labels that it and its caption use.
+func checkQuery(t *testing.T, all map[string]metric, query, caption string) {
+	t.Helper()
+	known := []string{"job", "instance"}
+	for _, name := range metricName.FindAllString(query, -1) {
+		m, ok := all[name]
+		if base, isBucket := strings.CutSuffix(name, "_bucket"); isBucket {
+			m, known = all[base], append(known, "le")
+			ok = m.kind == "histogram"
+		}
+		if !ok {
+			t.Errorf("%s: there is no metric %s", query, name)
+		}
+		if rated := strings.Contains(query, "rate("+name) || strings.Contains(query, "increase("+name); rated == (m.kind == "gauge") {
+			t.Errorf("%s: %s is a %s", query, name, m.kind)
+		}
+		known = append(known, m.labels...)
+	}
+	for _, use := range labelUse.FindAllStringSubmatch(query+caption, -1) {
+		for label := range strings.SplitSeq(use[1]+use[2]+use[3], ", ") {
+			if !slices.Contains(known, label) {
+				t.Errorf("%s: there is no label %s", query, label)
+			}
+		}
+	}
+}
+
+func TestTheDashboardAndTheAlertsUseMetricsThatExist(t *testing.T) {
+	var dashboard struct {
+		Panels []struct {
+			Targets []struct{ Expr, LegendFormat string }
+		}
+	}
+	var alerts struct {
+		Groups []struct {
+			Rules []struct {
+				Expr        string
+				Annotations struct{ Summary string }
+			}
+		}
+	}
+	if err := json.Unmarshal(read(t, "deploy/grafana-dashboard.json"), &dashboard); err != nil || len(dashboard.Panels) == 0 {
+		t.Fatalf("the dashboard has no panels: %v", err)
+	}
+	if err := yaml.Unmarshal(read(t, "deploy/alerts.yaml"), &alerts); err != nil || len(alerts.Groups) != 1 {
+		t.Fatalf("the alerts are not one group: %v", err)
+	}
+	all := exported(t)
+	for _, panel := range dashboard.Panels {
+		for _, target := range panel.Targets {
+			checkQuery(t, all, target.Expr, target.LegendFormat)
+		}
+	}
+	for _, rule := range alerts.Groups[0].Rules {
+		checkQuery(t, all, rule.Expr, rule.Annotations.Summary)
+	}
+}

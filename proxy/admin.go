@@ -1,0 +1,25 @@
+package proxy
+
+import (
+	"net/http"
+
+	"github.com/cacheproxy/cacheproxy/internal/admin"
+	"github.com/cacheproxy/cacheproxy/internal/sample"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Admin returns the handler for the admin address: the status page, metrics, health and suggested rules.
+// Hot keys and suggestions need a configuration whose admin is not off.
+func (p *Proxy) Admin() http.Handler {
+	subject := admin.Proxy{
+		Address:  p.started.Admin,
+		Config:   func() *policy.Config { return p.current.Load().config },
+		Metrics:  p.registry,
+		Health:   p.health,
+		Relaying: p.relaying,
+	}
+	if first, ok := p.features[0].(sample.First); ok {
+		subject.Sampler = first.Sampler
+	}
+	return admin.Handler(subject)
+}

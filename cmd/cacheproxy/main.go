@@ -19,6 +19,8 @@ type cli struct {
 	Serve   serveCommand   `cmd:"" help:"Run the proxy."`
 	Demo    demoCommand    `cmd:"" help:"Show the protections working. Needs nothing installed."`
 	Check   checkCommand   `cmd:"" help:"Validate a configuration, reach Redis and each source, and prepare each statement."`
+	Explain explainCommand `cmd:"" help:"Say which rule a key falls under, why, and what the rule does."`
+	Suggest suggestCommand `cmd:"" help:"Print rules proposed from the traffic that a running proxy has seen."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 
 	LogLevel  slog.Level `default:"info" help:"debug, info, warn or error."`

@@ -156,7 +156,7 @@ func (s *Stage) client(proxy net.Addr) *redis.Client {
 	return redis.NewClient(options)
 }
 
-// Linger prints what to try, and returns when ctx ends.
+// Linger prints what to try, and keeps some traffic running until ctx ends.
 func (s *Stage) Linger(ctx context.Context, out io.Writer, proxy, admin net.Addr) {
 	cli := "redis-cli -s " + proxy.String()
 	if tcp, ok := proxy.(*net.TCPAddr); ok {
@@ -169,13 +169,15 @@ func (s *Stage) Linger(ctx context.Context, out io.Writer, proxy, admin net.Addr
 		cli += fmt.Sprintf(" -n %d", db)
 	}
 	fmt.Fprintf(out, `
-The proxy is still serving. Try these, or stop it with Ctrl-C:
+The proxy is still serving, with a little traffic on other keys. Its status page is at http://%[3]s/
+Try these, or stop it with Ctrl-C:
 
   %[1]s GET demo:user:42      # loads the row, once
   %[1]s TTL demo:user:42      # between 240 and 360
   %[1]s GET demo:user:%[2]d   # no such row, and that is cached too
   %[1]s DEL demo:user:42      # the next read loads again
-  curl -s http://%[3]s/metrics | grep ^cacheproxy_loads
+  curl -s http://%[3]s/metrics | grep '^cacheproxy_loads.*user'
+  cacheproxy suggest --admin %[3]s
 `, cli, missingUser, admin)
-	<-ctx.Done()
+	s.keepBusy(ctx, proxy)
 }

@@ -20,6 +20,7 @@ import (
 
 const (
 	users     = 1000
+	products  = 300
 	queryTime = 50 * time.Millisecond
 
 	// slow() is what counts: the database calls it once for each query, from the proxy or not.
@@ -30,6 +31,13 @@ sources:
   shop:
     url: sqlite:shop.db
 rules:
+  - prefix: "demo:product:"
+    params: "<id:int>"
+    ttl: 30s
+    load:
+      source: shop
+      query: SELECT id, name FROM products WHERE id = (SELECT slow(:id))
+  - prefix: "demo:report:"
   - prefix: "demo:user:"
     params: "<id:int>"
     ttl: 5m
@@ -41,7 +49,9 @@ rules:
 	schema = `PRAGMA journal_mode = WAL;
 CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT NOT NULL, email TEXT NOT NULL);
 WITH RECURSIVE ids(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id < %d)
-INSERT INTO users SELECT id, 'user ' || id, 'user' || id || '@example.com' FROM ids`
+INSERT INTO users SELECT id, 'user ' || id, 'user' || id || '@example.com' FROM ids;
+CREATE TABLE products (id INTEGER PRIMARY KEY, name TEXT NOT NULL);
+INSERT INTO products SELECT id, 'product ' || id FROM users WHERE id <= %d`
 )
 
 // queries is global because the SQLite driver's functions are.
@@ -81,7 +91,7 @@ func NewStage(listen, redisURL string) (_ *Stage, err error) {
 	if s.db, err = sql.Open("sqlite", filepath.Join(s.folder, "shop.db")+"?_pragma=busy_timeout(5000)"); err != nil {
 		return nil, err
 	}
-	if _, err = s.db.Exec(fmt.Sprintf(schema, users)); err != nil {
+	if _, err = s.db.Exec(fmt.Sprintf(schema, users, products)); err != nil {
 		return nil, err
 	}
 	if redisURL == "" {

@@ -1,0 +1,45 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+type suggestCommand struct {
+	Admin string `default:"127.0.0.1:9380" placeholder:"ADDR" help:"The admin address of a running proxy. By default 127.0.0.1:9380."`
+}
+
+func (s *suggestCommand) Run(ctx context.Context, out io.Writer) error {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	// The status page's address, as a browser shows it, will do too.
+	base := strings.TrimRight(s.Admin, "/")
+	if !strings.Contains(base, "://") {
+		base = "http://" + base
+	}
+	shown := policy.Redact(base)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, base+"/suggest", nil)
+	if err != nil {
+		return fmt.Errorf("--admin: %s is not an address: write host:port, such as 127.0.0.1:9380", shown)
+	}
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return fmt.Errorf("no proxy answers at %s: give --admin the setting admin of a running one, not its listen (%w)", shown, err)
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(response.Body, 16<<20))
+	if err != nil {
+		return fmt.Errorf("reading from %s: %w", shown, err)
+	}
+	if response.StatusCode != http.StatusOK || !strings.HasPrefix(string(body), "#") {
+		return fmt.Errorf("%s gave no rules, but %s: %.200q", shown, response.Status, body)
+	}
+	_, err = out.Write(body)
+	return err
+}

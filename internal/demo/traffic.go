@@ -1,0 +1,60 @@
+package demo
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+const (
+	visitors = 16
+	// pause is the mean time between one visitor's page views.
+	pause = 150 * time.Millisecond
+)
+
+// keepBusy plays a shop's visitors until ctx ends. They leave the keys demo:user:<id> to whoever
+// runs the demo, and all that they store expires within a minute.
+func (s *Stage) keepBusy(ctx context.Context, proxy net.Addr) {
+	client := s.client(proxy)
+	defer client.Close()
+	var group sync.WaitGroup
+	for range visitors {
+		group.Go(func() {
+			popular := rand.NewZipf(rand.New(rand.NewPCG(rand.Uint64(), 0)), 1.3, 2, products-1)
+			for sleep(ctx, rand.N(2*pause)) {
+				// A failure shows on the status page, which is what the traffic is for.
+				client.Get(ctx, "demo:product:"+strconv.FormatUint(1+popular.Uint64(), 10))
+				switch rand.N(4) {
+				case 0:
+					compute(ctx, client, "demo:report:"+[]string{"sales", "returns", "stock"}[rand.N(3)], 2*time.Second)
+				case 1:
+					// No rule covers these, so that suggest has something to say.
+					compute(ctx, client, "demo:page:"+strconv.FormatUint(1+popular.Uint64()%40, 10), 3*time.Second)
+				}
+			}
+		})
+	}
+	group.Wait()
+}
+
+// compute is an application's own cache-aside.
+func compute(ctx context.Context, client *redis.Client, key string, ttl time.Duration) {
+	if errors.Is(client.Get(ctx, key).Err(), redis.Nil) && sleep(ctx, 100*time.Millisecond+rand.N(80*time.Millisecond)) {
+		client.Set(ctx, key, "computed at "+time.Now().Format(time.TimeOnly), ttl)
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -74,7 +74,7 @@ func (c *client) admit() bool {
 		return false
 	case !needsPassword:
 		c.setAdmitted(true)
-	case !judged:
+	case !judged && role != command.Garbled:
 		reply, err := c.proxy.redis.TryAnonymously(c.cmd.Raw)
 		if err != nil {
 			reply = c.failure(err)

@@ -187,3 +187,37 @@ func TestNoPasswordIsShown(t *testing.T) {
 		t.Errorf("shown: %s", shown)
 	}
 }
+
+// Redis 7.0 puts the message inside EXEC's reply, which moves every later result along.
+func TestAMessageInsideExecLogsNobodyIn(t *testing.T) {
+	p, _ := relay(t, "", strings.Fields("--user app on >pw ~mine:* &* +@all --user admin on >secret ~lock:* +@all")...)
+	for _, commands := range []string{
+		"HELLO 3;MULTI;SUBSCRIBE a;PUBLISH a x;AUTH admin wrong;EXEC",
+		"HELLO 3;SUBSCRIBE a;MULTI;PUBLISH a x;SET mine:1 1;EXEC;AUTH admin wrong",
+		"MULTI;SUBSCRIBE a;PUBLISH a x;SUBSCRIBE b;EXEC",
+	} {
+		c := p.Dial()
+		c.Pipeline(strings.Split("AUTH app pw;"+commands+";LOCK.ACQUIRE lock:1 me;QUIT", ";")...)
+		for c.Receive() != proxytest.Closed && !t.Failed() {
+		}
+		p.Dial().Must("EXISTS lock:1", "0")
+	}
+}
+
+// Redis compares names only up to a NUL, if they happen to hash alike.
+func TestANULInANameSlipsPastNoCheck(t *testing.T) {
+	server := testenv.NewRedis(t, "--enable-protected-configs", "local")
+	c := startAfar(t, proxytest.On(server)+"protected_mode: false").Dial()
+	for _, command := range []string{"DEBUG\x00x SLEEP 0", "SELECT\x00x 1", "CONFIG SET\x00x dir /", "CONFIG SET dbfilename\x00x other.rdb"} {
+		c.Must(command, ownError)
+	}
+	c.Pipeline("CLIENT REPLY skip\x00x", "ECHO skipped", "PING")
+	c.Expect("PONG")
+}
+
+func TestAUserWhoMayNotSelectStaysInTheDatabase(t *testing.T) {
+	p, _ := relay(t, "", strings.Fields("--user plain on >pw ~* +@read +@write")...)
+	c := p.Dial()
+	c.Pipeline("SELECT 1", "SET k v", "AUTH plain pw", "GET k")
+	c.Expect("OK", "OK", "OK", "v")
+}

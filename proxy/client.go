@@ -38,8 +38,9 @@ type client struct {
 	framer   resp.RequestFramer
 	limits   *resp.RequestLimits
 	cmd      feature.Command
-	current  *call // the place in line of cmd's reply, once it has one
-	admitted bool  // Redis has accepted its credentials, or its lack of them
+	arrived  time.Duration // of the bytes being dispatched, since the proxy started
+	current  *call         // the place in line of cmd's reply, once it has one
+	admitted bool          // Redis has accepted its credentials, or its lack of them
 	identity *upstream.Identity
 	labels   upstream.Labels
 	route
@@ -157,7 +158,9 @@ func (c *client) leaveLocked() {
 // wrote hears from the outbox's writer.
 func (c *client) wrote(err error) {
 	if err != nil {
-		c.killLocked()
+		// Its replies are dropped from now on, but what it has sent still runs.
+		c.hungUp = true
+		c.leaveLocked()
 	}
 	c.chargeLocked()
 	c.changed.Signal()
@@ -187,6 +190,10 @@ func (c *client) await(done func() bool) {
 	c.awaitLocked(done)
 }
 
+// blockGrace is how long a command that may block, from a client that has left, gets
+// to answer before it is taken to be blocked and the commands behind it are dropped.
+const blockGrace = 100 * time.Millisecond
+
 // awaitLocked blocks the dispatcher until done, which is called with mu held.
 // Every outstanding reply comes in the end, if only as an error, provided that
 // a client that has left does not go on blocking in Redis.
@@ -199,11 +206,16 @@ func (c *client) awaitLocked(done func() bool) {
 	c.Flush()
 	c.mu.Lock()
 	for !done() {
-		if c.private != nil && c.killed {
+		switch grace := blockGrace - time.Since(c.blockedAt); {
+		case c.private == nil:
+		case c.killed:
 			c.private.Close()
-		} else if c.private != nil && c.blocked > 0 && (c.hungUp || c.stopped.Load()) {
+		case c.blocked == 0:
+		case c.stopped.Load() || c.hungUp && grace <= 0:
 			c.stopLocked()
 			c.private.Finish()
+		case c.hungUp:
+			time.AfterFunc(grace, c.Flush)
 		}
 		c.waiting = true
 		c.changed.Wait()
@@ -216,6 +228,14 @@ func (c *client) Seat() int { return c.seat }
 
 // Gone implements feature.Client.
 func (c *client) Gone() <-chan struct{} { return c.gone }
+
+// Arrived implements feature.Client.
+func (c *client) Arrived() time.Time {
+	if c.tx != nil {
+		return c.tx.began
+	}
+	return c.proxy.epoch.Add(c.arrived)
+}
 
 // Identity implements feature.Client.
 func (c *client) Identity() *upstream.Identity {

@@ -278,3 +278,56 @@ func TestReshardingUnderLoad(t *testing.T) {
 		}
 	}
 }
+
+func TestCommandsKeepTheirOrderWhileASlotChangesHands(t *testing.T) {
+	store := proxytest.StoreOf(t, testenv.NewCluster(t))
+	p := proxytest.Start(t, store.Config)
+	c := p.Dial()
+
+	t.Run("in the middle of a transaction", func(t *testing.T) {
+		c.Pipeline("MULTI", "RPUSH a 1")
+		c.Expect("OK", "QUEUED")
+		if err := store.MoveSlot(command.Slot([]byte("a")), store.Primaries[2], store.Primaries[1]); err != nil {
+			t.Fatal(err)
+		}
+		testenv.Eventually(t, "the proxy knows the new owner", func() bool {
+			store.Primaries[2].Client().ConfigResetStat(t.Context())
+			p.Dial().Must("LLEN a", "0")
+			return !strings.Contains(store.Primaries[2].Client().Info(t.Context(), "errorstats").Val(), "MOVED")
+		})
+		c.Pipeline("EXEC", "RPUSH a 2", "LRANGE a 0 -1")
+		c.Expect("[1]", "2", "[1 2]")
+	})
+
+	t.Run("while two nodes disagree", func(t *testing.T) {
+		from, to := store.Primaries[0], store.Primaries[1]
+		assign := fmt.Sprint("CLUSTER SETSLOT ", command.Slot([]byte("b")), " NODE ", to.ClusterID())
+		proxytest.Dial(t, to.Addr).Must(fmt.Sprint("CLUSTER SETSLOT ", command.Slot([]byte("b")), " IMPORTING ", from.ClusterID()), "OK")
+		to.Client().ConfigResetStat(t.Context())
+		to.Freeze()
+		proxytest.Dial(t, from.Addr).Must(assign, "OK")
+		c.Pipeline(slices.Repeat([]string{"INCR b"}, 20)...)
+		testenv.Eventually(t, "all are redirected", func() bool {
+			return strings.Contains(from.Client().Info(t.Context(), "errorstats").Val(), "MOVED:count=20")
+		})
+		to.Thaw()
+		testenv.Eventually(t, "they bounce", func() bool { return strings.Contains(to.Client().Info(t.Context(), "errorstats").Val(), "MOVED") })
+		proxytest.Dial(t, to.Addr).Must(assign, "OK")
+		for i := range 20 {
+			c.Expect(strconv.Itoa(i + 1))
+		}
+	})
+}
+
+func TestNothingRunsBehindAMultiThatTheClusterCouldNotCheck(t *testing.T) {
+	store := proxytest.Cluster(t)
+	p := proxytest.Start(t, strings.Replace(store.Config, "{cluster", "{timeout: 300ms, cluster", 1))
+	c := p.Dial()
+	c.Pipeline(append([]string{"MULTI", "EXEC"}, slices.Repeat([]string{"GET c"}, 300)...)...)
+	c.Expect(append([]string{"OK", "[]"}, slices.Repeat([]string{"nil"}, 300)...)...)
+	store.Primaries[0].Freeze()
+	defer store.Primaries[0].Thaw()
+	c.Pipeline("MULTI", "INCR c", "DISCARD")
+	c.Expect(ownError, proxytest.Closed)
+	proxytest.Dial(t, store.Primaries[1].Addr).Must("EXISTS c", "0")
+}

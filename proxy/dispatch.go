@@ -10,6 +10,7 @@ package proxy
 
 import (
 	"errors"
+	"time"
 
 	"github.com/tidwall/redcon"
 
@@ -24,6 +25,7 @@ const keptArguments = 512
 // consume dispatches the whole commands in buf, then flushes them as one batch.
 func (c *client) consume(buf []byte) (used int, err error) {
 	commands := 0
+	c.arrived = time.Since(c.proxy.epoch)
 	for err == nil {
 		frame, n, bad := c.framer.Next(buf[used:], c.limits)
 		if bad != nil {

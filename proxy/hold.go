@@ -34,15 +34,20 @@ func (k *call) Hold() feature.HoldSignals {
 	}
 	// With the queue full, the commands behind are not even read, and the fill may be among them.
 	if c.queued >= maxQueued {
-		for _, h := range c.held {
-			close(h.delaying)
-		}
-		c.held, c.lastParked = nil, c.lastOrder+1
+		c.endHoldsLocked()
 	}
 	if k.signal = make(chan struct{}); k.overtaken {
 		close(k.signal)
 	}
 	return feature.HoldSignals{Delaying: delaying, Overtaken: k.signal}
+}
+
+// endHoldsLocked tells every reply that is held, or will be, that it delays another command.
+func (c *client) endHoldsLocked() {
+	for _, h := range c.held {
+		close(h.delaying)
+	}
+	c.held, c.lastParked = nil, c.lastOrder+1
 }
 
 // noteFinishedLocked tells the held replies ahead of k that its reply now waits for them.

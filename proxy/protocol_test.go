@@ -3,6 +3,7 @@ package proxy_test
 import (
 	"io"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -225,4 +226,30 @@ func TestLargeValues(t *testing.T) {
 	if p.Dial().Do("GET k") != value {
 		t.Error("the value came back changed")
 	}
+}
+
+func TestWhatAClientSentBeforeItLeftStillRuns(t *testing.T) {
+	p, server := relay(t, "")
+	for key, commands := range map[string][]string{
+		"long":  slices.Repeat([]string{"INCR long"}, 200),
+		"wait":  {"PING", "WAIT 0 0", "INCR wait"},
+		"xread": {"XREAD STREAMS s 0", "SELECT 1", "SELECT 0", "INCR xread"},
+	} {
+		for range 10 {
+			c := p.Dial()
+			c.Pipeline(commands...)
+			_ = c.Close()
+		}
+		want := strconv.Itoa(10 * strings.Count(strings.Join(commands, " "), "INCR"))
+		testenv.Eventually(t, key+" is "+want, func() bool { return server.Client().Get(t.Context(), key).Val() == want })
+	}
+}
+
+func TestATunnelHoldsLittle(t *testing.T) {
+	p, _ := relay(t, "", strings.Fields("--user reader on >pw +ping")...)
+	c := p.Dial()
+	c.Pipeline("AUTH reader pw", "SYNC")
+	c.Expect("OK", "-NOPERM*")
+	c.Pipeline("PING " + strings.Repeat("x", 100_000))
+	c.Expect(proxytest.Closed)
 }

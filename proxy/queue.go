@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -44,7 +45,8 @@ type queue struct {
 	inflight      int // calls that await Redis
 	inflightBytes int
 	window        int
-	blocked, slow int // of those in flight
+	blocked, slow int       // of those in flight
+	blockedAt     time.Time // when the last that may block was sent
 }
 
 // call is one reply's place in the queue.
@@ -72,6 +74,7 @@ type call struct {
 	muted    bool
 	reply    []byte // kept only while an earlier call is unfinished
 	pushes   []byte
+	kept     int // bytes that its hook holds on to until it is finished
 	holding
 }
 
@@ -142,6 +145,9 @@ func (c *client) expect(request feature.Request, aside bool) *call {
 	if k.writes != 0 {
 		c.writing.Add(1)
 	}
+	if k.flags&command.Blocking != 0 {
+		c.blockedAt = time.Now()
+	}
 	c.countLocked(k, 1)
 	return k
 }
@@ -177,10 +183,14 @@ func (k *call) Receive(reply []byte) upstream.Flusher {
 	if c.window = min(c.window+1, maxQueued); size*c.window > windowBytes {
 		c.window = max(2, windowBytes/size)
 	}
-	if reply != nil {
+	switch {
+	case reply != nil:
 		c.finishLocked(k, reply)
-	} else {
-		c.advanceLocked() // Finish may have come first.
+	case k.finished:
+		c.advanceLocked() // Finish came first.
+	default:
+		k.kept = size + len(k.note)
+		c.parked += k.kept
 	}
 	c.mu.Unlock()
 	return c
@@ -212,6 +222,7 @@ func (k *call) Finish(reply []byte) {
 
 func (c *client) finishLocked(k *call, reply []byte) {
 	k.finished = true
+	c.parked -= k.kept
 	if k.key != 0 {
 		c.keyed--
 	}
@@ -314,6 +325,8 @@ func (c *client) AwaitKey(key feature.Key) {
 	c.await(func() bool {
 		for k := c.head; k != nil && c.keyed > 0; k = k.next {
 			if k.key != 0 && !k.finished && k.key.Matches(key) {
+				// It may be held by choice, and the fill may be behind this command.
+				c.endHoldsLocked()
 				return false
 			}
 		}

@@ -27,13 +27,20 @@ func (c *client) startReplicating() {
 	c.attach()
 	c.await(func() bool { return c.head == nil })
 	c.replicating, c.stateful = true, true
-	c.private.Private.(*upstream.Conn).Tunnel() // A Cluster has refused by now.
+	c.tunnel().Tunnel()
 	c.replicate()
 }
 
+// tunnel is the private connection. A Cluster, where it is more than one, has refused SYNC by now.
+func (c *client) tunnel() *upstream.Conn { return c.private.Private.(*upstream.Conn) }
+
+// maxUnsent bounds what a replica may have waiting for Redis. It only acknowledges, and no reply paces it.
+const maxUnsent = 64 << 10
+
 // replicate passes on what a replica sends. Anything else would escape the rules.
 func (c *client) replicate() {
-	if role := c.cmd.Spec.Role; role != command.ReplConf && role != command.Sync && c.cmd.Spec.Name != "ping" {
+	role := c.cmd.Spec.Role
+	if role != command.ReplConf && role != command.Sync && c.cmd.Spec.Name != "ping" || c.tunnel().Unsent()+len(c.cmd.Raw) > maxUnsent {
 		c.stop()
 		return
 	}

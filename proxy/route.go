@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"slices"
 	"sync/atomic"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -168,12 +169,26 @@ func (c *client) leaveUpstream() {
 func (c *client) Do(commands ...[]byte) [][]byte {
 	raw := bytes.Join(commands, nil)
 	c.connect(len(raw))
-	if !c.watching {
+	if !c.watching || !slices.ContainsFunc(commands, func(command []byte) bool { return bytes.Equal(command, execCommand) }) {
 		return resp.Split(c.roundTrip(raw, len(commands), c.send))
 	}
 	// An EXEC on the private connection would end the client's WATCH.
 	c.Settle()
-	return resp.Split(c.roundTrip(raw, len(commands), c.sendShared))
+	if c.cmd.Spec.Is(command.Shared) && len(raw) <= maxSharedRequest {
+		return resp.Split(c.roundTrip(raw, len(commands), c.sendShared))
+	}
+	defer c.borrowPrivate(*c.identity)()
+	return resp.Split(c.roundTrip(raw, len(commands), c.send))
+}
+
+// borrowPrivate puts a new connection in place of the private one, which must be settled, until restore.
+func (c *client) borrowPrivate(identity upstream.Identity) (restore func()) {
+	own := c.private
+	c.private = c.openPrivate(identity, upstream.Labels{})
+	return func() {
+		c.private.Close()
+		c.private, c.unfenced = own, true
+	}
 }
 
 // ask runs one command on the private connection and returns its reply.

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"strconv"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -40,12 +41,16 @@ func (c *client) State() (state feature.State) {
 	return state
 }
 
+var errGarbled = resp.Errorf("unknown command: its name has a NUL in it")
+
 // follow handles a command that concerns the connection itself.
 func (c *client) follow() {
 	switch role := c.cmd.Spec.Role; {
 	case role == command.HTTP:
 		c.proxy.log.Warn("closed a connection that sent an HTTP request", "client", c.socket.RemoteAddr())
 		c.kill()
+	case role == command.Garbled:
+		c.Reply(errGarbled)
 	case c.replicating:
 		c.replicate()
 	case role == command.Quit:
@@ -113,6 +118,10 @@ func (c *client) exchange(raw []byte) []byte {
 	if c.private != nil {
 		return c.ask(raw)
 	}
+	return c.tryInLobby(raw)
+}
+
+func (c *client) tryInLobby(raw []byte) []byte {
 	identity, labels := c.identity, c.labels
 	if logsIn(c.cmd.Spec, c.cmd.Args) || c.cmd.Spec.Role == command.Reset {
 		// Its earlier password may have been withdrawn, and no longer matters.
@@ -127,8 +136,15 @@ func (c *client) exchange(raw []byte) []byte {
 }
 
 func (c *client) handshake() {
-	reply := c.exchange(c.cmd.Raw)
-	c.effect()(reply)
+	var reply []byte
+	if logsIn(c.cmd.Spec, c.cmd.Args) && !c.listening {
+		reply = c.logIn()
+	} else {
+		reply = c.exchange(c.cmd.Raw)
+		if !c.listening {
+			c.effect()(reply)
+		}
+	}
 	switch {
 	case !resp.IsError(reply):
 		c.setAdmitted(true)
@@ -139,21 +155,49 @@ func (c *client) handshake() {
 	c.answer(reply)
 }
 
+// logIn always has the lobby judge the credentials. On its own connection, a client may find a way to shift the replies.
+func (c *client) logIn() []byte {
+	before := *c.identity
+	reply := c.tryInLobby(c.cmd.Raw)
+	if resp.IsError(reply) {
+		return reply
+	}
+	if c.private == nil && before.DB != 0 {
+		// A user who may not SELECT stays in the database only on a connection that is there already.
+		next, _ := c.next(c.cmd.Spec.Name, texts(c.cmd.Args))
+		if _, err := c.proxy.redis.Try(next, upstream.Labels{}, resp.Command("HELLO")); errors.Is(err, upstream.ErrLogin) {
+			c.attach()
+			c.stateful = true
+		}
+	}
+	if c.private != nil {
+		reply = c.ask(c.cmd.Raw)
+	}
+	c.effect()(reply)
+	return reply
+}
+
+func texts(args [][]byte) []string {
+	all := make([]string, len(args))
+	for i, arg := range args {
+		all[i] = string(arg)
+	}
+	return all
+}
+
 // effect returns a function that takes Redis's reply to the current command and
 // follows what the command did to the connection. It outlives the command's bytes.
 func (c *client) effect() func(reply []byte) {
-	spec := c.cmd.Spec
-	args := make([]string, len(c.cmd.Args))
-	for i, arg := range c.cmd.Args {
-		args[i] = string(arg)
-	}
+	spec, args := c.cmd.Spec, texts(c.cmd.Args)
 	return func(reply []byte) {
 		switch {
 		case resp.IsError(reply):
 		case spec.Role == command.Handshake:
-			c.learn(spec.Name, args)
+			identity, labels := c.next(spec.Name, args)
+			c.labels, c.multiWorks = labels, c.multiWorks && identity.Login == c.identity.Login
+			c.become(&identity)
 		case spec.Role == command.Tracking:
-			c.tracking = resp.Is([]byte(args[2]), "on")
+			c.tracking = len(args) > 2 && resp.Is([]byte(args[2]), "on")
 		case spec.Role == command.Subscribe:
 			c.confirmed(reply)
 		default:
@@ -162,9 +206,9 @@ func (c *client) effect() func(reply []byte) {
 	}
 }
 
-// learn follows a handshake command that Redis has accepted, and whose arguments are therefore sound.
-func (c *client) learn(name string, args []string) {
-	identity := *c.identity
+// next returns the client's state after a handshake command that Redis has accepted, and whose arguments are therefore sound.
+func (c *client) next(name string, args []string) (upstream.Identity, upstream.Labels) {
+	identity, labels := *c.identity, c.labels
 	switch name {
 	case "auth":
 		identity.Login = upstream.Login{Given: true, User: "default", Password: args[len(args)-1]}
@@ -180,22 +224,24 @@ func (c *client) learn(name string, args []string) {
 				identity.Login = upstream.Login{Given: true, User: args[i+1], Password: args[i+2]}
 				i++
 			} else {
-				c.labels.Name = args[i+1]
+				labels.Name = args[i+1]
 			}
 		}
 	case "select":
 		identity.DB, _ = strconv.Atoi(args[1])
 	case "client|setname":
-		c.labels.Name = args[2]
+		labels.Name = args[2]
 	case "client|setinfo":
 		if resp.Is([]byte(args[2]), "lib-name") {
-			c.labels.Library = args[3]
+			labels.Library = args[3]
 		} else {
-			c.labels.Version = args[3]
+			labels.Version = args[3]
 		}
 	}
-	c.multiWorks = c.multiWorks && identity.Login == c.identity.Login
-	c.become(&identity)
+	if identity.User != c.identity.User {
+		labels.Library, labels.Version = "", "" // The new user may not be allowed to repeat them.
+	}
+	return identity, labels
 }
 
 func logsIn(spec *command.Spec, args [][]byte) bool {

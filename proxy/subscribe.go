@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"bytes"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
@@ -13,6 +12,7 @@ import (
 type subscriptions struct {
 	channels, patterns, shards int
 	monitoring                 bool
+	spilled                    int  // results of an EXEC that are still to come behind its reply
 	pushed                     bool // in RESP3, where messages have a type of their own
 
 	// A subscribe or unsubscribe command gets one confirmation per channel. The last counts as its reply.
@@ -25,7 +25,10 @@ func (s *subscriptions) any() bool { return s.channels+s.patterns+s.shards > 0 }
 // count follows a confirmation, and returns how many subscriptions of its kind are left.
 func (s *subscriptions) count(confirmation []byte) int {
 	fields := resp.Elements(confirmation)
-	total, _ := resp.Int(fields[len(fields)-1])
+	if len(fields) != 3 {
+		return 0
+	}
+	total, _ := resp.Int(fields[2])
 	switch string(resp.Text(fields[0])) {
 	case "subscribe", "unsubscribe":
 		s.channels = int(total) - s.patterns
@@ -42,11 +45,37 @@ func (p *private) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, boo
 	c := p.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if awaited && c.answers(frame) {
+	switch {
+	case c.spilled > 0 && !isMessage(frame, false):
+		c.spilled--
+	case awaited && c.answers(frame):
+		if c.pushed && c.any() {
+			c.spilled = messagesIn(frame, false)
+		}
 		return nil, false
 	}
 	c.pushLocked(frame)
 	return c, true
+}
+
+// messagesIn counts the messages among the results of EXEC. Redis 7.0 puts those
+// that a transaction causes for its own client there, and as many results then spill out behind it.
+func messagesIn(reply []byte, resp2 bool) (n int) {
+	for element, rest := []byte(nil), resp.Contents(reply); reply[0] == '*' && len(rest) > 0; {
+		if element, rest = resp.Cut(rest); isMessage(element, resp2) {
+			n++
+		}
+	}
+	return n
+}
+
+// isMessage tells a message from a reply or a confirmation. In RESP2 it can only go by looks.
+func isMessage(frame []byte, resp2 bool) bool {
+	if frame[0] != '>' && !resp2 {
+		return false
+	}
+	kind, _ := resp.Cut(resp.Contents(frame))
+	return bytes.HasSuffix(resp.Text(kind), []byte("message")) || frame[0] == '>' && string(resp.Text(kind)) == "invalidate"
 }
 
 // answers reports whether frame is the reply to the oldest command in flight.
@@ -58,9 +87,7 @@ func (s *subscriptions) answers(frame []byte) bool {
 		return frame[0] != '>'
 	}
 	first, _ := resp.Cut(resp.Contents(frame))
-	switch kind := string(resp.Text(first)); {
-	case kind == "":
-	case kind == s.confirming:
+	if s.confirming != "" && string(resp.Text(first)) == s.confirming {
 		left := s.count(frame)
 		if s.confirmations > 0 {
 			s.confirmations--
@@ -70,10 +97,8 @@ func (s *subscriptions) answers(frame []byte) bool {
 			s.confirming = ""
 		}
 		return left == 0
-	case strings.HasSuffix(kind, "message"):
-		return false
 	}
-	return frame[0] != '>'
+	return frame[0] != '>' && !isMessage(frame, true)
 }
 
 func (c *client) subscribe() {

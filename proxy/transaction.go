@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -19,6 +20,7 @@ import (
 const parallelSteps = 128
 
 var (
+	execCommand    = resp.Command("EXEC")
 	discardCommand = resp.Command("DISCARD")
 	execAborted    = []byte("-EXECABORT Transaction discarded because of previous errors.\r\n")
 )
@@ -26,11 +28,14 @@ var (
 // transaction follows a MULTI that is open on the private connection. Redis
 // does the queueing; this keeps only the steps that need more than relaying.
 type transaction struct {
-	identity *upstream.Identity // as it will be at this point of EXEC
-	queued   int                // commands that Redis has been sent, guards included
-	steps    []queuedStep
-	refused  bool        // the proxy has turned a command down
-	failed   atomic.Bool // Redis has
+	identity   *upstream.Identity // as it will be at this point of EXEC
+	queued     int                // commands that Redis has been sent, guards included
+	steps      []queuedStep
+	subscribes bool
+	began      time.Time
+	replaced   map[feature.Key]bool
+	refused    bool        // the proxy has turned a command down
+	failed     atomic.Bool // Redis has
 }
 
 type queuedStep struct {
@@ -55,7 +60,7 @@ func (c *client) multi() {
 			return
 		}
 	}
-	c.multiWorks, c.tx = true, &transaction{identity: c.identity}
+	c.multiWorks, c.tx = true, &transaction{identity: c.identity, began: c.Arrived()}
 }
 
 // mustSucceed is the hook for a MULTI whose reply the dispatcher did not wait
@@ -88,10 +93,21 @@ func (c *client) followInMulti() {
 			c.Reply(resp.Errorf("inside MULTI, %s takes exactly one channel", c.cmd.Spec.Name))
 			return
 		}
+		c.tx.subscribes = true
 		c.queueWithEffect()
 	case command.Handshake, command.Stateful, command.Tracking:
 		if c.cmd.Spec.Name == "select" {
 			c.foreseeSelect()
+		}
+		if logsIn(c.cmd.Spec, args) {
+			reply := c.tryInLobby(c.cmd.Raw)
+			if resp.IsOwnError(reply) {
+				c.doom = reply
+			}
+			if resp.IsError(reply) {
+				c.pass()
+				return
+			}
 		}
 		c.queueWithEffect()
 	case command.Reply, command.ReplConf, command.Sync:
@@ -126,6 +142,12 @@ func (c *client) Queue(step feature.Step) {
 	if step.Guards != nil || step.Load != nil || step.Before != nil || step.After != nil {
 		tx.steps = append(tx.steps, queuedStep{tx.queued, len(step.Guards), step.Load, step.Before, step.After, nil})
 	}
+	for _, key := range step.Replaces {
+		if tx.replaced == nil {
+			tx.replaced = map[feature.Key]bool{}
+		}
+		tx.replaced[key] = true
+	}
 	tx.queued += 1 + len(step.Guards)
 	c.Relay(feature.Request{Raw: raw, Extra: len(step.Guards), Hook: tx})
 }
@@ -141,6 +163,9 @@ func (tx *transaction) Replied(_ feature.Call, replies []byte) []byte {
 	}
 	return first
 }
+
+// Replaced implements feature.Client.
+func (c *client) Replaced(key feature.Key) bool { return c.tx != nil && c.tx.replaced[key] }
 
 // Doom implements feature.Client.
 func (c *client) Doom(reply []byte) { c.doom = reply }
@@ -178,7 +203,13 @@ func (c *client) exec() {
 		c.detachIfStateless()
 	}
 	reply := c.ask(c.cmd.Raw)
-	if !tx.failed.Load() {
+	switch {
+	case tx.failed.Load():
+	case (c.subscribed || tx.subscribes) && messagesIn(reply, tx.subscribes) > 0:
+		// The results are out of place, so nobody can say what became of each step.
+		tx.conclude(nil)
+		defer c.stop()
+	default:
 		reply = tx.conclude(reply)
 	}
 	c.answer(reply)
@@ -205,7 +236,7 @@ func (tx *transaction) prepare() []byte {
 // conclude turns Redis's reply to EXEC into the client's.
 func (tx *transaction) conclude(reply []byte) []byte {
 	results := resp.Elements(reply)
-	ran := len(results) == tx.queued
+	ran := reply != nil && len(results) == tx.queued
 	tx.each(func(_ int, s *queuedStep) {
 		switch {
 		case s.after == nil:

@@ -7,7 +7,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 // wait makes WAIT cover the client's writes on other connections. Redis's WAIT
@@ -34,12 +33,7 @@ func (c *client) wait() {
 		return
 	} else {
 		// The user may WAIT, but not write the fence.
-		own := c.private
-		c.private = c.openPrivate(redis.OwnIdentity(c.identity.DB, 2), upstream.Labels{})
-		defer func() {
-			c.private.Close()
-			c.private = own
-		}()
+		defer c.borrowPrivate(redis.OwnIdentity(c.identity.DB, 2))()
 	}
 
 	var counts [][]byte

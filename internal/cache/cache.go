@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/maypok86/otter/v2"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/backend"
@@ -36,12 +37,13 @@ type Cache struct {
 // ruleset is the cache rules of one configuration.
 type ruleset struct {
 	*Cache
-	config *policy.Config
-	rules  []*rule // by policy.Rule.Index; nil for other kinds of rule
-	empty  bool
-	grants sync.Map // grant to verdict
-	due    *dueTimes
-	locks  recentKeys // cache-aside keys whose last write was NX
+	config  *policy.Config
+	rules   []*rule // by policy.Rule.Index; nil for other kinds of rule
+	empty   bool
+	grants  sync.Map // grant to verdict
+	due     *dueTimes
+	queried *otter.Cache[keyID, time.Time] // when the query began that a key under on_write: apply was last filled from
+	locks   recentKeys                     // cache-aside keys whose last write was NX
 
 	// A fill holds storing for reading, so that none lands once the rules are replaced.
 	storing  sync.RWMutex
@@ -89,6 +91,9 @@ func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
 		}
 		if r.refreshBelow > 0 && s.due == nil {
 			s.due = newDueTimes()
+		}
+		if r.OnWrite == policy.Apply && s.queried == nil {
+			s.queried = otter.Must(&otter.Options[keyID, time.Time]{MaximumSize: rememberedKeys})
 		}
 		s.rules[i], s.empty = r, false
 	}

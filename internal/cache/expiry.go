@@ -51,7 +51,7 @@ func options(name string, args [][]byte) iter.Seq2[int, string] {
 			return
 		}
 		for ; at < len(args); at++ {
-			word := strings.ToLower(string(args[at]))
+			word, _, _ := strings.Cut(strings.ToLower(string(args[at])), "\x00") // Redis reads no further.
 			if !yield(at, word) {
 				return
 			}

@@ -2,10 +2,12 @@ package cache
 
 import (
 	"bytes"
+	"slices"
 	"time"
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -53,7 +55,7 @@ func allLetters(options [][]byte) bool {
 
 // addIncrement plans an increment, and reports whether it voids a running load.
 // Under apply it does not, or a busy leaderboard would never be rebuilt.
-func (p *plan) addIncrement(t target, read [][]byte) (voids bool) {
+func (p *plan) addIncrement(c feature.Client, t target, read [][]byte) (voids bool) {
 	r, raw := t.rule, resp.AppendCommand(nil, p.args...)
 	switch r.OnWrite {
 	case policy.Store:
@@ -68,21 +70,71 @@ func (p *plan) addIncrement(t target, read [][]byte) (voids bool) {
 		}
 		return true
 	}
+	arrived, inMulti := c.Arrived(), c.State()&feature.InMulti != 0
+	if inMulti && !c.Replaced(feature.KeyOf(t.key)) && r.deadline(t.key) < 0 {
+		// It cannot be applied after EXEC, out of its place. So the load comes first.
+		if p.refusal = p.set.redis.Refusal(p.identity.Login, raw); p.refusal != nil {
+			return false
+		}
+		if out := r.resolve(t.key, time.Now(), p.seat); out.err != nil {
+			c.Doom(resp.Error(out.err))
+		}
+	}
+	if r.queriedAfter(t.key, arrived) && !c.Replaced(feature.KeyOf(t.key)) {
+		p.rewrite(byNothing(p.spec.Name, p.args))
+	}
 	p.guard(t, dropFragment(t.key))
-	p.finish = func(reply []byte, guards [][]byte) []byte { return p.apply(t, raw, read, reply, guards) }
+	p.finish = func(reply []byte, guards [][]byte) []byte {
+		if inMulti && !p.foundCached(t, reply, guards) {
+			return p.fromLoad(t, read, reply, r.query(t.key))
+		}
+		return p.apply(t, arrived, raw, read, reply, guards)
+	}
 	return false
 }
 
-// apply finishes an increment. If its guard found the key uncached, it has left
-// no trace. The application has committed it, so a query that begins now includes
-// it. A load that was already running probably does not, and gets it applied.
-func (p *plan) apply(t target, raw []byte, read [][]byte, reply []byte, guards [][]byte) []byte {
-	r, arrived := t.rule, time.Now()
-	wasCached := func() bool { return len(guards) == 1 && looksAbsent(guards[0]) }
-	for round := 1; !wasCached() && !resp.IsError(reply); round++ {
+// The application has committed an increment before it sends it, so a query
+// that begins after it arrives includes it. One that began before probably does not.
+
+// queriedAfter reports whether this proxy has cached key from a query that began after a moment.
+func (r *rule) queriedAfter(key []byte, moment time.Time) bool {
+	queried, _ := r.set.queried.GetIfPresent(r.keyID(key))
+	return queried.After(moment)
+}
+
+// byNothing turns an increment into one that changes nothing and answers alike.
+func byNothing(name string, args [][]byte) [][]byte {
+	args = slices.Clone(args)
+	zero, last := []byte("0"), len(args)-1
+	switch {
+	case name == "incr" || name == "decr":
+		if last == 1 {
+			return [][]byte{[]byte("INCRBY"), args[1], zero}
+		}
+	case last < 2:
+	case name == "append":
+		args[last] = nil
+	case name == "zincrby" || name == "zadd":
+		args[max(last-1, 2)] = zero
+	default:
+		args[last] = zero
+	}
+	return args
+}
+
+// foundCached reports whether an increment met a cached key. If not, its guard has removed every trace of it.
+func (p *plan) foundCached(t target, reply []byte, guards [][]byte) bool {
+	// ZADD XX creates nothing for the guard to find.
+	return len(guards) == 1 && looksAbsent(guards[0]) && (!resp.IsNull(reply) || t.rule.deadline(t.key) > 0)
+}
+
+// apply finishes an increment: if its key was not cached, it waits for the load, and is applied to one that does not include it.
+func (p *plan) apply(t target, arrived time.Time, raw []byte, read [][]byte, reply []byte, guards [][]byte) []byte {
+	r := t.rule
+	for round := 1; !resp.IsError(reply) && !p.foundCached(t, reply, guards); round++ {
 		out := r.resolve(t.key, time.Now(), p.seat)
 		switch {
-		case out.err != nil || out.queried.After(arrived):
+		case out.err != nil || out.queried.After(arrived) || out.stored && r.queriedAfter(t.key, arrived):
 			return p.fromLoad(t, read, reply, out)
 		case round == incrementRounds:
 			return p.fromLoad(t, read, reply, r.query(t.key))

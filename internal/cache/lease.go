@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // A lease lapses this soon after its holder dies, and is renewed four times as often.
@@ -136,6 +137,9 @@ func (l *lease) fill(fingerprint string, out *outcome) error {
 		return err
 	}
 	out.asOf, out.stored, out.deadline = sent, !out.missing, deadline
+	if out.stored && r.OnWrite == policy.Apply {
+		r.set.queried.Set(r.keyID([]byte(keys[0])), out.queried)
+	}
 	if out.stored && r.refreshBelow > 0 {
 		r.set.due.filled(r, []byte(keys[0]), ttl)
 	}

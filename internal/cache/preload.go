@@ -3,6 +3,7 @@ package cache
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -17,10 +18,10 @@ var errNotKept = errors.New("the key was loaded, but Redis does not keep it: it 
 
 // source is a read-through key that a command needs to find in Redis.
 type source struct {
-	rule    *rule
-	key     []byte
-	at      int // among the command's arguments
-	missing bool
+	rule  *rule
+	key   []byte
+	at    int      // among the command's arguments
+	found *outcome // by the preload
 }
 
 type sources []source
@@ -40,25 +41,33 @@ func (s *ruleset) sourcesOf(c feature.Client, cmd *feature.Command) (all sources
 // load brings the keys into Redis, and returns an error reply if it cannot.
 // Unless mustStay, a key that is voided or refused is no failure.
 func (all sources) load(seat int, mustStay bool) []byte {
-	failures := make([][]byte, len(all))
-	each(len(all), func(i int) {
+	return each(len(all), func(i int) []byte {
 		r, key := all[i].rule, all[i].key
 		for range preloadRounds {
 			out := r.resolve(key, time.Now(), seat)
-			if all[i].missing = out.missing; out.err != nil {
-				failures[i] = resp.Error(out.err)
-				return
+			if all[i].found = out; out.err != nil {
+				return resp.Error(out.err)
 			}
 			if out.stored && r.refreshBelow > 0 && r.set.due.reached(r, key) {
 				r.refreshInBackground(key)
 			}
 			if out.stored || out.missing || !mustStay {
-				return
+				return nil
 			}
 		}
-		failures[i] = resp.Error(errNotKept)
+		return resp.Error(errNotKept)
 	})
-	return resp.FirstError(failures)
+}
+
+// replacedIn returns an error reply if the open transaction has replaced or dropped one of the keys.
+// Unlike that of a plain read, the result of a command that combines keys cannot be mended afterwards.
+func (all sources) replacedIn(c feature.Client) []byte {
+	for _, src := range all {
+		if c.Replaced(feature.KeyOf(src.key)) {
+			return resp.Errorf("this command needs a read-through key that the transaction has deleted or replaced; send it after EXEC")
+		}
+	}
+	return nil
 }
 
 // preloadSources loads what a command reads before it is sent, if the client may send it.
@@ -92,20 +101,43 @@ func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
 
 var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HGETALL", command.SortedSet: "ZCARD"}
 
+// queueRead adds a read to the client's transaction.
+func (s *ruleset) queueRead(c feature.Client, cmd *feature.Command) {
+	if name := cmd.Spec.Name; name != "mget" && name != "exists" && countKeys(cmd) > 1 {
+		if failure := s.sourcesOf(c, cmd).replacedIn(c); failure != nil {
+			c.Reply(failure)
+			return
+		}
+	}
+	c.Queue(s.readStep(c, cmd))
+}
+
+func countKeys(cmd *feature.Command) (n int) {
+	for range cmd.Spec.Keys(cmd.Args) {
+		n++
+	}
+	return n
+}
+
 // readStep is a read inside MULTI. Its keys are loaded just before EXEC.
+//
+// If it finds nothing all the same, its key may have been deleted since. The
+// answer then comes straight from the source: Redis may by now hold what the
+// same transaction wrote later.
 func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step {
-	step := feature.Step{Raw: cmd.Raw}
+	noteMisses := s.noteMisses(c, cmd)
+	step := feature.Step{Raw: cmd.Raw, After: noteMisses}
 	all, name, seat := s.sourcesOf(c, cmd), cmd.Spec.Name, c.Seat()
-	step.After = s.noteMisses(c, cmd)
 	if len(all) == 0 {
 		return step
 	}
-	gets := name == "get" || name == "getex" || name == "mget"
-	step.Load = func() []byte { return all.load(seat, !gets) }
-	if !gets {
+	mendable := name == "mget" || countKeys(cmd) == 1
+	step.Load = func() []byte { return all.load(seat, !mendable) }
+	if !mendable {
 		return step
 	}
-	who, noteMisses := newReader(seat, c.Identity(), c.State()), step.After
+	who := newReader(seat, c.Identity(), c.State())
+	args, _ := resp.Args(bytes.Clone(cmd.Raw), nil)
 	step.After = func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
 			return reply
@@ -113,31 +145,47 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 		if noteMisses != nil {
 			noteMisses(reply, nil)
 		}
-		if name != "mget" {
-			return append(all[0].mend(who, bytes.Clone(reply)), who.notices...)
+		switch name {
+		case "get", "getex":
+			reply = all[0].mendValue(who, reply)
+		case "mget":
+			values := resp.Elements(reply)
+			if failure := each(len(all), func(i int) []byte {
+				at := all[i].at - 1
+				values[at] = all[i].mendValue(who, values[at])
+				return values[at]
+			}); failure != nil {
+				return failure
+			}
+			reply = resp.Array(values)
+		default:
+			reply = all[0].mend(who, args, reply)
 		}
-		values := resp.Elements(reply)
-		each(len(all), func(i int) { values[all[i].at-1] = all[i].mend(who, values[all[i].at-1]) })
-		if failure := resp.FirstError(values); failure != nil {
-			return failure
-		}
-		return append(resp.Array(values), who.notices...)
+		return append(slices.Clip(reply), who.notices...)
 	}
 	return step
 }
 
-// mend replaces a nil from inside a transaction. If the row exists, its key was
-// deleted after the preload. It then comes straight from the source: Redis may
-// by now hold what the same transaction wrote later.
-func (src source) mend(who *reader, value []byte) []byte {
+func (src source) mendValue(who *reader, value []byte) []byte {
 	if !resp.IsNull(value) {
 		return value
 	}
-	out := &outcome{missing: true}
-	if !src.missing {
+	out := src.found
+	if !out.missing {
 		out = src.rule.query(src.key)
 	}
 	return src.rule.value(who, src.key, out)
+}
+
+func (src source) mend(who *reader, args [][]byte, reply []byte) []byte {
+	r := src.rule
+	if !looksAbsent(reply) || src.found.missing || src.found.stored && r.deadline(src.key) == src.found.deadline {
+		return reply
+	}
+	if mended := r.reread(who, *who.identity, src.key, args, r.query(src.key)); mended != nil {
+		return mended
+	}
+	return reply
 }
 
 // noteMisses returns what counts a transaction's cache-aside misses for late_fill_ttl, or nil if no rule needs that.

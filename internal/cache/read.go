@@ -5,8 +5,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
@@ -33,7 +31,7 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case first == nil:
 		return false
 	case c.State()&feature.InMulti != 0:
-		c.Queue(s.readStep(c, cmd))
+		s.queueRead(c, cmd)
 	case first.Local > 0 && first.readLocally(c, cmd, key):
 	case spec.Name == "get" || spec.Name == "getex":
 		c.Relay(feature.Request{Raw: cmd.Raw, Hook: getHook{first}, Note: cmd.Raw, Key: feature.KeyOf(key)})
@@ -179,40 +177,23 @@ func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(an
 	hold := s.lineUp(call, lookups)
 	s.tasks.Go(func() {
 		answers := make([][]byte, len(lookups))
-		each(len(lookups), func(i int) {
+		failure := each(len(lookups), func(i int) []byte {
 			if l := lookups[i]; l.rule.readsThrough() {
 				answers[i] = l.rule.readThrough(who, l)
 			}
+			return answers[i]
 		})
 		hold.wait()
-		each(len(lookups), func(i int) {
+		each(len(lookups), func(i int) []byte {
 			if l := lookups[i]; !l.rule.readsThrough() {
 				answers[i] = l.rule.readAside(who, l, hold)
 			}
+			return nil
 		})
-		reply := resp.FirstError(answers)
+		reply := failure
 		if reply == nil {
 			reply = join(answers)
 		}
 		call.Finish(append(reply, who.notices...))
 	})
-}
-
-// parallelKeys bounds how many keys of one command load at once.
-const parallelKeys = 256
-
-func each(n int, do func(i int)) {
-	if n == 1 {
-		do(0)
-		return
-	}
-	var group errgroup.Group
-	group.SetLimit(parallelKeys)
-	for i := range n {
-		group.Go(func() error {
-			do(i)
-			return nil
-		})
-	}
-	_ = group.Wait()
 }

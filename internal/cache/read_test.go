@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -374,4 +375,18 @@ func TestOnlyAClientWhoMayReadAKeyLoadsIt(t *testing.T) {
 	c.Expect("OK", "-NOPERM*", "-NOPERM*", "-NOPERM*", "-NOPERM*", "-NOPERM*", "OK", "QUEUED", "-NOPERM*", "-EXECABORT*")
 	s.expectQueries(0)
 	c.Must("GET row:1", "old")
+}
+
+func TestRepliesThatWaitForALoadCountAgainstTheClientsBuffer(t *testing.T) {
+	s := newShop(t, proxytest.Standalone(t))
+	s.yaml += "limits: {client_buffer: 8MB}"
+	p := s.proxy()
+	c := p.Dial()
+	c.Must("SETRANGE large 1000000 x", "1000001")
+	s.Pause()
+	c.Pipeline(slices.Repeat([]string{"MGET large row:1"}, 100)...)
+	c.Expect(proxytest.Closed)
+	if p.Metric(`cacheproxy_limit_exceeded_total{limit="client_buffer"}`) != 1 {
+		t.Error("the client was closed for another reason")
+	}
 }

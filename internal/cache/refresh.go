@@ -21,25 +21,28 @@ var epoch = time.Now()
 // dueTimes remembers when each key's remaining life is next worth asking
 // about, so that an ordinary hit sends Redis nothing but the read.
 type dueTimes struct {
-	times      *otter.Cache[dueKey, time.Duration] // since epoch
+	times      *otter.Cache[keyID, time.Duration] // since epoch
 	refreshing chan struct{}
 }
 
-type dueKey struct {
+// keyID stands for a key in the tables of one ruleset.
+type keyID struct {
 	rule int
 	key  feature.Key
 }
 
+func (r *rule) keyID(key []byte) keyID { return keyID{r.Index, feature.KeyOf(key)} }
+
 func newDueTimes() *dueTimes {
 	return &dueTimes{
-		times:      otter.Must(&otter.Options[dueKey, time.Duration]{MaximumSize: rememberedKeys}),
+		times:      otter.Must(&otter.Options[keyID, time.Duration]{MaximumSize: rememberedKeys}),
 		refreshing: make(chan struct{}, parallelRefreshes),
 	}
 }
 
 // reached reports whether the caller should look at key now. If so, nobody else is told to for a while.
 func (d *dueTimes) reached(r *rule, key []byte) bool {
-	id, now := dueKey{r.Index, feature.KeyOf(key)}, time.Since(epoch)
+	id, now := r.keyID(key), time.Since(epoch)
 	if due, known := d.times.GetIfPresent(id); known && now < due {
 		return false
 	}
@@ -52,7 +55,7 @@ func (r *rule) refreshPause() time.Duration { return min(r.refreshBelow/4, time.
 
 // learn notes that key has so long to live, as seen by a look that reached asked for.
 func (d *dueTimes) learn(r *rule, key []byte, life time.Duration) {
-	d.times.ComputeIfPresent(dueKey{r.Index, feature.KeyOf(key)}, func(time.Duration) (time.Duration, otter.ComputeOp) {
+	d.times.ComputeIfPresent(r.keyID(key), func(time.Duration) (time.Duration, otter.ComputeOp) {
 		// A key that is no longer here has been written since, and what was seen of it is out of date.
 		return r.nextLook(life), otter.WriteOp
 	})
@@ -60,7 +63,7 @@ func (d *dueTimes) learn(r *rule, key []byte, life time.Duration) {
 
 // filled notes the life of an entry that this proxy has just stored.
 func (d *dueTimes) filled(r *rule, key []byte, life time.Duration) {
-	d.times.Set(dueKey{r.Index, feature.KeyOf(key)}, r.nextLook(life))
+	d.times.Set(r.keyID(key), r.nextLook(life))
 }
 
 func (r *rule) nextLook(life time.Duration) time.Duration {
@@ -73,7 +76,7 @@ func (r *rule) nextLook(life time.Duration) time.Duration {
 }
 
 func (d *dueTimes) forget(r *rule, key []byte) {
-	d.times.Invalidate(dueKey{r.Index, feature.KeyOf(key)})
+	d.times.Invalidate(r.keyID(key))
 }
 
 // refreshInBackground reloads a read-through entry if it is near or past the end of its ttl.

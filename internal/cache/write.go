@@ -24,6 +24,7 @@ type plan struct {
 	args     [][]byte // as they will be sent; valid until Handle returns
 	changed  bool     // args are no longer the client's
 	targets  []target
+	replaces []feature.Key // read-through keys that it deletes or overwrites
 
 	// before and after go on the client's connection if it is allowed them, else on the proxy's own.
 	before, after [][]byte
@@ -209,12 +210,17 @@ func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
 		c.Reply(errUnguarded)
 		return
 	}
+	if failure := reads.replacedIn(c); failure != nil {
+		c.Reply(failure)
+		return
+	}
 	// What is queued on the client's connection could abort its transaction, so before and after never are.
 	step := feature.Step{
-		Raw:    raw,
-		Guards: p.guards,
-		Before: func() []byte { return p.set.run(p.identity.DB, p.before) },
-		After:  func(reply []byte, guards [][]byte) []byte { return p.conclude(reply, guards, p.runAfter) },
+		Raw:      raw,
+		Guards:   p.guards,
+		Replaces: p.replaces,
+		Before:   func() []byte { return p.set.run(p.identity.DB, p.before) },
+		After:    func(reply []byte, guards [][]byte) []byte { return p.conclude(reply, guards, p.runAfter) },
 	}
 	if len(reads) > 0 {
 		step.Load = func() []byte { return reads.load(p.seat, true) }

@@ -349,3 +349,78 @@ func TestALargeBoardAppearsWholeUnderConstantIncrements(t *testing.T) {
 		p.Dial().Must("DBSIZE", "1")
 	})
 }
+
+// Each increment has been committed, and its key is not cached.
+func TestAnIncrementThatTheLoadIncludesIsNotAppliedAgain(t *testing.T) {
+	s := newShop(t, proxytest.Standalone(t), "on_write: apply")
+	s.db.Exec(t, "UPDATE items SET score = 11")
+	c := s.proxy().Dial()
+	c.Pipeline("MULTI", "INCR count:1", "GET count:1", "INCR count:2", "SET count:2 100", "INCR count:2", "EXEC", "MGET count:1 count:2")
+	c.Expect("OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "[11 11 11 OK 101]", "[11 101]")
+	c.Pipeline("ZINCRBY {t}board:2 1 1", "ZINCRBY {t}board:2 1 2", "ZADD {t}board:3 XX INCR 1 2", "HINCRBY hash:1 score 1", "HINCRBYFLOAT hash:1 score 1")
+	c.Expect("12", "13", "13", "11", "11")
+	c.Must("ZINCRBY {t}board:2 1 1", "13")
+
+	commands := []string{"MULTI"}
+	for id := 1; id <= 200; id++ {
+		commands = append(commands, fmt.Sprint("ZINCRBY {t}board:200 1 ", id))
+	}
+	c.Pipeline(append(commands, "EXEC")...)
+	for range len(commands) + 1 {
+		c.Receive()
+	}
+	for id := 1; id <= 200; id++ {
+		c.Must(fmt.Sprint("ZSCORE {t}board:200 ", id), strconv.Itoa(11+id))
+	}
+}
+
+func TestATransactionFindsTheRowsOfKeysThatItHasDropped(t *testing.T) {
+	c := newShop(t, proxytest.Standalone(t), "on_write: invalidate").proxy().Dial()
+	c.Pipeline("MULTI", "HSET hash:1 name old", "HGETALL hash:1", "EXISTS hash:1", "ZINCRBY {t}board:2 1 2", "ZREVRANGE {t}board:2 0 -1", "HGET hash:2 none", "EXEC")
+	c.Expect("OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "[0 [name old score 10] 1 12 [2 1] nil]")
+	for _, combining := range []string{"ZUNION 2 {t}board:3 {t}board:1", "ZUNIONSTORE {t}sum 2 {t}board:3 {t}board:1"} {
+		c.Pipeline("MULTI", "DEL {t}board:3", combining, "EXEC")
+		c.Expect("OK", "QUEUED", ownError, "-EXECABORT*")
+	}
+}
+
+func TestNoWriteLeavesAKeyWithoutATTL(t *testing.T) {
+	c := newShop(t, proxytest.Standalone(t)).proxy().Dial()
+	c.Pipeline("SADD set m", "RPUSH list a b", "SMOVE set row:1 m", "LMOVE list row:2 LEFT LEFT", "BLMOVE list row:3 LEFT LEFT 0", "MGET row:1 row:2 row:3")
+	c.Expect("1", "2", "1", "a", "b", "[old old old]")
+}
+
+func TestARevokedUserCannotWriteThroughTheProxysOwnConnection(t *testing.T) {
+	store := proxytest.Standalone(t)
+	addNarrowUsers(t, store)
+	p := newShop(t, store).proxy()
+	c := p.Dial()
+	c.Pipeline("AUTH plain pw", "HLEN hash:1", "HSET hash:1 name mine")
+	c.Expect("OK", "2", "0")
+	store.OnPrimaries(t, "ACL SETUSER plain off resetpass")
+	store.OnPrimaries(t, "CLIENT KILL USER plain")
+	c.Must("HSET hash:1 name revoked", ownError)
+	p.Dial().Must("HGET hash:1 name", "mine")
+}
+
+func TestABlockingWriteUnderWatchHoldsUpNobodyElse(t *testing.T) {
+	store := proxytest.Standalone(t)
+	p := proxytest.Start(t, store.Config+"rules: [{prefix: 'report:', late_fill_ttl: 1s}]")
+	blocked, other := p.Dial(), p.Dial()
+	blocked.Pipeline("WATCH x", "BLPOP report:q 0")
+	testenv.Eventually(t, "it blocks", func() bool {
+		return strings.Contains(store.Direct.Info(t.Context(), "clients").Val(), "blocked_clients:1")
+	})
+	other.Must("RPUSH report:q job", "1")
+	blocked.Expect("OK", "[report:q job]")
+}
+
+func TestAHeldReadDoesNotKeepAWriteWaiting(t *testing.T) {
+	s := newShop(t, proxytest.Standalone(t))
+	s.yaml += "  - {prefix: 'report:', hold: 1h}\n"
+	p := s.proxy()
+	p.Dial().Must("GET report:1", "nil")
+	c := p.Dial()
+	c.Pipeline("MGET report:1 other", "DEL row:1")
+	c.Expect("[nil nil]", "0")
+}

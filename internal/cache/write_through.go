@@ -20,9 +20,12 @@ func (p *plan) addReadThrough(c feature.Client, t target, access command.Access)
 	invalidate := r.OnWrite == policy.Invalidate
 	wrongType := p.spec.Type != command.AnyType && p.spec.Type != r.valueType
 
+	if invalidate || wrongType || access == command.Removes || isWhole(name, access) || name == "getdel" || isExpireCommand(name) {
+		p.replaces = append(p.replaces, feature.KeyOf(t.key))
+	}
 	switch read := incrementRead(name, p.args); {
 	case read != nil && !wrongType:
-		if !p.addIncrement(t, read) {
+		if !p.addIncrement(c, t, read) {
 			return true
 		}
 	case p.spec.Is(command.Script) && !invalidate:

@@ -68,8 +68,8 @@ func TestKeysAndWhetherTheyAreWritten(t *testing.T) {
 func TestOnlyHarmlessCommandsAreShared(t *testing.T) {
 	for name, table := range tables(t) {
 		for shared, lines := range map[bool]string{
-			true: "get,set,evalsha,ping,info,scan,publish,script load,config get,hgetall,zadd",
-			false: "multi,watch,blpop,xread,wait,subscribe,monitor,select,auth,hello,reset,client id,client reply,client newer," +
+			true: "get,set,evalsha,ping,info,scan,publish,script load,config get,hgetall,zadd,xread streams s 0",
+			false: "multi,watch,blpop,xread block 0 streams s 0,xreadgroup group streams c Block\x00 0 streams s >,get\x00,wait,subscribe,monitor,select,auth,hello,reset,client id,client reply,client newer," +
 				"replconf,psync,debug sleep,config set,script kill,script debug,flushall,readonly,quit,newer,migrate",
 		} {
 			for line := range strings.SplitSeq(lines, ",") {

@@ -33,6 +33,10 @@ func parseEntry(entry []byte, specs map[string]*Spec) bool {
 		if r, ok := parseKeyRange(pairs(keySpec)); ok {
 			spec.keys = append(spec.keys, r)
 		}
+		// SMOVE can create its destination, though Redis allows it when out of memory.
+		if has := words(pairs(keySpec)["flags"]); has["RW"] && has["insert"] {
+			spec.Flags |= Grows
+		}
 	}
 
 	has, in := words(fields[flags]), words(fields[categories])

@@ -26,6 +26,7 @@ const (
 	ReplConf
 	Sync
 	LocalOnly // Redis may allow it to local clients only
+	Garbled   // nobody can say what Redis would make of it
 	HTTP      // a browser was tricked into sending a request here
 )
 

@@ -16,7 +16,7 @@ const (
 	Shared Flags = 1 << iota
 	// Write commands may change keys.
 	Write
-	// Grows marks a write that may create its key. Redis refuses it when out of memory.
+	// Grows marks a write that may create its key.
 	Grows
 	// Blocking commands wait for other clients, and must stop waiting when their own leaves.
 	Blocking
@@ -59,6 +59,7 @@ type Spec struct {
 
 	keys        []keyRange
 	subcommands map[string]*Spec
+	unblocked   *Spec // the same command without the option BLOCK
 }
 
 // Is reports whether the command has any of the flags.

@@ -1,6 +1,8 @@
 package command
 
 import (
+	"bytes"
+	"slices"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -14,19 +16,31 @@ type Table struct {
 // unknown assumes the worst: that every argument is a key that gets changed.
 var unknown = &Spec{Flags: Opaque | Slow | Write, keys: []keyRange{{access: Updates, start: 1, last: -1, step: 1}}}
 
+// garbled is a name with a NUL in it. Redis takes that for the command before the NUL, or not, depending on a hash.
+var garbled = &Spec{Role: Garbled}
+
 // Lookup returns the Spec for a command, never nil. It does not allocate.
 func (t *Table) Lookup(args [][]byte) *Spec {
 	spec := find(t.specs, args[0])
-	if spec == nil {
-		return unknown
-	}
-	if spec.subcommands == nil || len(args) < 2 {
+	switch {
+	case spec == nil:
+		return unlessGarbled(unknown, args[0])
+	case spec.unblocked != nil && !slices.ContainsFunc(args, func(arg []byte) bool { return resp.Is(arg, "block") }):
+		return spec.unblocked
+	case spec.subcommands == nil || len(args) < 2:
 		return spec
 	}
 	if sub := find(spec.subcommands, args[1]); sub != nil {
 		return sub
 	}
-	return spec.subcommands[""]
+	return unlessGarbled(spec.subcommands[""], args[1])
+}
+
+func unlessGarbled(spec *Spec, name []byte) *Spec {
+	if bytes.IndexByte(name, 0) >= 0 {
+		return garbled
+	}
+	return spec
 }
 
 func find(specs map[string]*Spec, name []byte) *Spec {
@@ -80,6 +94,11 @@ func newTable(specs map[string]*Spec) *Table {
 		}
 		if spec.Role != Ordinary || spec.Is(Blocking|Slow) {
 			spec.Flags &^= Shared
+		}
+	}
+	for _, name := range []string{"xread", "xreadgroup"} {
+		if spec := specs[name]; spec != nil {
+			spec.unblocked = &Spec{Name: name, Flags: spec.Flags&^Blocking | Shared, keys: spec.keys}
 		}
 	}
 	return t

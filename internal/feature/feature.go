@@ -5,6 +5,7 @@ package feature
 import (
 	"hash/maphash"
 	"log/slog"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -61,6 +62,10 @@ type Client interface {
 	// Identity never changes: a client that does gets a new one.
 	Identity() *upstream.Identity
 	State() State
+	// Arrived is when the command was read or, inside MULTI, when that was.
+	Arrived() time.Time
+	// Replaced reports whether an earlier step of the open transaction has key among its Replaces.
+	Replaced(key Key) bool
 
 	// Reply answers the command. Inside MULTI the reply must be an error, and aborts the transaction.
 	Reply(reply []byte)
@@ -132,7 +137,8 @@ type HoldSignals struct {
 type Step struct {
 	Raw []byte
 	// Guards are queued right behind Raw. The client sees nothing of them.
-	Guards [][]byte
+	Guards   [][]byte
+	Replaces []Key
 	// Load and then Before run before EXEC is sent. An error reply discards the transaction.
 	Load, Before func() (failure []byte)
 	// After returns the client's reply, given those to Raw and the Guards.

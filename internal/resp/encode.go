@@ -54,8 +54,11 @@ func Array(elements [][]byte) []byte {
 	return b
 }
 
-// Is reports whether arg is word in any letter case. word must be lower-case ASCII.
+// Is reports whether Redis takes arg for word: in any letter case, and up to a NUL. word must be lower-case ASCII.
 func Is(arg []byte, word string) bool {
+	if len(arg) > len(word) && arg[len(word)] == 0 {
+		arg = arg[:len(word)]
+	}
 	if len(arg) != len(word) {
 		return false
 	}

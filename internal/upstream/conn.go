@@ -125,6 +125,13 @@ func notSent(cause error) error {
 	return fmt.Errorf("cannot reach Redis, so the command was not sent: %w", cause)
 }
 
+// Unsent returns the bytes that are queued.
+func (c *Conn) Unsent() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.out.Len()
+}
+
 // Tunnel passes all further bytes to the owner unframed, as replication needs.
 func (c *Conn) Tunnel() { c.tunnel.Store(true) }
 

@@ -102,7 +102,14 @@ func (r *Redis) NeedsPassword() (bool, error) {
 // running it. It returns nil if they do, and else the error reply for the client.
 func (r *Redis) Refusal(login Login, command []byte) []byte {
 	if refusal, ok := r.dryRun(login, command); ok {
-		return refusal
+		if refusal != nil {
+			return refusal
+		}
+		// DRYRUN goes by the user's name. Only a live connection shows that the login has not been revoked.
+		if reply := r.Do(Identity{Login: login, Protocol: 2}, helloCommand)[0]; resp.IsOwnError(reply) || resp.IsRefusal(reply) {
+			return reply
+		}
+		return nil
 	}
 	var refusal []byte
 	err := r.visit(func(v *visit) error {

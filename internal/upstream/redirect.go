@@ -46,6 +46,7 @@ type op struct {
 	left      int
 	got       [][]byte
 	redirect  []byte
+	linedUp   bool
 	hops      int
 	unsettled time.Time // since when
 }
@@ -89,7 +90,13 @@ func (o *op) Receive(reply []byte) Flusher {
 	}
 	// A transaction whose EXEC ran, or was lost, must not run again.
 	if o.redirect != nil && resp.IsError(reply) && !resp.IsOwnError(reply) {
-		return o.follow(reply)
+		if !o.linedUp {
+			o.unsettled = time.Now()
+			if !o.router.turnOf(o) {
+				return nil
+			}
+		}
+		return o.follow()
 	}
 	return o.deliver(reply, nil)
 }
@@ -108,7 +115,9 @@ func (o *op) deliver(reply []byte, err error) (f Flusher) {
 	if w, ok := to.(*watching); ok {
 		w.answeredBy(o.node, reply)
 	}
-	o.router.done(o)
+	if next := o.router.done(o); next != nil {
+		defer func() { flush(next.follow()) }()
+	}
 	for _, earlier := range o.got {
 		if isRedirect(earlier) {
 			earlier = queuedReply
@@ -127,7 +136,7 @@ func (o *op) deliver(reply []byte, err error) (f Flusher) {
 	return to.Receive(reply)
 }
 
-func (o *op) follow(reply []byte) Flusher {
+func (o *op) follow() Flusher {
 	cluster := o.router.redis.cluster
 	words := strings.Fields(string(resp.Text(o.redirect)))
 	asked, moved := words[0] == "ASK", words[0] == "MOVED"
@@ -141,7 +150,7 @@ func (o *op) follow(reply []byte) Flusher {
 		return o.retryLater()
 	}
 	if len(words) != 3 || words[1] != strconv.Itoa(o.slot) {
-		return o.deliver(reply, nil)
+		return o.deliver(o.redirect, nil)
 	}
 	node := completeAddress(words[2], o.node)
 	if node == o.node || !cluster.has(node) {

@@ -14,7 +14,8 @@ import (
 // that holds its keys, and follows redirections without reordering commands on a key:
 //
 //   - It takes up a new slot map only with nothing in flight. So commands on one
-//     key all go to one node, and those that it redirects are passed on in order.
+//     key all go to one node, which redirects them in order.
+//   - Of the commands in a slot that are redirected, one at a time is followed to its end.
 //   - A command with several keys may be told to try again later, so commands
 //     in its slot wait until it is answered.
 type router struct {
@@ -28,11 +29,12 @@ type router struct {
 	args    [][]byte
 	prefix  []byte // for the ops that are being made
 
-	mu       sync.Mutex
-	progress sync.Cond
-	lanes    map[string]lane
-	inflight int
-	busy     []int // slots with a command of several keys in flight
+	mu         sync.Mutex
+	progress   sync.Cond
+	lanes      map[string]lane
+	inflight   int
+	busy       []int         // slots with a command of several keys in flight
+	redirected map[int][]*op // by slot. The first is being followed, and the others wait their turn
 }
 
 // lane is the router's way to one node.
@@ -203,7 +205,19 @@ func (rt *router) owe(l lane) {
 	}
 }
 
-func (rt *router) done(o *op) {
+// turnOf lines a redirected op up, and reports whether it may be followed now.
+func (rt *router) turnOf(o *op) bool {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.redirected == nil {
+		rt.redirected = map[int][]*op{}
+	}
+	o.linedUp, rt.redirected[o.slot] = true, append(rt.redirected[o.slot], o)
+	return len(rt.redirected[o.slot]) == 1
+}
+
+// done returns the op whose turn it now is, if any.
+func (rt *router) done(o *op) (next *op) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	if rt.inflight--; o.exclusive {
@@ -213,6 +227,15 @@ func (rt *router) done(o *op) {
 	if rt.inflight == 0 || o.exclusive {
 		rt.progress.Signal()
 	}
+	if !o.linedUp {
+		return nil
+	}
+	if waiting := rt.redirected[o.slot][1:]; len(waiting) > 0 {
+		rt.redirected[o.slot] = waiting
+		return waiting[0]
+	}
+	delete(rt.redirected, o.slot)
+	return nil
 }
 
 func (rt *router) drain() {

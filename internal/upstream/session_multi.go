@@ -37,6 +37,9 @@ func (s *session) multi(r Receiver) {
 	s.state.Unlock()
 	if s.mayUse == nil || *s.mayUse != login {
 		if refusal := s.redis.Refusal(login, multiCommand); refusal != nil {
+			if resp.IsOwnError(refusal) {
+				s.Close() // As when MULTI is lost on its way: what follows it must not run.
+			}
 			flush(r.Receive(refusal))
 			return
 		}
@@ -151,6 +154,8 @@ func (s *session) exec(u unit, r Receiver) {
 	}
 	tx.whole.spec = u.spec
 	o := s.newOp(tx.whole, r)
+	// The slot map may have changed since it opened, so later commands could take a shorter way.
+	o.exclusive = o.slot != noSlot
 	o.lastOnly, o.prefix, o.node, o.left = true, tx.prefix, tx.node, 1
 	if watch.node != "" {
 		// The watch cannot move with the slot. The client starts over, as after any change.

@@ -1,0 +1,44 @@
+package cache
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// parallelKeys bounds how many keys of one command load at once.
+const parallelKeys = 256
+
+// helpers bounds the goroutines that all commands together use for that. Without one, a command takes its keys in turn.
+var helpers = make(chan struct{}, 4096)
+
+// each calls do for 0 to n-1, side by side, until it returns an error reply, and returns that.
+func each(n int, do func(i int) (reply []byte)) []byte {
+	var next atomic.Int64
+	var failure atomic.Pointer[[]byte]
+	work := func() {
+		for i := int(next.Add(1)) - 1; i < n && failure.Load() == nil; i = int(next.Add(1)) - 1 {
+			if reply := do(i); resp.IsError(reply) {
+				failure.CompareAndSwap(nil, &reply)
+			}
+		}
+	}
+	var group sync.WaitGroup
+	for range min(n, parallelKeys) - 1 {
+		select {
+		case helpers <- struct{}{}:
+			group.Go(func() {
+				work()
+				<-helpers
+			})
+		default:
+		}
+	}
+	work()
+	group.Wait()
+	if reply := failure.Load(); reply != nil {
+		return *reply
+	}
+	return nil
+}

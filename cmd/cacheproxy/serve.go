@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -40,6 +41,7 @@ func (s *serveCommand) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	spareOneCore()
 	server, err := listen(cfg, slog.Default())
 	if err != nil {
 		return err
@@ -57,6 +59,14 @@ func (s *serveCommand) Run(ctx context.Context) error {
 		}
 	}()
 	return server.run(ctx)
+}
+
+// spareOneCore keeps Go's scheduler off the machine's last core, unless GOMAXPROCS says otherwise.
+// Redis or the application usually runs beside the proxy, and threads that compete with it for a core cost more than they do.
+func spareOneCore() {
+	if cores := runtime.NumCPU(); os.Getenv("GOMAXPROCS") == "" && cores > 1 && runtime.GOMAXPROCS(0) == cores {
+		runtime.GOMAXPROCS(cores - 1)
+	}
 }
 
 // server is a proxy with its addresses open.

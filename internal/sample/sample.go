@@ -17,8 +17,8 @@ import (
 
 const (
 	// How many observations a second each dial lets through before it narrows.
-	commandBudget  = 500
-	followedBudget = 2000
+	commandBudget  = 250
+	followedBudget = 1000
 	oneKeyBudget   = 128
 
 	maxPending = 1 << 15

@@ -2,6 +2,7 @@ package sample
 
 import (
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
@@ -130,7 +131,8 @@ func (s *Sampler) read(c feature.Client, cmd *feature.Command, names [][]byte) b
 			continue
 		}
 		if p == nil {
-			p = &probe{sampler: s, several: cmd.Spec.Name == "mget"}
+			p = probes.Get().(*probe)
+			p.sampler, p.several, p.reads = s, cmd.Spec.Name == "mget", p.reads[:0]
 		}
 		e.ofHash = cmd.Spec.Type == command.Hash
 		p.reads = append(p.reads, probed{i, e})
@@ -147,6 +149,8 @@ type probe struct {
 	several bool // the reply has an element for each key
 	reads   []probed
 }
+
+var probes = sync.Pool{New: func() any { return new(probe) }}
 
 type probed struct {
 	index int // among the command's keys
@@ -173,6 +177,7 @@ func (p *probe) Replied(_ feature.Call, reply []byte) []byte {
 		}
 		p.sampler.post(read.event)
 	}
+	probes.Put(p)
 	return reply
 }
 

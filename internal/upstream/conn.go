@@ -101,10 +101,15 @@ func (c *Conn) Flush() {
 	c.mu.Unlock()
 }
 
+// fullBatch is worth a write of its own: Redis can work on it while the next is gathered.
+const fullBatch = 8 << 10
+
 // flushTogether lets other senders that are ready to run add their commands, then writes them all at once.
 func (c *Conn) flushTogether() {
 	c.mu.Lock()
-	if !c.yielding && c.out.Len() > 0 {
+	if c.out.Len() >= fullBatch {
+		c.out.Flush()
+	} else if !c.yielding && c.out.Len() > 0 {
 		c.yielding = true
 		c.mu.Unlock()
 		runtime.Gosched()

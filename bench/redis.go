@@ -65,5 +65,8 @@ func parseInfo(info, field string) (float64, error) {
 			return strconv.ParseFloat(strings.TrimSpace(value), 64)
 		}
 	}
+	if strings.HasPrefix(field, "cmdstat_") {
+		return 0, nil // A command is listed from its first call.
+	}
 	return 0, fmt.Errorf("INFO has no %s", field)
 }

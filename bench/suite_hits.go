@@ -152,6 +152,7 @@ func zipfMix(l *lab) error {
 	}
 	var sides []side
 	var reaching []float64
+	var lifeAsked float64 // on the last side
 	// The count needs one unbroken run: between turns, copies would age unused.
 	for _, to := range []target{directTo(s.redis), s.simple.target("rule"), s.subject.target("local")} {
 		load, err := l.zipfLoad(to.addr, t)
@@ -165,15 +166,18 @@ func zipfMix(l *lab) error {
 		if _, _, err := load(length / 2); err != nil {
 			return err
 		}
-		var reads float64
-		reached, err := rise(l.infoCounter("cmdstat_get", s.redis), func() (err error) {
-			_, reads, err = load(length)
+		var reads, reached float64
+		asked, err := rise(l.infoCounter("cmdstat_pttl", s.redis), func() (err error) {
+			reached, err = rise(l.infoCounter("cmdstat_get", s.redis), func() (err error) {
+				_, reads, err = load(length)
+				return err
+			})
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		reaching = append(reaching, reached/reads)
+		reaching, lifeAsked = append(reaching, reached/reads), asked/reads
 		sides = append(sides, side{to, func() (sample, error) {
 			measured, _, err := load(l.RunTime)
 			return measured, err
@@ -184,8 +188,8 @@ func zipfMix(l *lab) error {
 		return err
 	}
 	l.paragraph("GET with %g%% SET, from %d clients of the benchmark's own, on %s keys in a Zipf distribution with exponent %g. "+
-		"For each client's GET, Redis counted %s under a read-through rule, and %s with `local: %v` on it.",
-		100*zipfWrites, crowd, count(float64(t.keys)), zipfExponent, fraction(reaching[1]), fraction(reaching[2]), localLife)
+		"For each client's GET, Redis counted %s under a read-through rule, and %s with `local: %v` on it, beside %s PTTLs.",
+		100*zipfWrites, crowd, count(float64(t.keys)), zipfExponent, fraction(reaching[1]), fraction(reaching[2]), localLife, fraction(lifeAsked))
 	l.printRaces(race)
 	l.atLeast("Zipf mix: times fewer reads reach Redis with `local`", reaching[1]/reaching[2], 5, ratio)
 	return nil

@@ -173,7 +173,9 @@ func (c *client) Flush() {
 }
 
 func (c *client) flushAndUnlock() {
-	c.out.Flush()
+	if !c.restComingLocked() {
+		c.out.Flush()
+	}
 	grew := c.chargeLocked()
 	if c.waiting {
 		c.changed.Signal()

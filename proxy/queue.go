@@ -22,7 +22,8 @@ const (
 	windowBytes = 4 << 20
 
 	// eagerFlush is how much output may gather before the dispatcher's batch ends.
-	eagerFlush = 256 << 10
+	eagerFlush  = 256 << 10
+	worthAWrite = 16 << 10
 	// A finished call keeps buffers up to keptBytes, and a client keeps up to keptCalls of them.
 	keptBytes = 512
 	keptCalls = 16
@@ -40,6 +41,7 @@ type queue struct {
 
 	lastOrder, lastParked uint64 // of the newest call, and of the newest that has had to wait behind another
 	batch                 uint64 // counts reads from the client
+	outBatch              uint64 // of the newest reply in the outbox
 	held                  []heldCall
 
 	inflight      int // calls that await Redis
@@ -251,6 +253,7 @@ func (c *client) advanceLocked() {
 			c.out.Append(k.pushes)
 			c.parked -= parked
 		}
+		c.outBatch = k.batch
 		if c.head = k.next; c.head == nil {
 			c.tail = nil
 		}
@@ -276,10 +279,20 @@ func emptied(b []byte) []byte {
 	return b[:0]
 }
 
+const noBatch = ^uint64(0)
+
+// restComingLocked reports whether the outbox may wait for a reply that Redis
+// is about to give. Like Redis, the proxy then answers a pipeline in one write.
+func (c *client) restComingLocked() bool {
+	k := c.head
+	return k != nil && k.awaiting && k.batch == c.outBatch && k.flags&command.Shared != 0 && c.out.Len() < worthAWrite
+}
+
 // pushLocked adds a frame that answers no command, right behind Redis's latest reply.
 // An invalidation must not overtake the value that it cancels.
 func (c *client) pushLocked(frame []byte) {
 	if c.answered == nil || c.killed {
+		c.outBatch = noBatch
 		c.out.Append(frame)
 		return
 	}
@@ -301,6 +314,7 @@ func (c *client) answer(reply []byte) {
 	if c.head != nil {
 		c.finishLocked(c.currentLocked(), reply)
 	} else if !c.muted {
+		c.outBatch = c.batch
 		c.out.Append(reply)
 	}
 	full := c.out.Len()+c.parked > eagerFlush

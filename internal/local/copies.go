@@ -6,9 +6,9 @@ import (
 	"bytes"
 	"hash/maphash"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/maypok86/otter/v2"
 
@@ -19,7 +19,7 @@ const (
 	// maxCopies bounds the copies of one key, which differ by user, database, protocol and command.
 	maxCopies = 16
 	// What a key and a copy take beyond their bytes, roughly.
-	keyOverhead, copyOverhead = 160, 160
+	keyOverhead, copyOverhead = 200, 64
 
 	stripes, sightings = 1 << 16, 1 << 19
 )
@@ -32,7 +32,7 @@ var (
 // Copies is the copies under one byte budget. When it is full, the keys read most often stay.
 type Copies struct {
 	redis   *upstream.Redis
-	byKey   *otter.Cache[string, []replyCopy] // a slice never changes once it is in here
+	byKey   *otter.Cache[uint64, keyCopies] // by the key's hash
 	largest int
 
 	// A notice can overtake the reply that it cancels. So each drop counts here,
@@ -46,24 +46,37 @@ type Copies struct {
 	tracker
 }
 
+// A hit on a large set of keys is paid for in cache misses. So the newest copy
+// lies in the table's own node, and each copy's bytes lie together.
+type keyCopies struct {
+	newest replyCopy
+	others []replyCopy // never changed
+}
+
 type replyCopy struct {
-	identity       upstream.Identity
-	request, reply []byte
-	negative       bool
-	flushes        uint64
-	expires        time.Duration // since epoch
+	identity           *upstream.Identity
+	data               []byte // the key, the request, the reply
+	keyEnd, requestEnd uint32
+	negative           bool
+	flushes            uint64
+	expires            time.Duration // since epoch
+}
+
+func (r *replyCopy) answers(identity *upstream.Identity, key, request []byte) bool {
+	return bytes.Equal(r.data[r.keyEnd:r.requestEnd], request) && bytes.Equal(r.data[:r.keyEnd], key) &&
+		(r.identity == identity || *r.identity == *identity)
 }
 
 // New starts following the keys with the given prefixes. keyOf turns the name
 // of a changed key into the key whose copies it outdates.
 func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string, keyOf func(name []byte) []byte) *Copies {
 	c := &Copies{redis: redis, largest: min(budget/8, 1<<24)}
-	c.byKey = otter.Must(&otter.Options[string, []replyCopy]{
+	c.byKey = otter.Must(&otter.Options[uint64, keyCopies]{
 		MaximumWeight: uint64(budget),
-		Weigher: func(key string, copies []replyCopy) uint32 {
-			size := keyOverhead + len(key)
-			for i := range copies {
-				size += copyOverhead + cap(copies[i].request) + cap(copies[i].reply)
+		Weigher: func(_ uint64, copies keyCopies) uint32 {
+			size := keyOverhead + cap(copies.newest.data)
+			for i := range copies.others {
+				size += copyOverhead + cap(copies.others[i].data)
 			}
 			return uint32(size)
 		},
@@ -72,31 +85,28 @@ func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string,
 	return c
 }
 
-// borrow is for lookups, which do not keep the string.
-func borrow(key []byte) string { return unsafe.String(unsafe.SliceData(key), len(key)) }
-
 // Get returns the reply that Redis gave this identity to this request, or nil. Nobody may change it.
 func (c *Copies) Get(identity *upstream.Identity, key, request []byte) (reply []byte, negative bool) {
-	copies, _ := c.byKey.GetIfPresent(borrow(key))
-	for i := range copies {
-		if held := &copies[i]; bytes.Equal(held.request, request) && held.identity == *identity {
-			if held.flushes == c.flushes.Load() && time.Since(epoch) < held.expires {
-				return held.reply, held.negative
-			}
-			break
+	copies, found := c.byKey.GetIfPresent(maphash.Bytes(seed, key))
+	held := &copies.newest
+	for i := 0; found && !held.answers(identity, key, request); i++ {
+		if found = i < len(copies.others); found {
+			held = &copies.others[i]
 		}
 	}
-	return nil, false
+	if !found || held.flushes != c.flushes.Load() || time.Since(epoch) >= held.expires {
+		return nil, false
+	}
+	return held.data[held.requestEnd:], held.negative
 }
 
 // Ticket is the right to keep the reply to a read that is about to be sent.
 type Ticket struct {
-	copies  *Copies
-	key     string
-	stripe  *atomic.Uint32
-	drops   uint32
-	flushes uint64
-	held    replyCopy
+	copies *Copies
+	hash   uint64
+	stripe *atomic.Uint32
+	drops  uint32
+	held   replyCopy
 	// Issued is a moment before Redis saw the read.
 	Issued time.Time
 }
@@ -114,29 +124,32 @@ func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticke
 	}
 	stripe := &c.drops[hash%stripes]
 	return &Ticket{
-		copies: c, key: string(key), stripe: stripe, drops: stripe.Load(), flushes: flushes, Issued: time.Now(),
-		held: replyCopy{identity: *identity, request: bytes.Clone(request), flushes: flushes},
+		copies: c, hash: hash, stripe: stripe, drops: stripe.Load(), Issued: time.Now(),
+		held: replyCopy{
+			identity: identity, data: slices.Concat(key, request), keyEnd: uint32(len(key)), requestEnd: uint32(len(key) + len(request)), flushes: flushes,
+		},
 	}
 }
 
 // Keep stores the reply until the given time, unless its key has been dropped since the ticket was issued.
 func (t *Ticket) Keep(reply []byte, negative bool, until time.Time) {
 	c, held := t.copies, t.held
-	if len(reply)+len(held.request) > c.largest || t.stripe.Load() != t.drops {
+	if len(held.data)+len(reply) > c.largest || t.stripe.Load() != t.drops {
 		return
 	}
-	held.reply, held.negative, held.expires = bytes.Clone(reply), negative, until.Sub(epoch)
+	key, request := held.data[:held.keyEnd], held.data[held.keyEnd:]
+	held.data, held.negative, held.expires = slices.Concat(held.data, reply), negative, until.Sub(epoch)
 	now := time.Since(epoch)
-	c.byKey.Compute(t.key, func(old []replyCopy, _ bool) ([]replyCopy, otter.ComputeOp) {
+	c.byKey.Compute(t.hash, func(old keyCopies, found bool) (keyCopies, otter.ComputeOp) {
 		// Drop counts first and removes second, so it either shows here or removes what is stored here.
-		if t.stripe.Load() != t.drops || c.flushes.Load() != t.flushes {
-			return nil, otter.CancelOp
+		if t.stripe.Load() != t.drops || c.flushes.Load() != held.flushes {
+			return old, otter.CancelOp
 		}
-		copies := []replyCopy{held}
-		for _, other := range old {
-			same := other.identity == held.identity && bytes.Equal(other.request, held.request)
-			if !same && other.expires > now && other.flushes == t.flushes && len(copies) < maxCopies {
-				copies = append(copies, other)
+		copies := keyCopies{newest: held}
+		for _, other := range append([]replyCopy{old.newest}, old.others...) {
+			live := found && other.expires > now && other.flushes == held.flushes
+			if live && !other.answers(held.identity, key, request) && len(copies.others) < maxCopies-1 {
+				copies.others = append(copies.others, other)
 			}
 		}
 		return copies, otter.WriteOp
@@ -145,8 +158,9 @@ func (t *Ticket) Keep(reply []byte, negative bool, until time.Time) {
 
 // Drop forgets a key, for every user and database.
 func (c *Copies) Drop(key []byte) {
-	c.drops[maphash.Bytes(seed, key)%stripes].Add(1)
-	c.byKey.Invalidate(string(key))
+	hash := maphash.Bytes(seed, key)
+	c.drops[hash%stripes].Add(1)
+	c.byKey.Invalidate(hash)
 }
 
 // Flush forgets everything.

@@ -30,6 +30,7 @@ type claim struct {
 	lease    time.Duration
 	patience time.Duration
 	watched  bool
+	token    int64 // once a waiter has the lock
 }
 
 // newClaim reads a command's arguments. Only one that acquires may wait or ask for a watchdog.
@@ -174,6 +175,8 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 		k.stats.releases.Inc()
 		return yes
 	})
+	// The next waiter's attempt can travel right behind the release, which saves the lock a round trip of lying free.
+	k.queues.wake(k.channel(), anyToken)
 	return nil
 }
 
@@ -187,7 +190,7 @@ func (k *claim) released(reply []byte) bool {
 		token = -token
 		k.tasks.Go(func() { k.redis.Own(k.db).Publish(k.tasks.Context(), k.channel(), "") })
 	}
-	k.queues.wake(k.channel())
+	k.queues.wake(k.channel(), token)
 	k.watchdogs.dismiss(k.name, token)
 	return true
 }

@@ -90,7 +90,9 @@ func TestWaitersAndWatchdogsSurviveAReload(t *testing.T) {
 	token := asToken(t, holder.Do("LOCK.ACQUIRE k holder PX 3000 WATCHDOG"), 0)
 	waiter.Pipeline("LOCK.ACQUIRE k waiter WAIT 20000")
 	awaitMetric(t, p, "waiters", 1)
-	if err := p.Reload(func() (*policy.Config, error) { return proxytest.Config(t, store.Config+"rules: [{prefix: k, lock: {}}]"), nil }); err != nil {
+	if err := p.Reload(func() (*policy.Config, error) {
+		return proxytest.Config(t, store.Config+"rules: [{prefix: k, lock: {}}]"), nil
+	}); err != nil {
 		t.Fatal(err)
 	}
 	deadline := store.Direct.PExpireTime(t.Context(), "k").Val()

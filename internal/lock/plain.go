@@ -78,7 +78,7 @@ func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
 	}
 	relay(c, cmd.Raw, func() {
 		for _, channel := range channels {
-			l.queues.wake(channel)
+			l.queues.wake(channel, anyToken)
 		}
 	})
 	return true

@@ -2,6 +2,8 @@ package lock
 
 import (
 	"container/list"
+	"math"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,7 +38,11 @@ type queue struct {
 	waiters   list.List
 	listening bool
 
+	heard  atomic.Int64          // the highest token released since the last attempt
+	holder atomic.Pointer[claim] // of the last grant to a waiter, until the next release
+
 	// These belong to the first waiter.
+	granted  int64 // the last token
 	released chan struct{}
 	due      time.Time // when to ask again if no release is announced
 }
@@ -96,14 +102,26 @@ func (qs *queues) leave(w *waiter) {
 	}
 }
 
-// wake tells the first waiter on a channel, if there is one, to ask again.
-func (qs *queues) wake(channel string) {
+// anyToken stands for a release whose token is not known.
+const anyToken = 0
+
+// wake tells the first waiter on a channel, if there is one, that the lock with a token has been released.
+func (qs *queues) wake(channel string, token int64) {
 	if !qs.any() {
 		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q := qs.byChannel[channel]; q != nil {
+		if token <= 1 {
+			token = math.MaxInt64
+		}
+		if token > q.heard.Load() {
+			q.heard.Store(token)
+		}
+		if holder := q.holder.Load(); holder != nil && token >= holder.token {
+			q.holder.Store(nil)
+		}
 		signal(q.released)
 	}
 }
@@ -162,9 +180,10 @@ func (qs *queues) hear(subscriber *redis.PubSub) {
 	for event := range subscriber.ChannelWithSubscriptions() {
 		switch event := event.(type) {
 		case *redis.Message:
-			qs.wake(event.Channel)
+			token, _ := strconv.ParseInt(event.Payload, 10, 64)
+			qs.wake(event.Channel, token)
 		case *redis.Subscription:
-			qs.wake(event.Channel)
+			qs.wake(event.Channel, anyToken)
 		}
 	}
 }

@@ -9,5 +9,5 @@ commit({{'DEL', key}, token and keep(string.format('%.0f', token), now) or nil})
 if not redis.acl_check_cmd('PUBLISH', ARGV[2], '') then
   return -(token or 1)
 end
-redis.call('PUBLISH', ARGV[2], '')
+redis.call('PUBLISH', ARGV[2], token or '')
 return token or 1

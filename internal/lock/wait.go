@@ -44,16 +44,22 @@ func busy(reply []byte) bool {
 // try makes one attempt. In turn, it leaves word of when the next is due, for whoever is first by then.
 func (k *claim) try(c feature.Client, w *waiter, inTurn bool) []byte {
 	if !inTurn {
+		// Redis is asked only to check the client's rights, and whether it is the holder.
+		if holder := w.queue.holder.Load(); holder != nil && holder.owner != k.owner && holder.identity.Login == k.identity.Login {
+			return no
+		}
 		return k.confirm(k.runner.Ask(c, k.attempt(false)))
 	}
 	// The attempt will see every release that has been announced so far.
 	happened(w.queue.released)
+	w.queue.heard.Store(0)
 	reply := k.confirm(k.runner.Ask(c, k.attempt(true)))
 	var left time.Duration
 	switch n, ok := resp.Int(reply); {
 	case !ok:
 	case n > 0:
-		left = k.lease
+		left, w.queue.granted, k.token = k.lease, n, n
+		w.queue.holder.Store(k)
 	case n == 0: // The holder has no expiry.
 		left = recheck
 	default:
@@ -75,6 +81,9 @@ func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 			first, released, due = nil, w.queue.released, time.After(time.Until(w.queue.due))
 			continue
 		case <-released:
+			if w.queue.heard.Load() < w.queue.granted {
+				continue // That release came before the last grant.
+			}
 			k.stats.wokenByRelease.Inc()
 		case <-due:
 			k.stats.wokenByTimer.Inc()

@@ -12,12 +12,15 @@ services:
       DB_PASSWORD: *db-password
     # The folder, not the file: a mounted file misses the edits of an editor that replaces it.
     volumes: ["./deploy/compose:/etc/cacheproxy:ro"]
-    ports: ["127.0.0.1:6380:6380", "127.0.0.1:9380:9380"]
+    ports:
+      - "127.0.0.1:6380:6380"
+      # The status page. Read docs/install.md before you publish it.
+      # - "127.0.0.1:9380:9380"
     depends_on:
       redis: {condition: service_healthy}
       postgres: {condition: service_healthy}
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9380/readyz"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9380/readyz/redis"]
       interval: 5s
       start_period: 30s
     # Commands in flight get 10 s to finish.

@@ -3,7 +3,7 @@
 # values here are the defaults.
 
 listen: 127.0.0.1:6380      # where clients connect; or unix:/path
-admin: 127.0.0.1:9380       # /metrics, /healthz and /readyz; or off
+admin: 127.0.0.1:9380       # the status page, /metrics, /healthz and /readyz; or off
 protected_mode: true        # refuse other hosts while Redis asks for no password
 local_memory: 256MB         # for the copies of all rules with local
 

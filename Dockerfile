@@ -9,7 +9,7 @@ RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH \
 
 # Alpine brings root certificates, and wget for a health check.
 FROM alpine:3
-# For a MySQL source with loc in its URL.
+# For a source whose URL names a time zone.
 RUN apk add --no-cache tzdata
 COPY --from=build /out/cacheproxy /usr/local/bin/cacheproxy
 COPY deploy/docker/config.yaml /etc/cacheproxy/config.yaml

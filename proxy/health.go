@@ -9,12 +9,12 @@ import (
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/admin"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // Finding is the state of one thing that the proxy depends on. Err is nil if it works, and never holds a password.
-type Finding = admin.Check
+type Finding = feature.Check
 
 // Check tries what cfg needs without serving it or changing anything: its
 // certificates, Redis, each source, each statement and each feed.

@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
 	"github.com/cacheproxy/cacheproxy/internal/suggest"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -28,19 +29,13 @@ const contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; 
 //go:embed page
 var files embed.FS
 
-// Check is the state of one thing that the proxy depends on.
-type Check struct {
-	Name string
-	Err  error
-}
-
 // Proxy is what the handler reports on.
 type Proxy struct {
 	Address string // the setting admin
 	Config  func() *policy.Config
 	Metrics prometheus.Gatherer
 	// Health checks everything, and Relaying only what a command under no rule needs.
-	Health, Relaying func(context.Context) []Check
+	Health, Relaying func(context.Context) []feature.Check
 	Sampler          *sample.Sampler // nil if there is none
 }
 
@@ -68,7 +63,7 @@ func Handler(p Proxy) http.Handler {
 	})
 }
 
-func readiness(checks func(context.Context) []Check) http.HandlerFunc {
+func readiness(checks func(context.Context) []feature.Check) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		status := http.StatusOK
 		var report strings.Builder
@@ -83,7 +78,7 @@ func readiness(checks func(context.Context) []Check) http.HandlerFunc {
 	}
 }
 
-func run(ctx context.Context, checks func(context.Context) []Check) []Check {
+func run(ctx context.Context, checks func(context.Context) []feature.Check) []feature.Check {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	return checks(ctx)

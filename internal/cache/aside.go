@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // maxDelay is how long another command's reply may wait behind a held one. It
@@ -79,15 +80,6 @@ func (h *hold) wait() {
 	}
 }
 
-func isClosed(signal <-chan struct{}) bool {
-	select {
-	case <-signal:
-		return true
-	default:
-		return false
-	}
-}
-
 // readAside returns the answer for a cache-aside key once any hold on it has ended.
 func (r *rule) readAside(who *reader, l *lookup, h *hold) []byte {
 	args, _ := resp.Args(l.request, nil)
@@ -97,7 +89,7 @@ func (r *rule) readAside(who *reader, l *lookup, h *hold) []byte {
 	// The reply that hurried a hold may be the fill's own, which the gate has yet to see.
 	if l.verdict == filled || h != nil && h.hurried && (l.verdict == held || l.verdict == undecided && r.Hold > 0) {
 		reply := r.readAgain(who, l, args)
-		if !resp.IsError(reply) && !isClosed(h.signals.Overtaken) && !bytes.Equal(reply, l.reply) {
+		if !resp.IsError(reply) && !wake.Happened(h.signals.Overtaken) && !bytes.Equal(reply, l.reply) {
 			r.stats.holdsFilled.Inc()
 			r.stats.coalesced.Inc()
 			return reply

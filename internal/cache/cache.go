@@ -40,7 +40,7 @@ type ruleset struct {
 	config  *policy.Config
 	rules   []*rule // by policy.Rule.Index; nil for other kinds of rule
 	empty   bool
-	grants  sync.Map // grant to verdict
+	grants  sync.Map // grant to grantAnswer
 	due     *dueTimes
 	queried *otter.Cache[keyID, time.Time] // when the query began that a key under on_write: apply was last filled from
 	locks   recentKeys                     // cache-aside keys whose last write was NX
@@ -82,7 +82,7 @@ func New(env feature.Env) *Cache {
 func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
 	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
 	for i, settings := range cfg.Rules {
-		if settings.Kind != policy.ReadThrough && settings.Kind != policy.CacheAside {
+		if !settings.Kind.Caches() {
 			continue
 		}
 		r := &rule{Rule: settings, set: s, stats: c.metrics.forRule(settings), refreshBelow: settings.RefreshAhead + settings.StaleFor}
@@ -167,6 +167,3 @@ func typeOf(shape policy.Shape) command.Type {
 	}
 	return command.String
 }
-
-// companion names the key that holds key's lease or negative marker.
-func companion(key []byte) string { return command.Companion("", key) }

@@ -71,7 +71,7 @@ func (w *sweep) run(ctx context.Context) error {
 }
 
 func (w *sweep) deleteMatching(ctx context.Context, pattern string, keyOf func(name string) []byte) error {
-	return scanKeys(ctx, w.set.redis.Own(w.db), pattern, func(names []string) error {
+	return w.scanKeys(ctx, pattern, func(names []string) error {
 		var keys [][]byte
 		for _, name := range names {
 			if key := keyOf(name); key != nil && w.covers(key) {
@@ -91,17 +91,8 @@ func (w *sweep) covers(key []byte) bool {
 		!bytes.HasPrefix(key, reservedPrefix) && !slices.ContainsFunc(w.set.config.Explain(w.db, key), bypassed)
 }
 
-// ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
-func ownerOf(name string) []byte {
-	_, key, _ := bytes.Cut([]byte(name), []byte("}"))
-	if name == companion(key) || name == command.Companion("late", key) {
-		return key
-	}
-	return nil
-}
-
 // scanKeys gives page the names that match, on every node. It may call it from several goroutines.
-func scanKeys(ctx context.Context, client redis.UniversalClient, pattern string, page func(names []string) error) error {
+func (w *sweep) scanKeys(ctx context.Context, pattern string, page func(names []string) error) error {
 	scan := func(ctx context.Context, node *redis.Client) error {
 		// On one connection, since a cursor means nothing to a server that has restarted.
 		conn := node.Conn()
@@ -116,10 +107,7 @@ func scanKeys(ctx context.Context, client redis.UniversalClient, pattern string,
 			}
 		}
 	}
-	if cluster, ok := client.(*redis.ClusterClient); ok {
-		return cluster.ForEachMaster(ctx, scan)
-	}
-	return scan(ctx, client.(*redis.Client))
+	return w.set.redis.EachPrimary(ctx, w.db, scan)
 }
 
 var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)

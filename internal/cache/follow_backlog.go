@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -38,10 +39,7 @@ func (b *backlog) add(changes backend.Changes) {
 			continue
 		}
 		b.wanted[change.Rule], b.wantedSince = true, cmp.Or(b.wantedSince, change.Committed)
-		select {
-		case b.wake <- struct{}{}:
-		default:
-		}
+		wake.Signal(b.wake)
 	}
 }
 

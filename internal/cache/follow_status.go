@@ -11,7 +11,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 )
 
@@ -75,12 +74,12 @@ func (all *followers) running() map[string]*follower {
 }
 
 // Health reports on each feed. One that another proxy follows is in order.
-func (c *Cache) Health() (checks []admin.Check) {
+func (c *Cache) Health() (checks []feature.Check) {
 	running := c.followers.running()
 	for _, source := range slices.Sorted(maps.Keys(running)) {
 		f := running[source]
 		f.mu.Lock()
-		checks = append(checks, admin.Check{Name: "feed " + source, Err: cmp.Or(f.problem, f.silence())})
+		checks = append(checks, feature.Check{Name: "feed " + source, Err: cmp.Or(f.problem, f.silence())})
 		f.mu.Unlock()
 	}
 	return checks

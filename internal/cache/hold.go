@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -80,7 +81,7 @@ type decision struct {
 
 func (w waiter) decide(v verdict) { w.verdicts <- decision{w.lookup, v} }
 
-func (w waiter) gone() bool { return isClosed(w.client.Gone()) }
+func (w waiter) gone() bool { return wake.Happened(w.client.Gone()) }
 
 // enter adds a reader to key's gate.
 func (r *rule) enter(w waiter) {
@@ -97,14 +98,7 @@ func (r *rule) enter(w waiter) {
 		r.set.tasks.Go(func() { r.keep(key, g) })
 	}
 	g.waiters = append(g.waiters, w)
-	g.nudge()
-}
-
-func (g *gate) nudge() {
-	select {
-	case g.wake <- struct{}{}:
-	default:
-	}
+	wake.Signal(g.wake)
 }
 
 // wake has key's gate look again, after a write through this proxy.
@@ -112,7 +106,7 @@ func (h *holds) wake(key []byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if g := h.gates[string(key)]; g != nil {
-		g.nudge()
+		wake.Signal(g.wake)
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
@@ -25,7 +24,7 @@ var lateLua string
 
 // lateCommand tells late_fill_ttl's record of an event. It counts, so it must not go through go-redis.
 func (r *rule) lateCommand(event string, key []byte) []byte {
-	return resp.Command("EVAL", lateLua, "2", string(key), command.Companion("late", key),
+	return resp.Command("EVAL", lateLua, "2", string(key), lateRecord(key),
 		event, milliseconds(max(slowestFill, 2*r.Hold)), milliseconds(r.LateFillTTL))
 }
 

@@ -7,14 +7,10 @@ import (
 
 	"github.com/tidwall/redcon"
 
-	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
-
-// companionPrefix starts the keys whose change may end a negative entry.
-const companionPrefix = command.ReservedPrefix + "{"
 
 var (
 	pttlWord = []byte("PTTL")

@@ -1,8 +1,6 @@
 package cache_test
 
 import (
-	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,27 +10,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 )
 
-// block returns the first code block of a language on a page of the manual.
-func block(t *testing.T, page, language string) string {
-	text, err := os.ReadFile("../../docs/" + page)
-	found := regexp.MustCompile("(?s)```" + language + "\n(.*?)```").FindSubmatch(text)
-	if found == nil {
-		t.Fatalf("%s has no %s block: %v", page, language, err)
-	}
-	return string(found[1])
-}
-
 func TestTheManualsLeaderboard(t *testing.T) {
 	db := testenv.NewPostgres(t)
-	db.Exec(t, block(t, "leaderboards.md", "sql"))
-	yaml := regexp.MustCompile(`postgres://\S+`).ReplaceAllLiteralString(block(t, "leaderboards.md", "yaml"), db.URL)
+	db.Exec(t, proxytest.Block(t, "leaderboards.md", "sql"))
+	yaml := proxytest.WithSource(proxytest.Block(t, "leaderboards.md", "yaml"), db.URL)
 	c := proxytest.Start(t, proxytest.Standalone(t).Config+yaml).Dial()
-	play(t, c, strings.NewReplacer("\n> ", "\n", "\n", " => ").Replace("\n"+strings.TrimSpace(block(t, "leaderboards.md", "text"))))
+	play(t, c, strings.NewReplacer("\n> ", "\n", "\n", " => ").Replace("\n"+strings.TrimSpace(proxytest.Block(t, "leaderboards.md", "text"))))
 }
 
 func TestTheManualsUserIsEnoughForTheProxy(t *testing.T) {
 	store := proxytest.Standalone(t, strings.Fields("--user app on >pw ~row:* ~hash:* +@read +@write")...)
-	store.OnPrimaries(t, block(t, "security.md", "text"))
+	store.OnPrimaries(t, proxytest.Block(t, "security.md", "text"))
 	store.Config = "redis: {url: 'redis://cacheproxy:PASSWORD@" + store.Primaries[0].Addr + "'}\n"
 	p := newShop(t, store, "local: 1h").proxy()
 	c := p.Dial()

@@ -68,16 +68,31 @@ func (s *Stage) scenes() []scene {
 	}
 }
 
-func stampede(ctx context.Context, app application) (string, error) {
-	values := make([]string, crowd)
-	var group errgroup.Group
-	for i := range values {
-		group.Go(func() (err error) {
-			values[i], err = app.read(ctx, 1)
-			return err
-		})
+// duringQueries starts readers, and runs meanwhile once so many queries have begun and before any has ended.
+func duringQueries(ctx context.Context, readers int, read func(i int) error, begun int64, meanwhile func() error) error {
+	gate.Lock()
+	begun += queries.Load()
+	group, reading := errgroup.WithContext(ctx)
+	for i := range readers {
+		group.Go(func() error { return read(i) })
 	}
-	err := group.Wait()
+	for giveUp := time.Now().Add(2 * time.Second); queries.Load() < begun && reading.Err() == nil && time.Now().Before(giveUp); {
+		time.Sleep(time.Millisecond)
+	}
+	err := meanwhile()
+	gate.Unlock()
+	return errors.Join(err, group.Wait())
+}
+
+func stampede(ctx context.Context, app application) (string, error) {
+	values, loaders := make([]string, crowd), int64(1)
+	if app.db != nil {
+		loaders = crowd
+	}
+	err := duringQueries(ctx, crowd, func(i int) (err error) {
+		values[i], err = app.read(ctx, 1)
+		return err
+	}, loaders, func() error { return nil })
 	return values[crowd-1], err
 }
 
@@ -97,16 +112,11 @@ func (s *Stage) racingUpdate(ctx context.Context, app application) (string, erro
 	if err := rename("old name"); err != nil {
 		return "", err
 	}
-	before := queries.Load()
-	group, loading := errgroup.WithContext(ctx)
-	group.Go(func() error {
+	err := duringQueries(ctx, 1, func(int) error {
 		_, err := app.read(ctx, id)
 		return err
-	})
-	for queries.Load() == before && loading.Err() == nil {
-		time.Sleep(time.Millisecond)
-	}
-	if err := errors.Join(rename("new name"), app.redis.Del(ctx, app.key(id)).Err(), group.Wait()); err != nil {
+	}, 1, func() error { return errors.Join(rename("new name"), app.redis.Del(ctx, app.key(id)).Err()) })
+	if err != nil {
 		return "", err
 	}
 	return app.read(ctx, id)

@@ -57,10 +57,15 @@ INSERT INTO products SELECT id, 'product ' || id FROM users WHERE id <= %d`
 // queries is global because the SQLite driver's functions are.
 var queries atomic.Int64
 
+// gate keeps queries from ending while it is locked, so that a scene plays out alike on a busy machine.
+var gate sync.RWMutex
+
 var registerSlow = sync.OnceFunc(func() {
 	sqlite.MustRegisterScalarFunction("slow", 1, func(_ *sqlite.FunctionContext, args []driver.Value) (driver.Value, error) {
 		queries.Add(1)
 		time.Sleep(queryTime)
+		gate.RLock()
+		defer gate.RUnlock()
 		return args[0], nil
 	})
 })

@@ -27,6 +27,12 @@ type Feature interface {
 	Close()
 }
 
+// Check is the state of one thing that the proxy depends on.
+type Check struct {
+	Name string
+	Err  error
+}
+
 // Env is what a feature is built from.
 type Env struct {
 	Redis   *upstream.Redis

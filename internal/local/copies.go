@@ -13,6 +13,7 @@ import (
 	"github.com/maypok86/otter/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -40,8 +41,9 @@ type Copies struct {
 	drops   [stripes]atomic.Uint32
 	flushes atomic.Uint64
 
-	// seen holds a trace of recently read keys. A key's first read costs Redis nothing extra.
-	seen [sightings]atomic.Uint32
+	// seen holds a trace of recently read keys. Once memory is scarce, a key's first read makes no copy.
+	scarce atomic.Bool
+	seen   [sightings]atomic.Uint32
 
 	tracker
 }
@@ -114,7 +116,7 @@ type Ticket struct {
 // Ticket returns nil if the reply is not worth keeping, or if a change to it would go unnoticed.
 func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticket {
 	hash := maphash.Bytes(seed, key)
-	if trace := uint32(hash >> 32); c.seen[hash%sightings].Swap(trace) != trace {
+	if trace := uint32(hash >> 32); c.seen[hash%sightings].Swap(trace) != trace && c.scarce.Load() {
 		return nil
 	}
 	// Read before asking whether the key is followed: losing the tracker counts as a flush.
@@ -166,7 +168,7 @@ func (c *Copies) Drop(key []byte) {
 // Flush forgets everything.
 func (c *Copies) Flush() {
 	c.flushes.Add(1)
-	signal(c.flushed)
+	wake.Signal(c.flushed)
 }
 
 // Bytes returns the memory that the copies take.

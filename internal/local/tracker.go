@@ -76,6 +76,7 @@ func (c *Copies) followPrimaries() {
 	c.redis.AwaitCommands()
 	followers := map[string]*follower{}
 	for tick := time.Tick(heartbeat); ; {
+		c.scarce.Store(c.byKey.WeightedSize() > c.byKey.GetMaximum()/2)
 		primaries := c.redis.Primaries()
 		maps.DeleteFunc(followers, func(node string, f *follower) bool {
 			if !slices.Contains(primaries, node) {
@@ -169,10 +170,3 @@ func (f *follower) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bo
 func (f *follower) Patient() bool { return false }
 
 func (f *follower) Lost() { close(f.lost) }
-
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // queues holds this proxy's waiters, and hears of releases on their behalf.
@@ -122,14 +123,7 @@ func (qs *queues) wake(channel string, token int64) {
 		if holder := q.holder.Load(); holder != nil && token >= holder.token {
 			q.holder.Store(nil)
 		}
-		signal(q.released)
-	}
-}
-
-func signal(event chan<- struct{}) {
-	select {
-	case event <- struct{}{}:
-	default:
+		wake.Signal(q.released)
 	}
 }
 
@@ -144,7 +138,7 @@ func (qs *queues) listen(q *queue) {
 func (qs *queues) setListeningLocked(q *queue, listening bool) {
 	if q.listening != listening {
 		q.listening, qs.changed[q.channel] = listening, listening
-		signal(qs.changes)
+		wake.Signal(qs.changes)
 	}
 }
 

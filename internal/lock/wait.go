@@ -5,6 +5,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // recheck bounds how long a lock stays free after a delete that nobody announces.
@@ -25,10 +26,10 @@ func (k *claim) wait(c feature.Client) []byte {
 		k.stats.waitTime.Observe(time.Since(began).Seconds())
 	}()
 
-	reply := k.try(c, w, happened(w.first))
+	reply := k.try(c, w, wake.Happened(w.first))
 	for busy(reply) && k.pause(w, deadline.C) {
 		reply = k.try(c, w, true)
-		if token, granted := tokenIn(reply); granted && happened(k.gone) {
+		if token, granted := tokenIn(reply); granted && wake.Happened(k.gone) {
 			k.abandon(token)
 			return k.answer(no)
 		}
@@ -51,7 +52,7 @@ func (k *claim) try(c feature.Client, w *waiter, inTurn bool) []byte {
 		return k.confirm(k.runner.Ask(c, k.attempt(false)))
 	}
 	// The attempt will see every release that has been announced so far.
-	happened(w.queue.released)
+	wake.Happened(w.queue.released)
 	w.queue.heard.Store(0)
 	reply := k.confirm(k.runner.Ask(c, k.attempt(true)))
 	var left time.Duration
@@ -93,14 +94,5 @@ func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 			return false
 		}
 		return true
-	}
-}
-
-func happened(event <-chan struct{}) bool {
-	select {
-	case <-event:
-		return true
-	default:
-		return false
 	}
 }

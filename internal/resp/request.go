@@ -30,8 +30,8 @@ func (e *LimitError) Error() string {
 	return fmt.Sprintf("the request is past limits.%s (%d)", e.Setting, e.Limit)
 }
 
-// SizeSetting is the Setting of a LimitError for RequestLimits.Size.
-const SizeSetting = "request_size"
+// sizeSetting is the Setting of a LimitError for RequestLimits.Size.
+const sizeSetting = "request_size"
 
 // RequestFramer splits a client's bytes into commands. It resumes where it
 // stopped, so a request costs the same however it is cut into reads.
@@ -93,7 +93,7 @@ func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n
 			return nil, 0, ProtocolError("invalid bulk length")
 		}
 		if size > int64(limits.Size-end-4) {
-			return nil, 0, &LimitError{SizeSetting, limits.Size}
+			return nil, 0, &LimitError{sizeSetting, limits.Size}
 		}
 		buf[end+1] = '\n'
 		f.pos = end + 2 + int(size) + 2
@@ -120,7 +120,7 @@ func (f *RequestFramer) checkLine(buf []byte, limits *RequestLimits, tooBig Prot
 		return tooBig
 	}
 	if len(buf) > limits.Size {
-		return &LimitError{SizeSetting, limits.Size}
+		return &LimitError{sizeSetting, limits.Size}
 	}
 	return nil
 }
@@ -134,7 +134,7 @@ func (f *RequestFramer) inline(buf []byte, limits *RequestLimits) (frame []byte,
 	case end > limits.Inline:
 		return nil, 0, ProtocolError("too big inline request")
 	case end > limits.Size:
-		return nil, 0, &LimitError{SizeSetting, limits.Size}
+		return nil, 0, &LimitError{sizeSetting, limits.Size}
 	case end == len(buf):
 		f.scanned = end
 		return nil, 0, nil

@@ -26,7 +26,7 @@ func (w *writer) sweepForever() {
 	for {
 		var scans atomic.Int64
 		for db := range w.recordingDatabases() {
-			err := eachPrimary(ctx, w.redis.Own(db), func(ctx context.Context, node redis.Cmdable) error {
+			err := w.redis.EachPrimary(ctx, db, func(ctx context.Context, node *redis.Client) error {
 				return w.sweep(ctx, node, db, &scans)
 			})
 			if err != nil && ctx.Err() == nil {
@@ -49,7 +49,7 @@ func (w *writer) recordingDatabases() map[int]bool {
 	return databases
 }
 
-func (w *writer) sweep(ctx context.Context, node redis.Cmdable, db int, scans *atomic.Int64) error {
+func (w *writer) sweep(ctx context.Context, node *redis.Client, db int, scans *atomic.Int64) error {
 	for cursor := uint64(0); ; {
 		names, next, err := node.Scan(ctx, cursor, salesPattern, keysPerScan).Result()
 		scans.Add(1)
@@ -65,12 +65,4 @@ func (w *writer) sweep(ctx context.Context, node redis.Cmdable, db int, scans *a
 			return err
 		}
 	}
-}
-
-// eachPrimary may call visit from several goroutines at once.
-func eachPrimary(ctx context.Context, client redis.UniversalClient, visit func(context.Context, redis.Cmdable) error) error {
-	if cluster, ok := client.(*redis.ClusterClient); ok {
-		return cluster.ForEachMaster(ctx, func(ctx context.Context, node *redis.Client) error { return visit(ctx, node) })
-	}
-	return visit(ctx, client)
 }

@@ -28,6 +28,15 @@ func (r *Redis) Own(db int) redis.UniversalClient {
 	return client.(redis.UniversalClient)
 }
 
+// EachPrimary gives visit the part of Own that leads to each primary. It may call it from several goroutines at once.
+func (r *Redis) EachPrimary(ctx context.Context, db int, visit func(context.Context, *redis.Client) error) error {
+	client := r.Own(db)
+	if shards, ok := client.(*redis.ClusterClient); ok {
+		return shards.ForEachMaster(ctx, visit)
+	}
+	return visit(ctx, client.(*redis.Client))
+}
+
 func (r *Redis) newOwn(db int) redis.UniversalClient {
 	if r.cluster == nil {
 		options := r.clientOptions(r.options.Addr, func(ctx context.Context, network, _ string) (net.Conn, error) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -141,7 +142,7 @@ func (o *op) follow() Flusher {
 	words := strings.Fields(string(resp.Text(o.redirect)))
 	asked, moved := words[0] == "ASK", words[0] == "MOVED"
 	if moved {
-		signal(cluster.stale)
+		wake.Signal(cluster.stale)
 	}
 	if o.stuck != nil {
 		return o.deliver(o.stuck, nil)

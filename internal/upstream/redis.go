@@ -18,8 +18,8 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -49,6 +49,7 @@ type Redis struct {
 	readOnly  chan Identity // of a connection that was refused a write
 
 	lobby    chan *Conn
+	unasked  sync.Map // question to *answer, while it waits for the lobby
 	own      sync.Map // database number to redis.UniversalClient
 	noDryRun atomic.Bool
 	lastWarn stats.Throttle
@@ -195,7 +196,7 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 	if !errors.Is(cause, ErrAbandoned) {
 		r.interrupted.Store(true)
 		if r.cluster != nil {
-			signal(r.cluster.stale)
+			wake.Signal(r.cluster.stale)
 		}
 	}
 	if unanswered == 0 || errors.Is(cause, ErrAbandoned) {
@@ -204,43 +205,5 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 	r.lost.Add(float64(unanswered))
 	if r.lastWarn.Allow() {
 		r.log.Warn("a connection to Redis failed", "error", cause, "unanswered", unanswered)
-	}
-}
-
-// Commands returns what is known of the server's commands.
-func (r *Redis) Commands() *command.Table { return r.table.Load() }
-
-// AwaitCommands waits until Redis has been asked for its commands once.
-func (r *Redis) AwaitCommands() { <-r.learned }
-
-// opened is told of each connection that Redis has accepted.
-func (r *Redis) opened() {
-	if r.interrupted.Swap(false) {
-		signal(r.stale)
-	}
-}
-
-func (r *Redis) learnCommands() {
-	if r.cluster != nil {
-		_ = r.cluster.refresh()
-	}
-	for first := true; ; first = false {
-		conn := r.Open("", r.OwnIdentity(0, 2), nil)
-		replies, _ := conn.Do(resp.Command("COMMAND"))
-		conn.Close()
-		if table, err := command.Parse(replies[0]); err == nil {
-			r.table.Store(table)
-		}
-		if first {
-			close(r.learned)
-		}
-		// A server that accepts connections only to close them must not be asked without pause.
-		pause := time.After(100 * time.Millisecond)
-		select {
-		case <-r.stale:
-			<-pause
-		case <-r.ctx.Done():
-			return
-		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -120,7 +121,7 @@ func (s *sentinels) note(err error, first bool) {
 
 func (s *sentinels) askNow() {
 	for _, nudge := range s.nudges {
-		signal(nudge)
+		wake.Signal(nudge)
 	}
 }
 
@@ -136,12 +137,4 @@ func (s *sentinels) address(ctx context.Context) (string, error) {
 		return "", fmt.Errorf("no Sentinel has named the primary of %s: %w", s.master, s.failure)
 	}
 	return s.primary, nil
-}
-
-// signal wakes the goroutine that waits on a channel with room for one, if it is not due to wake already.
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
 }

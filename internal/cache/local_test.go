@@ -56,7 +56,7 @@ func TestCopiesFollowEveryonesWrites(t *testing.T) {
 		c, other := p.Dial(), s.proxy().Dial()
 
 		warm(t, p, c, "GET row:1", "old")
-		s.rename(1, "new")
+		s.renew(1)
 		other.Must("DEL row:1", "1")
 		awaitReply(t, c, "GET row:1", "new")
 
@@ -214,7 +214,7 @@ func TestALocalCopyDoesNotHideADueRefresh(t *testing.T) {
 	p := s.proxy()
 	c := p.Dial()
 	warm(t, p, c, "GET row:1", "old")
-	s.rename(1, "new")
+	s.renew(1)
 	awaitReply(t, c, "GET row:1", "new")
 	if misses := p.Metric("cacheproxy_misses_total"); misses != 1 {
 		t.Errorf("%d misses", misses)

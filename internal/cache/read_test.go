@@ -207,7 +207,7 @@ func TestReadsOnPrivateConnections(t *testing.T) {
 		c.Expect("OK", "old", "OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "[old [old nil] 3 OK]", "old")
 		s.expectQueries(6)
 
-		s.rename(2, "new")
+		s.renew(2)
 		c.Pipeline("MULTI", "DEL {t}row:2", "GET {t}row:2", "SET {t}row:2 later", "EXEC")
 		c.Expect("OK", "QUEUED", "QUEUED", "QUEUED", "[1 new OK]")
 	})

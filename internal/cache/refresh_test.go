@@ -74,7 +74,7 @@ func TestADeleteVoidsAPausedRefresh_FusionCache628(t *testing.T) {
 			age(c, "row:1", 20)
 			resume := s.pausedRead(c, "GET row:1")
 			c.Expect("old")
-			s.rename(1, "new")
+			s.renew(1)
 			w.Do(write)
 			resume()
 			testenv.Eventually(t, "the refresh is voided", func() bool { return p.Metric("cacheproxy_voided_fills_total") == 1 })

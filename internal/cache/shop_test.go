@@ -52,9 +52,8 @@ func newShop(t *testing.T, store *proxytest.Store, settings ...string) *shop {
 
 func (s *shop) proxy() *proxytest.Proxy { return proxytest.Start(s.t, s.yaml) }
 
-func (s *shop) rename(id int, name string) {
-	s.db.Exec(s.t, "UPDATE items SET name = $1 WHERE id = $2", name, id)
-}
+// renew gives a row the name "new".
+func (s *shop) renew(id int) { s.db.Exec(s.t, "UPDATE items SET name = 'new' WHERE id = $1", id) }
 
 func (s *shop) expectQueries(want int) {
 	s.t.Helper()

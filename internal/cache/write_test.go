@@ -38,7 +38,7 @@ func TestAWriteVoidsAPausedLoad_FusionCache625(t *testing.T) {
 				id++
 				key, early, writer, late := "{t}row:"+strconv.Itoa(id), loading.Dial(), writing.Dial(), loading.Dial()
 				resume := s.pausedRead(early, "GET "+key)
-				s.rename(id, "new")
+				s.renew(id)
 				for command := range strings.SplitSeq(strings.ReplaceAll(write, " K", " "+key), ";") {
 					if reply := writer.Do(command); proxytest.Matches(reply, "-*") {
 						t.Errorf("%s gave %s", command, reply)
@@ -70,7 +70,7 @@ func TestAWriteIsVoidedEvenIfItsUsersRightsHaveJustShrunk(t *testing.T) {
 	reader.Must("TTL hash:1", "-2")
 
 	resume := s.pausedRead(reader, "GET row:1")
-	s.rename(1, "new")
+	s.renew(1)
 	writer.Must("DEL row:1", "0")
 	resume()
 	reader.Expect("old")
@@ -270,7 +270,7 @@ func TestAlsoInvalidateFollowsChains(t *testing.T) {
 			store.Direct.Set(t.Context(), "page:"+id, "old", 0)
 			store.Direct.Set(t.Context(), "plain:"+id, "old", 0)
 			resume := s.pausedRead(reader, "HGET hash:"+id+" name")
-			s.rename(i+1, "new")
+			s.renew(i+1)
 			for command := range strings.SplitSeq(strings.ReplaceAll(write, " K", " row:"+id), ";") {
 				writer.Do(command)
 			}

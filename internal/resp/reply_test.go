@@ -62,7 +62,7 @@ func TestASkippedReplyIsNotKept(t *testing.T) {
 	for piece := range slices.Chunk([]byte(large+"+OK\r\n"), 9) {
 		buf = append(buf, piece...)
 		if n, _, _ := framer.Next(buf); n > 0 {
-			if rest := string(buf[n:]); !strings.HasPrefix("+OK\r\n", rest) {
+			if rest := string(buf[n:]); rest != "+OK\r\n"[:min(len(rest), 5)] {
 				t.Errorf("the next reply starts %q", rest)
 			}
 			return

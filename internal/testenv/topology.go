@@ -148,7 +148,7 @@ func StartCluster(withReplicas bool) (*Topology, error) {
 				primary.Client().FlushAll(ctx)
 			}
 			listed := 0
-			for _, span := range c.ClusterSlots(ctx).Val() {
+			for _, span := range c.ClusterSlots(ctx).Val() { //nolint:staticcheck // the view that the proxy uses
 				listed += len(span.Nodes)
 			}
 			return listed == len(t.Nodes()) && strings.Contains(c.ClusterInfo(ctx).Val(), "cluster_state:ok")

@@ -90,7 +90,7 @@ func (c *cluster) follow() {
 
 func (c *cluster) refresh() error {
 	return c.ask(func(ctx context.Context, node *redis.Client) error {
-		ranges, err := node.ClusterSlots(ctx).Result()
+		ranges, err := node.ClusterSlots(ctx).Result() //nolint:staticcheck // unlike SHARDS, it names one primary for each slot and leaves out failed replicas
 		if err != nil || len(ranges) == 0 {
 			return cmp.Or(err, errors.New("no slots are assigned"))
 		}

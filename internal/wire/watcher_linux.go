@@ -107,7 +107,7 @@ func (w *Watcher) run() {
 	_ = w.raw.Read(func(fd uintptr) bool {
 		for {
 			n, err := syscall.EpollWait(int(fd), events, 0)
-			if n <= 0 && err != syscall.EINTR { //nolint:errorlint // a bare errno
+			if n <= 0 && err != syscall.EINTR {
 				return false
 			}
 			for _, event := range events[:max(n, 0)] {

@@ -15,9 +15,9 @@ build:
 dist: $(GORELEASER)
 	VERSION="$(VERSION)" $(GORELEASER) release --snapshot --clean
 
-# Go's test cache cannot see that a server has changed, hence -count=1.
+# Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
 test: servers clients
-	CACHEPROXY_REQUIRE_SERVERS=1 go test -race -count=1 $(PACKAGES)
+	CACHEPROXY_REQUIRE_SERVERS=1 go test -race -vet=off -count=1 $(PACKAGES)
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \

@@ -14,10 +14,17 @@ import (
 )
 
 func TestTheProxysCredentialsAreNotAClients(t *testing.T) {
-	p, _ := relay(t, "", "--requirepass", "pw")
+	p, server := relay(t, "", "--requirepass", "pw")
 	c := p.Dial()
 	c.Pipeline("GET k", "MULTI", "SUBSCRIBE a b", "NOSUCH", "SELECT 1", "HELLO 3", "AUTH wrong", "GET k", "AUTH pw", "GET k", "RESET", "GET k")
-	c.Expect("-NOAUTH*", "-NOAUTH*", "-NOAUTH*", "-ERR unknown command*", "-NOAUTH*", "-NOAUTH*", "-WRONGPASS*", "-NOAUTH*", "OK", "nil", "RESET", "-NOAUTH*")
+	c.Expect("-NOAUTH*", "-NOAUTH*", "-NOAUTH*", proxytest.Dial(t, server.Addr).Do("NOSUCH"), "-NOAUTH*", "-NOAUTH*", "-WRONGPASS*", "-NOAUTH*", "OK", "nil", "RESET", "-NOAUTH*")
+}
+
+func TestAWrongPasswordIsAlwaysAnswered(t *testing.T) {
+	p, _ := relay(t, "", "--requirepass", "pw")
+	c := p.Dial()
+	c.Pipeline("AUTH pw", "PING", "AUTH wrong", "MULTI", "PING", "AUTH wrong", "PING", "EXEC", "HELLO 3 AUTH default wrong")
+	c.Expect("OK", "PONG", "-WRONGPASS*", "OK", "QUEUED", "QUEUED", "QUEUED", "[PONG -WRONGPASS* PONG]", "-WRONGPASS*")
 }
 
 func TestAnOpenSharedConnectionAdmitsNobody(t *testing.T) {

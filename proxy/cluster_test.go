@@ -35,7 +35,7 @@ func TestAClusterSplitsCommandsAcrossSlots(t *testing.T) {
 	c.Pipeline("MSET a 1 b 2 c 3 {a}x 4", "MGET c none a {a}x b a", "EXISTS a b a none", "TOUCH a b c", "DEL a b none", "UNLINK c {a}x", "DBSIZE",
 		"MSET a 1 b", "MSETNX a 1 b 2", "MSETNX {a}1 1 {a}2 2", "RENAME {a}1 b", "SELECT 1", "SELECT 0")
 	c.Expect("OK", "[3 nil 1 4 2 1]", "3", "3", "2", "2", "0",
-		"-ERR wrong number of arguments for 'mset' command", "-CROSSSLOT*", "1", "-CROSSSLOT*", "-ERR *cluster mode*", "OK")
+		"-ERR wrong number of arguments for 'mset' command", "-CROSSSLOT*", "1", "-CROSSSLOT*", proxytest.Dial(t, store.Primaries[0].Addr).Do("SELECT 1"), "OK")
 	if got := store.Direct.Get(t.Context(), "{a}2").Val(); got != "2" {
 		t.Errorf("the Cluster holds %q", got)
 	}

@@ -44,9 +44,20 @@ var unqueuedShapes = []string{
 	"CLIENT REPLY SKIP;GET K", "CLIENT REPLY OFF;INCR K;NOSUCH;CLIENT REPLY ON",
 }
 
-func randomCommands(random *rand.Rand) (raw []byte) {
+// shapesFor leaves out what the reference server itself answers unreliably in a pipeline.
+func shapesFor(t *testing.T, reference *testenv.Redis) []string {
+	server := reference.Client().Info(t.Context(), "server").Val()
+	return slices.DeleteFunc(slices.Clone(commandShapes), func(shape string) bool {
+		if strings.Contains(server, "valkey_version:") {
+			return strings.HasPrefix(shape, "BLPOP") // 9.1 can stall on what is behind one that times out.
+		}
+		return strings.Contains(server, "redis_version:8") && shape == "AUTH limited wrong" // 8.8 can drop the reply.
+	})
+}
+
+func randomCommands(random *rand.Rand, shapes []string) (raw []byte) {
 	pick := func(from ...string) string { return from[random.IntN(len(from))] }
-	lines := []string{pick(commandShapes...)}
+	lines := []string{pick(shapes...)}
 	switch random.IntN(40) {
 	case 0:
 		return []byte(pick("*0\r\n", "\r\n", "*-1\r\n", "ECHO \"a\\x00 b\"\r\n", "set k1 'x y'\n"))
@@ -109,7 +120,7 @@ func TestRandomCommandsGiveTheSameBytesAsRedis(t *testing.T) {
 			// Every other run has a rule, for keys that are never used.
 			p, _ := relay(t, []string{"", "rules: [{prefix: 'cached:'}]"}[seed%2], users...)
 			reference := testenv.NewRedis(t, users...)
-			random := rand.New(rand.NewPCG(seed, 0))
+			random, shapes := rand.New(rand.NewPCG(seed, 0)), shapesFor(t, reference)
 			var proxied, direct [4]*proxytest.Conn
 			for round := range 300 {
 				// A new connection now and then, so that shared ones stay in play.
@@ -125,7 +136,7 @@ func TestRandomCommandsGiveTheSameBytesAsRedis(t *testing.T) {
 				}
 				var raw []byte
 				for range 1 + random.IntN(12) {
-					raw = append(raw, randomCommands(random)...)
+					raw = append(raw, randomCommands(random, shapes)...)
 				}
 				if bytes.Contains(raw, []byte("MULTI")) {
 					raw = resp.AppendCommand(raw, "EXEC") // The marker would abort it.

@@ -104,6 +104,11 @@ func (c *client) followInMulti() {
 			if resp.IsOwnError(reply) {
 				c.doom = reply
 			}
+			if resp.HasCode(reply, "WRONGPASS") {
+				// Redis 8 would leave its result out of EXEC's reply.
+				c.replace(resp.Command("HELLO"), func([]byte) []byte { return reply })
+				return
+			}
 			if resp.IsError(reply) {
 				c.pass()
 				return

@@ -1,9 +1,11 @@
 package upstream
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -54,7 +56,15 @@ func (r *Redis) visit(use func(*visit) error) error {
 
 // try runs command as a new client would that has sent greeting.
 func (v *visit) try(greeting [][]byte, command []byte) ([]byte, error) {
-	replies, err := v.conn.Do(append(append([][]byte{resetCommand}, greeting...), command)...)
+	commands := slices.Concat([][]byte{resetCommand}, greeting, [][]byte{command})
+	var replies [][]byte
+	// Redis 8 sends no reply to a wrong password while an earlier reply is waiting to be written.
+	if bytes.Contains(bytes.ToLower(commands[1]), []byte("auth")) {
+		replies, _ = v.conn.Do(resetCommand)
+		commands = commands[1:]
+	}
+	rest, err := v.conn.Do(commands...)
+	replies = append(replies, rest...)
 	if resp.IsError(replies[0]) {
 		// A server that has no RESET serves one visit per connection.
 		v.spoiled = true

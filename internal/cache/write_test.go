@@ -270,7 +270,7 @@ func TestAlsoInvalidateFollowsChains(t *testing.T) {
 			store.Direct.Set(t.Context(), "page:"+id, "old", 0)
 			store.Direct.Set(t.Context(), "plain:"+id, "old", 0)
 			resume := s.pausedRead(reader, "HGET hash:"+id+" name")
-			s.renew(i+1)
+			s.renew(i + 1)
 			for command := range strings.SplitSeq(strings.ReplaceAll(write, " K", " row:"+id), ";") {
 				writer.Do(command)
 			}

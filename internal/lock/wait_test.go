@@ -13,7 +13,8 @@ func awaitSubscribers(t *testing.T, store *proxytest.Store, want int64) {
 	const channel = "__cp:lock:0:k"
 	testenv.Eventually(t, fmt.Sprint(want, " proxies listen"), func() bool {
 		var n int64
-		for _, server := range store.Primaries {
+		// go-redis may subscribe on any node of a Cluster, since each hears every message.
+		for _, server := range store.Nodes() {
 			n += server.Client().PubSubNumSub(t.Context(), channel).Val()[channel]
 		}
 		return n == want
@@ -61,7 +62,9 @@ func TestAWaiterIsWokenByTheRelease(t *testing.T) {
 				near.Expect("OK", "QUEUED", "[1]")
 			},
 			"a release while the subscription was lost": func() {
-				store.OnPrimaries(t, "CLIENT KILL TYPE pubsub")
+				for _, server := range store.Nodes() {
+					server.Client().ClientKillByFilter(t.Context(), "TYPE", "pubsub")
+				}
 				far.Must("LOCK.RELEASE k holder", "1")
 			},
 		} {

@@ -86,8 +86,9 @@ func randomCommands(random *rand.Rand, shapes []string) (raw []byte) {
 	return raw
 }
 
-// arbitrary matches what differs between any two servers: the id in HELLO's reply, and the order in which channels are dropped.
-var arbitrary = regexp.MustCompile(`(id\r\n:)\d+|(unsubscribe\r\n\$2\r\nc).`)
+// arbitrary matches what differs between any two servers: the id in HELLO's reply, and what follows
+// the order of a randomly seeded hash table. That is which channel is dropped, or which pattern is served, first.
+var arbitrary = regexp.MustCompile(`(id\r\n:)\d+|((?:unsubscribe|pmessage)\r\n\$2\r\nc).`)
 
 // marker gets a reply in every state, since its arguments are wrong, and leaves a shared connection shared.
 var marker = resp.Command("GETRANGE")

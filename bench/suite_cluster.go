@@ -36,6 +36,20 @@ func clusterGets(l *lab) error {
 	if _, err := l.benchmark(nodes[0], straight, 300_000); err != nil { // enough to reach any slot that it picks
 		return err
 	}
+	// It uses one tag for each node or, in later versions, all of them. Either way both sides must read about as many keys,
+	// since Redis is several times faster on a few that stay in the processor's cache.
+	tags := 0
+	for _, node := range cluster.Primaries {
+		keys, err := node.Client().DBSize(l.ctx).Result()
+		if err != nil {
+			return err
+		}
+		tags += int(keys)
+	}
+	straight.keys = max(1, proxied.keys/tags)
+	if _, err := l.benchmark(nodes[0], straight, 300_000); err != nil {
+		return err
+	}
 	straight.command[0] = "GET"
 	if err := l.fill(p.addr, proxied); err != nil {
 		return err

@@ -61,7 +61,7 @@ type client struct {
 func newClient(p *Proxy, conn net.Conn, seat int) *client {
 	c := &client{proxy: p, seat: seat, gone: make(chan struct{}), identity: anonymous, limits: &p.strangerLimits}
 	c.changed.L = &c.mu
-	c.window = firstWindow
+	c.window, c.longestRun = firstWindow, firstWindow/2
 	c.out.Init(&c.mu, c.wrote)
 	c.socket = p.watcher.Wrap(conn, c.hangUp)
 	c.out.Attach(c.socket)
@@ -187,6 +187,7 @@ func (c *client) flushAndUnlock() {
 }
 
 func (c *client) await(done func() bool) {
+	c.sendRun()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.awaitLocked(done)

@@ -2,11 +2,12 @@ package proxy
 
 // The way of a GET:
 //
-//	client ─▶ consume ─▶ dispatch ─▶ a feature, if one wants it ─▶ Relay ─▶ send ─▶ shared line ─▶ Redis
-//	                                                                 │ (takes a place in the queue)    │
-//	client ◀─ Flush ◀─ outbox ◀─ queue, in order ◀─ the feature's hook ◀─ call.Receive ◀─ line's reader ◀┘
+//	client ─▶ consume ─▶ dispatch ─▶ a feature, if one wants it ─▶ joinRun ─▶ sendRun ─▶ shared line ─▶ Redis
+//	                                                                            │ (takes a place in the queue) │
+//	client ◀─ Flush ◀─ outbox ◀─ queue, in order ◀─ the feature's screen ◀─ run.ReceiveSeveral ◀─ line's reader ◀┘
 //
 // The upper row runs on the client's goroutine and the lower row on the line's reader.
+// What cannot be in a run goes by Relay and call.Receive.
 
 import (
 	"errors"
@@ -18,9 +19,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
-
-// keptArguments is the longest argument list whose memory a client keeps for the next command.
-const keptArguments = 512
 
 // consume dispatches the whole commands in buf, then flushes them as one batch.
 func (c *client) consume(buf []byte) (used int, err error) {
@@ -41,10 +39,9 @@ func (c *client) consume(buf []byte) (used int, err error) {
 			err = c.dispatch(frame)
 		}
 	}
-	clear(c.cmd.Args)
-	if c.cmd.Raw = nil; cap(c.cmd.Args) > keptArguments {
-		c.cmd.Args = nil
-	}
+	c.sendRun()
+	c.cmd.Raw, c.cmd.Args = nil, nil
+	c.framer.Forget()
 	c.proxy.metrics.commands.Add(c.seat, commands)
 	c.flushUpstream()
 	c.noteInput(len(buf) - used)
@@ -56,8 +53,7 @@ func (c *client) dispatch(frame []byte) error {
 		c.proxy.redis.AwaitCommands()
 	}
 	cmd := &c.cmd
-	cmd.Raw = frame
-	cmd.Args, _ = resp.Args(frame, cmd.Args)
+	cmd.Raw, cmd.Args = frame, c.framer.Args
 	cmd.Spec = c.proxy.redis.Commands().Lookup(cmd.Args)
 	if c.private != nil {
 		c.checkPrivate()
@@ -71,6 +67,7 @@ func (c *client) dispatch(frame []byte) error {
 	case !c.admitted && !c.admit():
 	case c.proxy.redis.Clustered() && c.asOneNode():
 	case cmd.Spec.Role != command.Ordinary || c.replicating:
+		c.sendRun()
 		c.follow()
 	default:
 		c.forward()
@@ -96,9 +93,9 @@ func (c *client) forward() {
 func (c *client) pass() {
 	if c.tx != nil {
 		c.Queue(feature.Step{Raw: c.cmd.Raw})
-		return
+	} else if c.joinRun(&c.cmd) == nil {
+		c.Relay(feature.Request{Raw: c.cmd.Raw})
 	}
-	c.Relay(feature.Request{Raw: c.cmd.Raw})
 }
 
 // Relay implements feature.Client.

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"iter"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -8,11 +9,35 @@ import (
 
 // holding is what a held reply needs to know of the commands behind it. client.mu guards it.
 type holding struct {
-	order     uint64 // of the call among the client's
-	batch     uint64 // of the read that brought it
+	order  uint64        // of the call among the client's
+	batch  uint64        // of the read that brought it
+	signal chan struct{} // closed when overtaken
+	claim
+}
+
+// claim is a request's interest in the client's later writes to a key.
+type claim struct {
+	key       feature.Key
 	overtaken bool
-	awaited   bool          // a later write was the fill that it may be held for
-	signal    chan struct{} // closed when overtaken
+	awaited   bool // a later write was the fill that it may be held for
+}
+
+// claimsLocked yields the claims on key of the unfinished commands, each with its call.
+func (c *client) claimsLocked(key feature.Key) iter.Seq2[*claim, *call] {
+	return func(yield func(*claim, *call) bool) {
+		for k := c.head; k != nil && c.keyed > 0; k = k.next {
+			if k.key != 0 && !k.finished && k.key.Matches(key) && !yield(&k.claim, k) {
+				return
+			}
+			if r := k.run; r != nil {
+				for i := r.screened; i < len(r.screens); i++ {
+					if s := &r.screens[i]; s.key.Matches(key) && !yield(&s.claim, k) {
+						return
+					}
+				}
+			}
+		}
+	}
 }
 
 // heldCall is a held reply that no other has yet had to wait behind.
@@ -50,31 +75,37 @@ func (c *client) endHoldsLocked() {
 	c.held, c.lastParked = nil, c.lastOrder+1
 }
 
-// noteFinishedLocked tells the held replies ahead of k that its reply now waits for them.
+// noteFinishedLocked ends k's own hold. Unless it is muted, its reply now waits for those ahead.
 func (c *client) noteFinishedLocked(k *call) {
+	c.held = slices.DeleteFunc(c.held, func(h heldCall) bool { return h.order == k.order })
 	if !k.muted {
-		c.lastParked = max(c.lastParked, k.order)
+		c.noteParkedLocked(k)
 	}
+}
+
+// noteParkedLocked tells the held replies ahead of k that a reply in k waits for them.
+func (c *client) noteParkedLocked(k *call) {
+	c.lastParked = max(c.lastParked, k.order)
 	c.held = slices.DeleteFunc(c.held, func(h heldCall) bool {
-		delays := h.order < k.order && !k.muted
-		if delays {
+		if h.order < k.order {
 			close(h.delaying)
 		}
-		return delays || h.order == k.order
+		return h.order < k.order
 	})
 }
 
 // Overtake implements feature.Client.
 func (c *client) Overtake(key feature.Key, filling bool) {
+	c.sendRun()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for k := c.head; k != nil && c.keyed > 0; k = k.next {
+	for read, k := range c.claimsLocked(key) {
 		switch {
-		case k.key == 0 || k.finished || k.overtaken || k.awaited || !k.key.Matches(key):
+		case read.overtaken || read.awaited:
 		case filling && k.batch != c.batch:
-			k.awaited = true
+			read.awaited = true
 		default:
-			if k.overtaken = true; k.signal != nil {
+			if read.overtaken = true; k.signal != nil {
 				close(k.signal)
 			}
 		}

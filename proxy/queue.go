@@ -32,8 +32,8 @@ const (
 // queue keeps a client's replies in the order of its commands. client.mu guards it.
 type queue struct {
 	head, tail *call
-	queued     int
-	keyed      int          // unfinished calls with a key
+	queued     int          // commands
+	keyed      int          // unfinished commands with a key
 	writing    atomic.Int32 // unfinished calls that write; may be read without the lock
 	answered   *call        // the last that Redis answered, if it is still queued: pushes go behind it
 	spare      *call
@@ -44,14 +44,14 @@ type queue struct {
 	outBatch              uint64 // of the newest reply in the outbox
 	held                  []heldCall
 
-	inflight      int // calls that await Redis
+	inflight      int // commands that await Redis
 	inflightBytes int
 	window        int
 	blocked, slow int       // of those in flight
 	blockedAt     time.Time // when the last that may block was sent
 }
 
-// call is one reply's place in the queue.
+// call is the place in the queue of one reply, or of a run's.
 type call struct {
 	client *client
 	next   *call
@@ -61,7 +61,6 @@ type call struct {
 	state    feature.State
 	hook     feature.Hook
 	note     []byte
-	key      feature.Key
 	writes   feature.Key
 	flags    command.Flags
 	size     int
@@ -73,6 +72,8 @@ type call struct {
 	// client.mu guards these.
 	awaiting bool // Redis has yet to answer
 	finished bool
+	run      *run // nil unless it has replies to come here
+	others   int  // commands beyond one whose place this is
 	muted    bool
 	reply    []byte // kept only while an earlier call is unfinished
 	pushes   []byte
@@ -91,15 +92,31 @@ func (c *client) begin() {
 // currentLocked returns the place of the current command's reply.
 func (c *client) currentLocked() *call {
 	if c.current == nil {
-		if c.queued >= maxQueued {
-			c.awaitLocked(func() bool { return c.queued <= maxQueued/2 })
-		}
+		c.awaitPlaceLocked()
 		c.current = c.enqueueLocked(c.muted)
 	}
 	return c.current
 }
 
-func (c *client) enqueueLocked(muted bool) *call {
+func (c *client) awaitPlaceLocked() {
+	if c.queued >= maxQueued {
+		c.awaitLocked(func() bool { return c.queued <= maxQueued/2 })
+	}
+}
+
+func (c *client) awaitWindowLocked() {
+	if c.inflight >= c.window || c.inflightBytes > windowBytes {
+		c.awaitLocked(func() bool { return c.inflight <= c.window/2 && c.inflightBytes <= windowBytes/2 })
+	}
+}
+
+func (c *client) resizeWindowLocked(replies, largest int) {
+	if c.window = min(c.window+replies, maxQueued); largest*c.window > windowBytes {
+		c.window = max(2, windowBytes/largest)
+	}
+}
+
+func (c *client) newCallLocked() *call {
 	k := c.spare
 	if k != nil {
 		c.spare, k.next = k.next, nil
@@ -107,7 +124,13 @@ func (c *client) enqueueLocked(muted bool) *call {
 	} else {
 		k = calls.Get().(*call)
 	}
-	k.client, k.identity, k.state, k.muted = c, c.identity, c.State(), muted
+	k.client = c
+	return k
+}
+
+func (c *client) enqueueLocked(muted bool) *call {
+	k := c.newCallLocked()
+	k.identity, k.state, k.muted = c.identity, c.State(), muted
 	c.lastOrder++
 	k.order, k.batch = c.lastOrder, c.batch
 	if c.tail == nil {
@@ -123,11 +146,10 @@ func (c *client) enqueueLocked(muted bool) *call {
 // expect prepares for the replies to a request. Those to an aside are for the
 // dispatcher, and the current command's own reply is still to come.
 func (c *client) expect(request feature.Request, aside bool) *call {
+	c.sendRun()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.inflight >= c.window || c.inflightBytes > windowBytes {
-		c.awaitLocked(func() bool { return c.inflight <= c.window/2 && c.inflightBytes <= windowBytes/2 })
-	}
+	c.awaitWindowLocked()
 	k := c.currentLocked()
 	if aside {
 		k = c.enqueueLocked(true)
@@ -182,9 +204,7 @@ func (k *call) Receive(reply []byte) upstream.Flusher {
 	c.mu.Lock()
 	k.awaiting, c.answered = false, k
 	c.countLocked(k, -1)
-	if c.window = min(c.window+1, maxQueued); size*c.window > windowBytes {
-		c.window = max(2, windowBytes/size)
-	}
+	c.resizeWindowLocked(1, size)
 	switch {
 	case reply != nil:
 		c.finishLocked(k, reply)
@@ -234,24 +254,39 @@ func (c *client) finishLocked(k *call, reply []byte) {
 	if k != c.head || len(c.held) > 0 {
 		c.noteFinishedLocked(k)
 	}
+	if !k.muted {
+		c.giveLocked(k, reply)
+	}
+	c.advanceLocked()
+}
+
+// giveLocked puts a reply in the outbox or, if k is not the first in the queue, keeps it in k.
+func (c *client) giveLocked(k *call, reply []byte) {
 	switch {
-	case k.muted || c.killed:
+	case c.killed:
 	case k == c.head:
 		c.out.Append(reply)
 	default:
 		k.reply = append(k.reply, reply...)
 		c.parked += len(reply)
 	}
-	c.advanceLocked()
 }
 
-// advanceLocked moves finished calls from the head of the queue to the outbox.
+// advanceLocked moves replies from the head of the queue to the outbox.
 func (c *client) advanceLocked() {
-	for k := c.head; k != nil && k.finished && !k.awaiting; k = c.head {
-		if parked := len(k.reply) + len(k.pushes); parked > 0 {
+	for k := c.head; k != nil; k = c.head {
+		// A run's first replies may wait in a call that is unfinished.
+		if len(k.reply) > 0 {
 			c.out.Append(k.reply)
+			c.parked -= len(k.reply)
+			k.reply = emptied(k.reply)
+		}
+		if !k.finished || k.awaiting {
+			return
+		}
+		if len(k.pushes) > 0 {
 			c.out.Append(k.pushes)
-			c.parked -= parked
+			c.parked -= len(k.pushes)
 		}
 		c.outBatch = k.batch
 		if c.head = k.next; c.head == nil {
@@ -260,9 +295,9 @@ func (c *client) advanceLocked() {
 		if c.answered == k {
 			c.answered = nil
 		}
-		c.queued--
+		c.queued -= 1 + k.others
 
-		*k = call{note: emptied(k.note), partial: emptied(k.partial), reply: emptied(k.reply)}
+		*k = call{note: emptied(k.note), partial: emptied(k.partial), reply: k.reply}
 		if c.spares < keptCalls {
 			k.next, c.spare = c.spare, k
 			c.spares++
@@ -310,6 +345,7 @@ func (c *client) Reply(reply []byte) {
 
 // answer gives the current command its reply.
 func (c *client) answer(reply []byte) {
+	c.sendRun()
 	c.mu.Lock()
 	if c.head != nil {
 		c.finishLocked(c.currentLocked(), reply)
@@ -326,6 +362,7 @@ func (c *client) answer(reply []byte) {
 
 // Defer implements feature.Client.
 func (c *client) Defer() feature.Call {
+	c.sendRun()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.currentLocked()
@@ -337,12 +374,10 @@ func (c *client) Settle() { c.await(func() bool { return c.inflight == 0 }) }
 // AwaitKey implements feature.Client.
 func (c *client) AwaitKey(key feature.Key) {
 	c.await(func() bool {
-		for k := c.head; k != nil && c.keyed > 0; k = k.next {
-			if k.key != 0 && !k.finished && k.key.Matches(key) {
-				// It may be held by choice, and the fill may be behind this command.
-				c.endHoldsLocked()
-				return false
-			}
+		for range c.claimsLocked(key) {
+			// It may be held by choice, and the fill may be behind this command.
+			c.endHoldsLocked()
+			return false
 		}
 		return true
 	})

@@ -23,10 +23,12 @@ const (
 // time, and changes only when Redis has answered all it sent, which keeps them in order.
 // The dispatcher owns it.
 type route struct {
-	shared   upstream.Shared
-	private  *private
-	mayBlock bool // the last command may be blocked; followed only on a Cluster
-	unsent   bool // there is something to flush
+	shared     upstream.Shared
+	private    *private
+	gathering  *run // commands for shared that have no place in the queue yet
+	longestRun int  // follows the window
+	mayBlock   bool // the last command may be blocked; followed only on a Cluster
+	unsent     bool // there is something to flush
 	// pinned means that the private connection may hold state that we do not follow.
 	pinned    bool
 	shareable int // commands in a row that had no need of the private connection
@@ -115,12 +117,14 @@ func (c *client) send(k *call, raw []byte, replies int) {
 	c.private.Send(raw, replies, k)
 }
 
-func (c *client) sendShared(k *call, raw []byte, replies int) {
+func (c *client) sendShared(k *call, raw []byte, replies int) { c.useShared().Send(raw, replies, k) }
+
+func (c *client) useShared() upstream.Shared {
 	if c.shared == nil {
 		c.shared = c.proxy.redis.Shared(*c.identity, c.seat)
 	}
 	c.unsent, c.unfenced = true, true
-	c.shared.Send(raw, replies, k)
+	return c.shared
 }
 
 func (c *client) flushUpstream() {

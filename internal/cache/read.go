@@ -34,7 +34,7 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 		s.queueRead(c, cmd)
 	case first.Local > 0 && first.readLocally(c, cmd, key):
 	case spec.Name == "get" || spec.Name == "getex":
-		c.Relay(feature.Request{Raw: cmd.Raw, Hook: getHook{first}, Note: cmd.Raw, Key: feature.KeyOf(key)})
+		c.RelayScreened(cmd, getHook{first}, feature.KeyOf(key))
 	case spec.Name == "mget":
 		request := feature.Request{Raw: cmd.Raw, Hook: mgetHook{s}, Note: cmd.Raw, Key: feature.AnyKey}
 		if keys == 1 {
@@ -46,7 +46,7 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case spec.Name == "watch":
 		s.watch(c, cmd)
 	case keys == 1:
-		c.Relay(feature.Request{Raw: cmd.Raw, Hook: readHook{first}, Note: cmd.Raw, Key: feature.KeyOf(key)})
+		c.RelayScreened(cmd, readHook{first}, feature.KeyOf(key))
 	default:
 		// With several keys, as in ZUNION, the reply does not show which was missing.
 		if failure := s.preloadSources(c, cmd); failure != nil {
@@ -73,6 +73,10 @@ func (r *rule) covers(spec *command.Spec) bool {
 // getHook is for GET, whose reply says exactly whether the key is there.
 type getHook struct{ *rule }
 
+func (h getHook) Passes(seat int, request, reply []byte) bool {
+	return !resp.IsNull(reply) && h.plainHit(seat, request, reply)
+}
+
 func (h getHook) Replied(call feature.Call, reply []byte) []byte {
 	return h.replied(call, reply, resp.IsNull(reply), nil)
 }
@@ -80,16 +84,34 @@ func (h getHook) Replied(call feature.Call, reply []byte) []byte {
 // readHook is for any other read of one key.
 type readHook struct{ *rule }
 
+func (h readHook) Passes(seat int, request, reply []byte) bool {
+	return !looksAbsent(reply) && h.plainHit(seat, request, reply)
+}
+
 func (h readHook) Replied(call feature.Call, reply []byte) []byte {
 	return h.replied(call, reply, looksAbsent(reply), nil)
+}
+
+// plainHit counts a read that found its key, unless there is more to do about it.
+func (r *rule) plainHit(seat int, request, reply []byte) bool {
+	if resp.IsError(reply) {
+		return false
+	}
+	if r.refreshBelow > 0 {
+		var buf [8][]byte
+		if args, _ := resp.Args(request, buf[:0]); !r.set.due.ahead(r.keyID(r.set.onlyKey(args))) {
+			return false
+		}
+	}
+	r.stats.hits.Add(seat, 1)
+	return true
 }
 
 func (r *rule) replied(call feature.Call, reply []byte, absent bool, ticket *local.Ticket) []byte {
 	if resp.IsError(reply) {
 		return reply
 	}
-	if !absent && r.refreshBelow == 0 {
-		r.stats.hits.Add(call.Client().Seat(), 1)
+	if !absent && r.plainHit(call.Client().Seat(), call.Note(), reply) {
 		return reply
 	}
 	var buf [8][]byte

@@ -40,13 +40,19 @@ func newDueTimes() *dueTimes {
 	}
 }
 
+// ahead reports whether the next look at a key is known to lie in the future.
+func (d *dueTimes) ahead(id keyID) bool {
+	due, known := d.times.GetIfPresent(id)
+	return known && time.Since(epoch) < due
+}
+
 // reached reports whether the caller should look at key now. If so, nobody else is told to for a while.
 func (d *dueTimes) reached(r *rule, key []byte) bool {
-	id, now := r.keyID(key), time.Since(epoch)
-	if due, known := d.times.GetIfPresent(id); known && now < due {
+	id := r.keyID(key)
+	if d.ahead(id) {
 		return false
 	}
-	d.times.Set(id, now+r.refreshPause())
+	d.times.Set(id, time.Since(epoch)+r.refreshPause())
 	return true
 }
 

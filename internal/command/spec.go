@@ -58,7 +58,7 @@ type Spec struct {
 	Role  Role
 
 	keys        []keyRange
-	subcommands map[string]*Spec
+	subcommands index // the empty name stands for any other
 	unblocked   *Spec // the same command without the option BLOCK
 }
 

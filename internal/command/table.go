@@ -10,7 +10,7 @@ import (
 
 // Table finds a command's Spec. It never changes.
 type Table struct {
-	specs map[string]*Spec
+	specs index
 }
 
 // unknown assumes the worst: that every argument is a key that gets changed.
@@ -21,7 +21,7 @@ var garbled = &Spec{Role: Garbled}
 
 // Lookup returns the Spec for a command, never nil. It does not allocate.
 func (t *Table) Lookup(args [][]byte) *Spec {
-	spec := find(t.specs, args[0])
+	spec := t.specs.find(args[0])
 	switch {
 	case spec == nil:
 		return unlessGarbled(unknown, args[0])
@@ -30,10 +30,10 @@ func (t *Table) Lookup(args [][]byte) *Spec {
 	case spec.subcommands == nil || len(args) < 2:
 		return spec
 	}
-	if sub := find(spec.subcommands, args[1]); sub != nil {
+	if sub := spec.subcommands.find(args[1]); sub != nil {
 		return sub
 	}
-	return unlessGarbled(spec.subcommands[""], args[1])
+	return unlessGarbled(spec.subcommands.find(nil), args[1])
 }
 
 func unlessGarbled(spec *Spec, name []byte) *Spec {
@@ -41,17 +41,6 @@ func unlessGarbled(spec *Spec, name []byte) *Spec {
 		return garbled
 	}
 	return spec
-}
-
-func find(specs map[string]*Spec, name []byte) *Spec {
-	var lower [48]byte
-	if len(name) > len(lower) {
-		return nil
-	}
-	for i, c := range name {
-		lower[i] = resp.Lower(c)
-	}
-	return specs[string(lower[:len(name)])]
 }
 
 // newTable adds what we know ourselves to the specs that a server or the built-in list gave.
@@ -71,24 +60,27 @@ func newTable(specs map[string]*Spec) *Table {
 	// Redis's key specifications cannot express where SORT stores.
 	named("sort").keys = []keyRange{{start: 1, step: 1}, {access: Overwrites, keyword: "store", start: -2, step: 1}}
 
-	t := &Table{specs: map[string]*Spec{}}
+	commands, families := map[string]*Spec{}, map[*Spec]map[string]*Spec{}
 	for name, spec := range specs {
 		parentName, sub, isSub := strings.Cut(name, "|")
 		parent := named(parentName)
-		t.specs[parentName] = parent
+		commands[parentName] = parent
 		if !isSub {
 			continue
 		}
-		if parent.subcommands == nil {
-			parent.subcommands = map[string]*Spec{"": {Name: parentName, Flags: Opaque | Slow}}
+		if families[parent] == nil {
+			families[parent] = map[string]*Spec{"": {Name: parentName, Flags: Opaque | Slow}}
 		}
-		parent.subcommands[sub] = spec
+		families[parent][sub] = spec
+	}
+	for parent, family := range families {
+		parent.subcommands = newIndex(family)
 	}
 	for _, spec := range specs {
 		parentName, _, _ := strings.Cut(spec.Name, "|")
 		if role := roles[parentName]; role != Ordinary {
 			spec.Role = role
-			if other := spec.subcommands[""]; other != nil {
+			if other := families[spec][""]; other != nil {
 				other.Role = role
 			}
 		}
@@ -101,5 +93,5 @@ func newTable(specs map[string]*Spec) *Table {
 			spec.unblocked = &Spec{Name: name, Flags: spec.Flags&^Blocking | Shared, keys: spec.keys}
 		}
 	}
-	return t
+	return &Table{newIndex(commands)}
 }

@@ -21,7 +21,7 @@ type Feature interface {
 	Configure(cfg *policy.Config, sources *backend.Sources)
 	// Handle sees each command of an admitted client, on that client's
 	// goroutine. It reports whether it has answered, by calling exactly one of
-	// Reply, Relay, Defer and Queue. To decline it must not allocate or lock.
+	// Reply, Relay, RelayScreened, Defer and Queue. To decline it must not allocate or lock.
 	Handle(c Client, cmd *Command) bool
 	// Close ends background work. The clients are gone by then, and Redis is still there.
 	Close()
@@ -77,6 +77,9 @@ type Client interface {
 	Reply(reply []byte)
 	// Relay answers the command with Redis's reply to a request. It is not for use inside MULTI.
 	Relay(request Request)
+	// RelayScreened is Relay with cmd.Raw for Raw and Note, which nobody may change
+	// afterwards. It costs less where most replies pass.
+	RelayScreened(cmd *Command, screen Screen, key Key)
 	// Defer leaves the command to be answered later, while those behind it run. It is not for use inside MULTI.
 	Defer() Call
 	// Queue adds the command to the client's transaction.
@@ -117,6 +120,14 @@ type Hook interface {
 	// give it. It runs on an upstream reader and must not block. replies holds
 	// one reply for each command, and is valid until it returns.
 	Replied(call Call, replies []byte) []byte
+}
+
+// Screen is a Hook that can tell at a glance whether it has anything to do.
+type Screen interface {
+	Hook
+	// Passes may be asked before Replied, and like it must not block. If it
+	// reports true, the reply goes to the client as it is and Replied is not called.
+	Passes(seat int, request, reply []byte) bool
 }
 
 // Call is a command whose reply is outstanding. Any one goroutine may use it, until it is finished.

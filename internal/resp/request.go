@@ -36,6 +36,9 @@ const sizeSetting = "request_size"
 // RequestFramer splits a client's bytes into commands. It resumes where it
 // stopped, so a request costs the same however it is cut into reads.
 type RequestFramer struct {
+	// Args is the last frame that Next returned, split. Its memory serves the next one.
+	Args [][]byte
+
 	pos     int // where the next length line starts; may lie past the bytes seen
 	scanned int // bytes of an unfinished line that hold no line end
 	total   int // arguments announced
@@ -52,6 +55,30 @@ func (f *RequestFramer) Arguments() int { return f.total - f.left }
 //
 // frame borrows from buf, whose line ends Next may repair: Redis skips them unread.
 func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
+	if f.pos == 0 {
+		if f.Args, n = splitShort(buf, limits, f.Args[:0]); n > 0 {
+			f.scanned = 0
+			return buf[:n], n, nil
+		}
+	}
+	if frame, n, err = f.resume(buf, limits); frame != nil {
+		f.Args, _ = Args(frame, f.Args)
+	}
+	return frame, n, err
+}
+
+// keptArguments is the longest argument list whose memory is kept for the next request.
+const keptArguments = 512
+
+// Forget lets go of the bytes that Args borrows.
+func (f *RequestFramer) Forget() {
+	if cap(f.Args) > keptArguments {
+		f.Args = nil
+	}
+	clear(f.Args[:cap(f.Args)])
+}
+
+func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
 	if len(buf) == 0 {
 		return nil, 0, nil
 	}
@@ -78,7 +105,7 @@ func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n
 		buf[f.pos-2], buf[f.pos-1] = '\r', '\n'
 		if f.left == 0 {
 			n = f.pos
-			*f = RequestFramer{}
+			*f = RequestFramer{Args: f.Args}
 			return buf[:n], n, nil
 		}
 		end := f.lineEnd(buf)

@@ -29,6 +29,9 @@ func frameRequests(t testing.TB, input string, step int) (found []string) {
 				if len(args) == 0 || len(rest) > 0 || !bytes.Equal(AppendCommand(nil, args...), frame) {
 					t.Fatalf("%q is not one well-formed command", frame)
 				}
+				if !slices.EqualFunc(args, framer.Args, bytes.Equal) {
+					t.Fatalf("%q was split into %q", frame, framer.Args)
+				}
 				found = append(found, fmt.Sprintf("%q", args))
 			}
 			buf = buf[n:]
@@ -63,6 +66,10 @@ var requestCases = []struct{ input, want string }{
 	{"*" + strings.Repeat("1", 102), "Protocol error: too big mbulk count string"},
 	{"*1\r\n$" + strings.Repeat("1", 102), "Protocol error: too big bulk count string"},
 	{"*1\r\n$9223372036854775807\r\nab", "the request is past limits.request_size (1000)"},
+	{"*1\r\n$04\r\nPING\r\n", "Protocol error: invalid bulk length"},
+	{"*1\r\n$988\r\n" + strings.Repeat("a", 988) + "\r\n", `["` + strings.Repeat("a", 988) + `"]`},
+	{"*1\r\n$989\r\n" + strings.Repeat("a", 989) + "\r\n", "the request is past limits.request_size (1000)"},
+	{"*21\r\n" + strings.Repeat("$1\r\na\r\n", 21), "the request is past limits.arguments (20)"},
 	{"*21\r\n", "the request is past limits.arguments (20)"},
 	{strings.Repeat("a ", 21) + "\n", "the request is past limits.arguments (20)"},
 }

@@ -22,6 +22,19 @@ type Receiver interface {
 	Fail(err error) Flusher
 }
 
+// BulkReceiver is a Receiver that gets the replies of one read, up to MaxRun, in one call.
+type BulkReceiver interface {
+	Receiver
+	// ReceiveSeveral takes at least one reply. They are valid until it returns.
+	ReceiveSeveral(replies [][]byte) Flusher
+}
+
+// awaited is a Receiver with how many replies it is still to get.
+type awaited struct {
+	Receiver
+	replies int
+}
+
 // Flusher has output waiting. Its dynamic type must be comparable.
 type Flusher interface{ Flush() }
 
@@ -45,12 +58,12 @@ type Conn struct {
 	mu        sync.Mutex
 	out       wire.Outbox
 	socket    *wire.Conn
-	ready     bool       // the identity was accepted, so commands may have been sent
-	awaiting  []Receiver // one for each reply, behind those that the reader has taken
-	sent      uint64     // replies asked for
-	yielding  bool       // a sender is about to flush
-	finishing bool       // close the sending side once the outbox is empty
-	cause     error      // why the connection is closing
+	ready     bool      // the identity was accepted, so commands may have been sent
+	awaiting  []awaited // behind those that the reader has taken
+	sent      uint64    // replies asked for
+	yielding  bool      // a sender is about to flush
+	finishing bool      // close the sending side once the outbox is empty
+	cause     error     // why the connection is closing
 	watchdog  *time.Timer
 	watching  bool
 	seen      uint64 // progress at the watchdog's last tick
@@ -83,8 +96,8 @@ func (c *Conn) trySend(raw []byte, replies int, r Receiver) bool {
 		return false
 	}
 	c.out.Append(raw)
-	for range replies {
-		c.awaiting = append(c.awaiting, r)
+	if replies > 0 {
+		c.awaiting = append(c.awaiting, awaited{r, replies})
 	}
 	c.sent += uint64(replies)
 	if !c.watching {
@@ -220,16 +233,18 @@ func (c *Conn) run(greeting [][]byte) {
 	c.mu.Lock()
 	unanswered := append(r.taken[r.next:], c.awaiting...) //nolint:gocritic // the reader is done with its slice
 	c.awaiting = nil
-	cause, ready := c.cause, c.ready
+	cause, ready, lost := c.cause, c.ready, c.sent-c.received.Load()
 	c.mu.Unlock()
 
 	err := notSent(cause)
 	if ready {
 		err = fmt.Errorf("lost the connection to Redis, so the command's outcome is unknown: %w", cause)
 	}
-	c.redis.closed(c, cause, len(unanswered))
-	for _, receiver := range unanswered {
-		r.owe(receiver.Fail(err))
+	c.redis.closed(c, cause, int(lost))
+	for _, a := range unanswered {
+		for range a.replies {
+			r.owe(a.Fail(err))
+		}
 	}
 	r.flush()
 	if c.owner != nil {

@@ -50,11 +50,7 @@ func (j *join) countAndUnlock() (f Flusher) {
 		if left > 1 {
 			reply, rest = resp.Cut(rest)
 		}
-		if j.err != nil && resp.IsOwnError(reply) {
-			f = j.to.Fail(j.err)
-		} else {
-			f = j.to.Receive(reply)
-		}
+		f = receiveOrFail(j.to, reply, j.err)
 	}
 	return f
 }

@@ -81,6 +81,9 @@ func (l *line) Send(raw []byte, replies int, r Receiver) {
 	l.redis.start(conn, l.key.identity.greeting(Labels{}))
 }
 
+// SendRun implements Shared.
+func (l *line) SendRun(run Run, r RunReceiver) { l.Send(run.Raw, len(run.Commands), r) }
+
 // Flush implements Shared.
 func (l *line) Flush() {
 	switch conn := l.conn.Load(); {

@@ -13,8 +13,10 @@ type reader struct {
 	framer    resp.ReplyFramer
 	greetings int // replies to the connection's own opening commands still to come
 
-	taken    []Receiver // swapped out of Conn.awaiting, so that most replies take no lock
+	taken    []awaited // swapped out of Conn.awaiting, so that most replies take no lock
 	next     int
+	bulk     BulkReceiver // the one that is next, while replies are gathered for it
+	gathered [][]byte
 	skipping bool // the current reply is too large, and is being dropped as it comes
 	owed     []Flusher
 }
@@ -81,12 +83,39 @@ func (r *reader) deliver(reply []byte) error {
 	if reply[0] == '-' && resp.HasCode(reply, "READONLY You can't write") {
 		c.redis.sawReadOnly(c)
 	}
-	receiver := r.taken[r.next]
-	r.taken[r.next] = nil
-	r.next++
-	c.received.Add(1)
-	r.owe(receiver.Receive(reply))
+	next := &r.taken[r.next]
+	if r.bulk == nil {
+		// On a private connection a push may come between two replies, and must stay there.
+		bulk, ok := next.Receiver.(BulkReceiver)
+		if !ok || c.owner != nil {
+			r.owe(r.count(1).Receive(reply))
+			return nil
+		}
+		r.bulk = bulk
+	}
+	if r.gathered = append(r.gathered, reply); len(r.gathered) == next.replies {
+		r.handOver()
+	}
 	return nil
+}
+
+// count notes so many replies for the Receiver that is next, and returns it.
+func (r *reader) count(replies int) Receiver {
+	next := &r.taken[r.next]
+	receiver := next.Receiver
+	if next.replies -= replies; next.replies == 0 {
+		next.Receiver = nil
+		r.next++
+	}
+	r.conn.received.Add(uint64(replies))
+	return receiver
+}
+
+func (r *reader) handOver() {
+	r.count(len(r.gathered))
+	r.owe(r.bulk.ReceiveSeveral(r.gathered))
+	clear(r.gathered)
+	r.bulk, r.gathered = nil, r.gathered[:0]
 }
 
 func (r *reader) greeted(reply []byte) error {
@@ -117,6 +146,9 @@ func (r *reader) owe(f Flusher) {
 }
 
 func (r *reader) flush() {
+	if r.bulk != nil {
+		r.handOver()
+	}
 	for _, f := range r.owed {
 		f.Flush()
 	}

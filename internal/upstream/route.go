@@ -12,10 +12,35 @@ type Shared interface {
 	// Send queues raw, which holds commands with so many replies, for the next Flush.
 	// No other client's command comes between a MULTI and an EXEC in it.
 	Send(raw []byte, replies int, r Receiver)
+	// SendRun is Send for a Run.
+	SendRun(run Run, r RunReceiver)
 	// Flush writes what is queued.
 	Flush()
 	// Release gives it up. No reply may be outstanding.
 	Release()
+}
+
+// MaxRun is the most commands in a Run.
+const MaxRun = 64
+
+// Run is commands in a row, each with one reply and, on a Cluster, exactly one key.
+type Run struct {
+	Raw      []byte
+	Commands []RunCommand
+}
+
+// RunCommand is one command of a Run.
+type RunCommand struct {
+	End  int32  // in Raw
+	Slot uint16 // of its key, on a Cluster
+}
+
+// RunReceiver takes the replies to a Run.
+type RunReceiver interface {
+	BulkReceiver
+	// Charge adds to the bytes that are kept for it because they came ahead of
+	// their turn. Replies that are not wanted any more may be replaced by errors.
+	Charge(bytes int) (_ Flusher, wanted bool)
 }
 
 // Private is one client's own way to Redis. One goroutine uses it at a time.
@@ -121,6 +146,14 @@ type discard struct{}
 
 func (discard) Receive([]byte) Flusher { return nil }
 func (discard) Fail(error) Flusher     { return nil }
+
+// receiveOrFail passes on a reply that was kept, and that may stand for err.
+func receiveOrFail(to Receiver, reply []byte, err error) Flusher {
+	if err != nil && resp.IsOwnError(reply) {
+		return to.Fail(err)
+	}
+	return to.Receive(reply)
+}
 
 func flush(f Flusher) {
 	if f != nil {

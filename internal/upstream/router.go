@@ -27,6 +27,7 @@ type router struct {
 	byIndex []lane // those of slots.primaries that have been used
 	unsent  []lane
 	args    [][]byte
+	share   []byte // one node's commands of a Run
 	prefix  []byte // for the ops that are being made
 
 	mu         sync.Mutex
@@ -38,9 +39,16 @@ type router struct {
 }
 
 // lane is the router's way to one node.
-type lane = Shared
+type lane interface {
+	sender
+	Release()
+}
 
-const noSlot = -1
+const (
+	noSlot = -1
+	// keptShare is the largest router.share that a client keeps.
+	keptShare = 4 << 10
+)
 
 func (r *Redis) newRouter(newLane func(node string) lane) *router {
 	rt := &router{redis: r, newLane: newLane, lanes: map[string]lane{}}
@@ -96,10 +104,7 @@ type unit struct {
 
 // each cuts raw into units, and gives r their replies in order.
 func (rt *router) each(raw []byte, replies int, r Receiver, send func(unit, Receiver)) {
-	if latest := rt.redis.cluster.slots.Load(); latest != rt.slots {
-		rt.drain()
-		rt.slots, rt.byIndex = latest, make([]lane, len(latest.primaries))
-	}
+	rt.takeUpSlots()
 	u, rest := rt.read(raw)
 	if len(rest) == 0 {
 		send(u, r)
@@ -118,6 +123,13 @@ func (rt *router) each(raw []byte, replies int, r Receiver, send func(unit, Rece
 	}
 	if clear(rt.args); cap(rt.args) > 512 {
 		rt.args = nil
+	}
+}
+
+func (rt *router) takeUpSlots() {
+	if latest := rt.redis.cluster.slots.Load(); latest != rt.slots {
+		rt.drain()
+		rt.slots, rt.byIndex = latest, make([]lane, len(latest.primaries))
 	}
 }
 
@@ -169,10 +181,15 @@ func (rt *router) route(u unit, r Receiver) {
 
 func (rt *router) toSlot(o *op) {
 	at := rt.slots.owner[o.slot]
-	if o.node = rt.slots.primaries[at]; rt.byIndex[at] == nil {
-		rt.byIndex[at] = rt.lane(o.node)
+	o.node = rt.slots.primaries[at]
+	rt.start(o, rt.laneOf(at))
+}
+
+func (rt *router) laneOf(primary uint16) lane {
+	if rt.byIndex[primary] == nil {
+		rt.byIndex[primary] = rt.lane(rt.slots.primaries[primary])
 	}
-	rt.start(o, rt.byIndex[at])
+	return rt.byIndex[primary]
 }
 
 func (rt *router) toNode(node string, o *op) {
@@ -196,6 +213,33 @@ func (rt *router) admit(o *op) {
 	rt.inflight++
 	if o.exclusive {
 		rt.busy = append(rt.busy, o.slot)
+	}
+}
+
+// admitRun is admit for a Run, which counts as one until leave.
+func (rt *router) admitRun(run Run) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if len(rt.busy) > 0 {
+		rt.awaitLocked(func() bool {
+			return !slices.ContainsFunc(run.Commands, func(c RunCommand) bool { return slices.Contains(rt.busy, int(c.Slot)) })
+		})
+	}
+	rt.inflight++
+}
+
+// enter counts an op for a command that was admitted in a Run.
+func (rt *router) enter() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	rt.inflight++
+}
+
+func (rt *router) leave() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.inflight--; rt.inflight == 0 {
+		rt.progress.Signal()
 	}
 }
 

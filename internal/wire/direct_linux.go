@@ -6,6 +6,8 @@ import (
 	"os"
 	"syscall"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // direct reads and writes a non-blocking socket with bare system calls. They
@@ -36,7 +38,7 @@ func (d *direct) readLoop(c *Conn, consume Consumer) error {
 				break
 			}
 			space := c.in.space()
-			n, _, errno := syscall.RawSyscall(syscall.SYS_READ, fd, uintptr(unsafe.Pointer(&space[0])), uintptr(len(space)))
+			n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&space[0])), uintptr(len(space)), 0, 0, 0)
 			switch {
 			case errno == syscall.EAGAIN:
 				return false
@@ -76,7 +78,7 @@ func (d *direct) write(fd uintptr) bool {
 	var n uintptr
 	var errno syscall.Errno
 	if first := &d.vectors[0]; len(d.vectors) == 1 {
-		n, _, errno = syscall.RawSyscall(syscall.SYS_WRITE, fd, uintptr(unsafe.Pointer(first.Base)), uintptr(first.Len))
+		n, _, errno = syscall.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(first.Base)), uintptr(first.Len), unix.MSG_NOSIGNAL, 0, 0)
 	} else {
 		n, _, errno = syscall.RawSyscall(syscall.SYS_WRITEV, fd, uintptr(unsafe.Pointer(first)), uintptr(len(d.vectors)))
 	}

@@ -42,6 +42,7 @@ type Proxy struct {
 	registry *prometheus.Registry
 	metrics  metrics
 	watcher  *wire.Watcher
+	vigil    *wire.Vigil
 	redis    *upstream.Redis
 	features []feature.Feature
 	loaders  map[string]backend.Loader
@@ -73,7 +74,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, Log: p.log, Metrics: p.registry})
+	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, Vigil: p.vigil, Log: p.log, Metrics: p.registry})
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}
@@ -112,6 +113,9 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	}
 	p.current.Store(first)
 	if p.watcher, err = wire.NewWatcher(); err != nil {
+		return nil, err
+	}
+	if p.vigil, err = wire.NewVigil(); err != nil {
 		return nil, err
 	}
 	if p.redis, err = upstream.New(cfg, p.watcher, p.log, p.registry); err != nil {
@@ -235,6 +239,9 @@ func (p *Proxy) close() {
 		}
 		if p.redis != nil {
 			p.redis.Close()
+		}
+		if p.vigil != nil {
+			p.vigil.Close()
 		}
 		if p.watcher != nil {
 			p.watcher.Close()

@@ -171,7 +171,10 @@ func (c *client) leaveUpstream() {
 
 // Do implements feature.Client.
 func (c *client) Do(commands ...[]byte) [][]byte {
-	raw := bytes.Join(commands, nil)
+	raw := commands[0]
+	if len(commands) > 1 {
+		raw = bytes.Join(commands, nil)
+	}
 	c.connect(len(raw))
 	if !c.watching || !slices.ContainsFunc(commands, func(command []byte) bool { return bytes.Equal(command, execCommand) }) {
 		return resp.Split(c.roundTrip(raw, len(commands), c.send))

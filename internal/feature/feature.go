@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -36,6 +37,7 @@ type Check struct {
 // Env is what a feature is built from.
 type Env struct {
 	Redis   *upstream.Redis
+	Vigil   *wire.Vigil
 	Log     *slog.Logger
 	Metrics prometheus.Registerer
 }

@@ -12,5 +12,5 @@ else
   end
   token, asks = last, holder and '2' or '1'
 end
-hold(math.max(now + ARGV[2], redis.call('PEXPIRETIME', key)))
+hold(math.max(now + ARGV[2], holder and redis.call('PEXPIRETIME', key) or 0))
 return token

@@ -135,7 +135,7 @@ func (k *claim) renewal(token int64, maxHold time.Duration) recipe.Request {
 
 // abandon frees a lock whose token the client will not get. If that fails, the lease ends it.
 func (k *claim) abandon(token int64) {
-	k.released(k.runner.Apart(k.identity, k.releasing.Eval(k.keys(), k.owner, k.channel(), strconv.FormatInt(token, 10))))
+	k.released(k.runner.Apart(k.identity, k.releasing.Eval(k.keys(), k.owner, k.channel(), strconv.FormatInt(token, 10))), false)
 }
 
 func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
@@ -164,11 +164,16 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 	if failure != nil {
 		return failure
 	}
-	k.runner.Send(c, k.releasing.Eval(k.keys(), k.owner, k.channel()), func(reply []byte) []byte {
+	channel := k.channel()
+	announceOn, inTurn := channel, k.queues.keepsTurn(channel)
+	if inTurn {
+		announceOn = ""
+	}
+	k.runner.Send(c, k.releasing.Eval(k.keys(), k.owner, announceOn), func(reply []byte) []byte {
 		switch {
 		case resp.IsError(reply):
 			return reply
-		case !k.released(reply):
+		case !k.released(reply, inTurn):
 			k.stats.lost.Inc()
 			return no
 		}
@@ -176,21 +181,31 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 		return yes
 	})
 	// The next waiter's attempt can travel right behind the release, which saves the lock a round trip of lying free.
-	k.queues.wake(k.channel(), anyToken)
+	if inTurn {
+		k.queues.wake(channel, anyToken)
+	}
 	return nil
 }
 
 // released does what follows from the release script's reply, and reports whether it freed the lock.
-func (k *claim) released(reply []byte) bool {
+func (k *claim) released(reply []byte, inTurn bool) bool {
+	told := resp.Elements(reply)
+	if told != nil {
+		reply = told[0]
+	}
 	token, _ := resp.Int(reply)
-	if token == 0 {
+	channel := k.channel()
+	switch {
+	case token == 0:
 		return false
+	case inTurn:
+		k.queues.announceUnlessTaken(channel)
+	case told == nil:
+		k.queues.announce(channel)
+	case string(told[1]) == ":1\r\n" && !k.redis.Clustered():
+		k.queues.stopStandingBack(channel)
 	}
-	if token < 0 {
-		token = -token
-		k.tasks.Go(func() { k.redis.Own(k.db).Publish(k.tasks.Context(), k.channel(), "") })
-	}
-	k.queues.wake(k.channel(), token)
+	k.queues.wake(channel, token)
 	k.watchdogs.dismiss(k.name, token)
 	return true
 }

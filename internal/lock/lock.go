@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -35,6 +36,7 @@ var (
 type Locks struct {
 	redis       *upstream.Redis
 	runner      recipe.Runner
+	vigil       *wire.Vigil
 	log         *slog.Logger
 	lastWarning stats.Throttle
 	metrics     *metrics
@@ -64,6 +66,7 @@ func New(env feature.Env) *Locks {
 	return &Locks{
 		redis:     env.Redis,
 		runner:    recipe.Runner{Redis: env.Redis},
+		vigil:     env.Vigil,
 		log:       env.Log,
 		metrics:   newMetrics(env.Metrics),
 		tasks:     tasks,

@@ -38,14 +38,16 @@ type queue struct {
 	hashed    *atomic.Int32
 	waiters   list.List
 	listening bool
+	turn      turn
 
 	heard  atomic.Int64          // the highest token released since the last attempt
 	holder atomic.Pointer[claim] // of the last grant to a waiter, until the next release
 
 	// These belong to the first waiter.
-	granted  int64 // the last token
-	released chan struct{}
-	due      time.Time // when to ask again if no release is announced
+	granted   int64 // the last token
+	grantedAt time.Time
+	released  chan struct{}
+	due       time.Time // when to ask again if no release is announced
 }
 
 type waiter struct {
@@ -98,6 +100,9 @@ func (qs *queues) leave(w *waiter) {
 		q.hashed.Add(-1)
 		qs.count.Add(-1)
 		qs.setListeningLocked(q, false)
+		if q.turn.untold.Load() {
+			qs.announce(q.channel)
+		}
 	case wasFirst:
 		close(q.waiters.Front().Value.(*waiter).first)
 	}

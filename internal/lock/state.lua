@@ -2,8 +2,8 @@
 local key, grant, owner = KEYS[1], KEYS[2], ARGV[1]
 local holder = redis.call('GET', key)
 -- The grant is the last token and, until its release, how often it was asked for (1, or 2 for more) and by whom.
-local last, asks, grantee = (redis.call('GET', grant) or '0'):match('^(%d+) ?(%d?) ?(.*)$')
-last = tonumber(last)
+local digits, asks, grantee = (redis.call('GET', grant) or '0'):match('^(%d+) ?(%d?) ?(.*)$')
+local last = tonumber(digits)
 -- An owner who took the lock with a plain SET has no token.
 local token = holder == owner and grantee == owner and last
 

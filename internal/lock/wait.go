@@ -4,12 +4,18 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// recheck bounds how long a lock stays free after a delete that nobody announces.
-const recheck = time.Second
+const (
+	// recheck bounds how long a lock stays free after a delete that nobody announces.
+	recheck = time.Second
+	// While a lock changes hands within briskHold, everyone in line waits for the
+	// holder's round trips, and most of each is the time that cores take to wake.
+	briskHold = time.Millisecond
+)
 
 // wait returns the reply to LOCK.ACQUIRE with WAIT. As behind BLPOP, the
 // client's later commands wait too: they are what the lock is to protect.
@@ -26,9 +32,10 @@ func (k *claim) wait(c feature.Client) []byte {
 		k.stats.waitTime.Observe(time.Since(began).Seconds())
 	}()
 
-	reply := k.try(c, w, wake.Happened(w.first))
+	attempt := k.attempt(true) // made now, so that the lock does not lie free meanwhile
+	reply := k.tryEarly(c, w, attempt)
 	for busy(reply) && k.pause(w, deadline.C) {
-		reply = k.try(c, w, true)
+		reply = k.try(c, w, attempt)
 		if token, granted := tokenIn(reply); granted && wake.Happened(k.gone) {
 			k.abandon(token)
 			return k.answer(no)
@@ -42,25 +49,30 @@ func busy(reply []byte) bool {
 	return ok && n <= 0
 }
 
-// try makes one attempt. In turn, it leaves word of when the next is due, for whoever is first by then.
-func (k *claim) try(c feature.Client, w *waiter, inTurn bool) []byte {
-	if !inTurn {
-		// Redis is asked only to check the client's rights, and whether it is the holder.
-		if holder := w.queue.holder.Load(); holder != nil && holder.owner != k.owner && holder.identity.Login == k.identity.Login {
-			return no
-		}
-		return k.confirm(k.runner.Ask(c, k.attempt(false)))
+// tryEarly is a waiter's first attempt, for which others may be ahead of it.
+func (k *claim) tryEarly(c feature.Client, w *waiter, attempt recipe.Request) []byte {
+	if wake.Happened(w.first) {
+		return k.try(c, w, attempt)
 	}
+	// Redis is asked only to check the client's rights, and whether it is the holder.
+	if holder := w.queue.holder.Load(); holder != nil && holder.owner != k.owner && holder.identity.Login == k.identity.Login {
+		return no
+	}
+	return k.confirm(k.runner.Ask(c, k.attempt(false)))
+}
+
+// try is an attempt by the first waiter. It leaves word of when the next is due, for whoever is first by then.
+func (k *claim) try(c feature.Client, w *waiter, attempt recipe.Request) []byte {
 	// The attempt will see every release that has been announced so far.
 	wake.Happened(w.queue.released)
 	w.queue.heard.Store(0)
-	reply := k.confirm(k.runner.Ask(c, k.attempt(true)))
+	reply := k.confirm(k.runner.Ask(c, attempt))
 	var left time.Duration
 	switch n, ok := resp.Int(reply); {
 	case !ok:
 	case n > 0:
-		left, w.queue.granted, k.token = k.lease, n, n
-		w.queue.holder.Store(k)
+		left = k.lease
+		k.takeOver(w.queue, n)
 	case n == 0: // The holder has no expiry.
 		left = recheck
 	default:
@@ -70,12 +82,23 @@ func (k *claim) try(c feature.Client, w *waiter, inTurn bool) []byte {
 	return reply
 }
 
+// takeOver notes that the first waiter has been granted the lock.
+func (k *claim) takeOver(q *queue, token int64) {
+	now := time.Now()
+	if now.Sub(q.grantedAt) < briskHold {
+		k.vigil.Keep(briskHold)
+	}
+	q.turn.untold.Store(false)
+	k.token, q.granted, q.grantedAt = token, token, now
+	q.holder.Store(k)
+}
+
 // pause waits until w is first in its queue and the lock may be free. It reports false if the client will not wait that long.
 func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 	k.queues.listen(w.queue)
 	first := w.first
 	var released <-chan struct{}
-	var due <-chan time.Time
+	var due, stoodBack <-chan time.Time
 	for {
 		select {
 		case <-first:
@@ -86,6 +109,13 @@ func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 				continue // That release came before the last grant.
 			}
 			k.stats.wokenByRelease.Inc()
+			if back := w.queue.turn.standingBack(); back > 0 {
+				released, due, stoodBack = nil, nil, time.After(back)
+				// If this waiter gives up meanwhile, the next must not wait for another release.
+				w.queue.due = time.Now().Add(back)
+				continue
+			}
+		case <-stoodBack:
 		case <-due:
 			k.stats.wokenByTimer.Inc()
 		case <-deadline:

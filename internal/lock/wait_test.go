@@ -2,6 +2,8 @@ package lock_test
 
 import (
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/proxytest"
@@ -60,6 +62,17 @@ func TestAWaiterIsWokenByTheRelease(t *testing.T) {
 			"a transaction": func() {
 				near.Pipeline("MULTI", "UNLINK k", "EXEC")
 				near.Expect("OK", "QUEUED", "[1]")
+			},
+			"a release that was meant for a waiter on another proxy, who could not take it": func() {
+				const wakeups = `cacheproxy_lock_wakeups_total{cause="release"`
+				store.OnPrimaries(t, "ACL SETUSER heir on >pw ~* &* +@all")
+				heir, woken := other.Dial(), other.Metric(wakeups)
+				heir.Must("AUTH heir pw", "OK")
+				heir.Pipeline("LOCK.ACQUIRE k heir WAIT 20000")
+				testenv.Eventually(t, "the heir listens", func() bool { return other.Metric(wakeups) > woken })
+				store.OnPrimaries(t, "ACL SETUSER heir -set")
+				far.Must("LOCK.RELEASE k holder", "1")
+				heir.Expect("-NOPERM*")
 			},
 			"a release while the subscription was lost": func() {
 				for _, server := range store.Nodes() {
@@ -149,5 +162,34 @@ func TestAWaiterThatLeavesAsItIsGrantedTheLockGivesItBack(t *testing.T) {
 		releaseReplies()
 		awaitMetric(t, p, "waiters", 0)
 		other.Must("EXISTS k", fmt.Sprint(want))
+	}
+}
+
+func TestALineThatNeverEmptiesLetsAnotherProxyIn(t *testing.T) {
+	config := proxytest.On(testenv.NewRedis(t))
+	busy, other := proxytest.Start(t, config), proxytest.Start(t, config)
+	var done atomic.Bool
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	defer done.Store(true)
+
+	gate := busy.Dial()
+	asToken(t, gate.Do("LOCK.ACQUIRE k gate"), 0)
+	for i := range 16 {
+		c := busy.Dial()
+		workers.Go(func() {
+			for !done.Load() {
+				c.Do(fmt.Sprintf("LOCK.ACQUIRE k w%d WAIT 20000", i))
+				c.Must(fmt.Sprint("LOCK.RELEASE k w", i), "1")
+			}
+		})
+	}
+	awaitMetric(t, busy, "waiters", 16)
+	gate.Must("LOCK.RELEASE k gate", "1")
+
+	c := other.Dial()
+	for range 5 {
+		asToken(t, c.Do("LOCK.ACQUIRE k outsider WAIT 10000"), 0)
+		c.Must("LOCK.RELEASE k outsider", "1")
 	}
 }

@@ -5,6 +5,7 @@ package wire
 import (
 	"errors"
 	"net"
+	"time"
 )
 
 // Watcher has nothing to watch here: every Conn uses net.Conn's own methods.
@@ -18,6 +19,18 @@ func (*Watcher) Close() {}
 
 // Wrap takes over conn. A peer that hangs up is noticed only by ReadLoop.
 func (*Watcher) Wrap(conn net.Conn, _ func()) *Conn { return &Conn{Conn: conn, unwatch: func() {}} }
+
+// Vigil does not poll on this platform.
+type Vigil struct{}
+
+// NewVigil returns a Vigil.
+func NewVigil() (*Vigil, error) { return &Vigil{}, nil }
+
+// Keep does nothing.
+func (*Vigil) Keep(time.Duration) {}
+
+// Close does nothing.
+func (*Vigil) Close() {}
 
 // direct is never set on this platform.
 type direct struct{}

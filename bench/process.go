@@ -131,3 +131,13 @@ func memory(pid int) (resident, peak float64, err error) {
 	status, err := proc.NewStatus()
 	return float64(status.VmRSS), float64(status.VmHWM), err
 }
+
+// kernelShare returns how much of a process's CPU time so far was spent in the kernel.
+func kernelShare(pid int) (float64, error) {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0, err
+	}
+	stat, err := proc.Stat()
+	return float64(stat.STime) / float64(stat.STime+stat.UTime), err
+}

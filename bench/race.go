@@ -34,7 +34,7 @@ type side struct {
 type sample struct {
 	requests, rate, p50, p99 float64
 	cpu                      float64 // per request
-	peak                     float64 // since the process started
+	peak, kernel             float64 // since the process started
 }
 
 func rate(s sample) float64 { return s.rate }
@@ -88,6 +88,9 @@ func (s side) measure() (measured sample, err error) {
 		return measured, err
 	}
 	measured.cpu = used / measured.requests
+	if measured.kernel, err = kernelShare(s.pid); err != nil {
+		return measured, err
+	}
 	_, measured.peak, err = memory(s.pid)
 	return measured, err
 }
@@ -109,7 +112,7 @@ func (s standings) ratio(figure func(sample) float64, above, below string) sprea
 	return pairedRatio(s.series(figure, above), s.series(figure, below))
 }
 
-func (s standings) peak(side string) float64 { return s.samples[side][len(s.samples[side])-1].peak }
+func (s standings) last(side string) sample { return s.samples[side][len(s.samples[side])-1] }
 
 // printRaces sets each side against the first of its race.
 func (r *report) printRaces(races ...standings) {
@@ -117,12 +120,13 @@ func (r *report) printRaces(races ...standings) {
 	for _, race := range races {
 		for i, side := range race.sides {
 			row := []string{race.workload, side, count(race.median(rate, side)), "",
-				seconds(race.median(p50, side)), seconds(race.median(p99, side)), seconds(race.median(cpu, side)), megabytes(race.peak(side))}
+				seconds(race.median(p50, side)), seconds(race.median(p99, side)), seconds(race.median(cpu, side)),
+				percent(race.last(side).kernel), megabytes(race.last(side).peak)}
 			if i > 0 {
 				row[0], row[3] = "", race.ratio(rate, side, race.sides[0]).String()
 			}
 			rows = append(rows, row)
 		}
 	}
-	r.table([]string{"Workload", "Side", "Per second", "Ratio to the first", "p50", "p99", "CPU per request", "Peak memory"}, rows...)
+	r.table([]string{"Workload", "Side", "Per second", "Ratio to the first", "p50", "p99", "CPU per request", "Of it in the kernel", "Peak memory"}, rows...)
 }

@@ -144,3 +144,11 @@ func seconds(s float64) string {
 func percentiles(times []float64) []string {
 	return []string{seconds(median(times)), seconds(quantile(times, 0.99)), seconds(quantile(times, 1))}
 }
+
+// percent is empty for what was not measured.
+func percent(share float64) string {
+	if share == 0 || math.IsNaN(share) {
+		return ""
+	}
+	return fmt.Sprintf("%.0f%%", 100*share)
+}

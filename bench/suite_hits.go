@@ -15,7 +15,7 @@ import (
 const (
 	localLife    = 10 * time.Second
 	localHits    = "cacheproxy_local_hits_total"
-	hotKeys      = 100
+	fewKeys      = 100
 	zipfKeys     = 100_000
 	zipfExponent = 1.1
 	zipfWrites   = 0.05
@@ -24,7 +24,8 @@ const (
 func hitsSuite(l *lab) {
 	l.workload("hit under a rule", func(l *lab) error { return ruleHit(l, usualTraffic("GET", 1)) })
 	l.workload("hit under a rule, pipeline 16", func(l *lab) error { return ruleHit(l, usualTraffic("GET", 16)) })
-	l.workload("local hit, pipeline 16", localHit)
+	l.workload("local hit, pipeline 16", func(l *lab) error { return localHit(l, sized(l, usualKeys, fewKeys)) })
+	l.workload("local hit on few keys, pipeline 16", func(l *lab) error { return localHit(l, fewKeys) })
 	l.workload("Zipf mix", zipfMix)
 	l.workload("a write reaches a local copy", writeSeen)
 }
@@ -93,9 +94,9 @@ func ruleHit(l *lab, t traffic) error {
 	return l.checkAllocations(l.name, s.subject, t)
 }
 
-func localHit(l *lab) error {
+func localHit(l *lab, keys int) error {
 	t := usualTraffic("GET", 16)
-	t.keys = hotKeys
+	t.keys = keys
 	s, err := l.startHits(t, 1, localSetting(localLife))
 	if err != nil {
 		return err
@@ -104,7 +105,7 @@ func localHit(l *lab) error {
 	if err != nil {
 		return err
 	}
-	l.paragraph("GET of %d hot keys with `local: %v`. Local copies answered %s of the commands.", hotKeys, localLife, fraction(share))
+	l.paragraph("GET of %s keys with `local: %v`. Local copies answered %s of the commands.", count(float64(keys)), localLife, fraction(share))
 	l.printRaces(race)
 	l.atLeast(l.name+": rate against direct", race.ratio(rate, "local", direct).median, 1.3, fraction)
 	return l.checkAllocations(l.name, s.subject, t)

@@ -43,6 +43,7 @@ type client struct {
 	admitted bool          // Redis has accepted its credentials, or its lack of them
 	identity *upstream.Identity
 	labels   upstream.Labels
+	lookahead
 	route
 	session
 

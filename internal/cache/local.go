@@ -12,11 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-var (
-	pttlWord = []byte("PTTL")
-	// mgetRequest stands for any MGET in the copy of one of its values.
-	mgetRequest = []byte("MGET")
-)
+var pttlWord = []byte("PTTL")
 
 // startCopies replaces the local copies with an empty set for these rules, or with none if no rule wants any.
 func (s *ruleset) startCopies() {
@@ -66,6 +62,7 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 	if cmd.Spec.Name == "mget" {
 		return r.set.mgetLocally(c, cmd, copies)
 	}
+	copies.Warm(c.Upcoming())
 	// In this order: a write of the client's that is no longer under way has dropped the copy.
 	if !c.Writing(key) {
 		if reply, negative := copies.Get(c.Identity(), key, cmd.Raw); reply != nil {
@@ -151,11 +148,12 @@ func (s *ruleset) mgetLocally(c feature.Client, cmd *feature.Command, copies *lo
 	}
 	keys, whole := cmd.Args[1:], true
 	parts := make([]part, len(keys))
+	copies.Warm(keys)
 	for i, key := range keys {
 		p := &parts[i]
 		if r := s.match(c.Identity().DB, key); r != nil && r.Local > 0 && r.covers(cmd.Spec) {
 			if p.rule = r; !c.Writing(key) {
-				p.value, p.negative = copies.Get(c.Identity(), key, mgetRequest)
+				p.value, p.negative = copies.Get(c.Identity(), key, nil)
 			}
 		}
 		whole = whole && p.value != nil
@@ -177,7 +175,7 @@ func (s *ruleset) mgetLocally(c feature.Client, cmd *feature.Command, copies *lo
 	hook := mgetCopyHook{s, make([]*local.Ticket, len(keys))}
 	for i, p := range parts {
 		if p.value == nil {
-			hook.tickets[i] = p.rule.ticket(c, copies, keys[i], mgetRequest)
+			hook.tickets[i] = p.rule.ticket(c, copies, keys[i], nil)
 		}
 		if hook.tickets[i] != nil {
 			request.Raw = resp.AppendCommand(request.Raw, pttlWord, keys[i])

@@ -72,6 +72,9 @@ type Client interface {
 	State() State
 	// Arrived is when the command was read or, inside MULTI, when that was.
 	Arrived() time.Time
+	// Upcoming guesses the keys of the commands that were read behind this one, so that
+	// memory can be fetched for all at once. It names each once, and is valid until Handle returns.
+	Upcoming() [][]byte
 	// Replaced reports whether an earlier step of the open transaction has key among its Replaces.
 	Replaced(key Key) bool
 

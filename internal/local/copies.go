@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"hash/maphash"
 	"log/slog"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -20,9 +21,9 @@ const (
 	// maxCopies bounds the copies of one key, which differ by user, database, protocol and command.
 	maxCopies = 16
 	// What a key and a copy take beyond their bytes, roughly.
-	keyOverhead, copyOverhead = 200, 64
+	keyOverhead, copyOverhead = 160, 72
 
-	stripes, sightings = 1 << 16, 1 << 19
+	stripes, sightings = 1 << 18, 1 << 19
 )
 
 var (
@@ -33,12 +34,12 @@ var (
 // Copies is the copies under one byte budget. When it is full, the keys read most often stay.
 type Copies struct {
 	redis   *upstream.Redis
-	byKey   *otter.Cache[uint64, keyCopies] // by the key's hash
+	byKey   *otter.Cache[uint64, []*replyCopy] // by the key's hash; the newest first
 	largest int
 
 	// A notice can overtake the reply that it cancels. So each drop counts here,
 	// and a reply is kept only if the counts are as they were when it was asked for.
-	drops   [stripes]atomic.Uint32
+	stripes [stripes]stripe
 	flushes atomic.Uint64
 
 	// seen holds a trace of recently read keys. Once memory is scarce, a key's first read makes no copy.
@@ -48,39 +49,31 @@ type Copies struct {
 	tracker
 }
 
-// A hit on a large set of keys is paid for in cache misses. So the newest copy
-// lies in the table's own node, and each copy's bytes lie together.
-type keyCopies struct {
-	newest replyCopy
-	others []replyCopy // never changed
-}
-
-type replyCopy struct {
-	identity           *upstream.Identity
-	data               []byte // the key, the request, the reply
-	keyEnd, requestEnd uint32
-	negative           bool
-	flushes            uint64
-	expires            time.Duration // since epoch
-}
-
-func (r *replyCopy) answers(identity *upstream.Identity, key, request []byte) bool {
-	return bytes.Equal(r.data[r.keyEnd:r.requestEnd], request) && bytes.Equal(r.data[:r.keyEnd], key) &&
-		(r.identity == identity || *r.identity == *identity)
+// stripe serves the keys whose hashes end alike.
+type stripe struct {
+	drops atomic.Uint32
+	// front is a short cut to one copy, which holds only while nothing in the stripe has been dropped since.
+	front atomic.Pointer[replyCopy]
 }
 
 // New starts following the keys with the given prefixes. keyOf turns the name
 // of a changed key into the key whose copies it outdates.
 func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string, keyOf func(name []byte) []byte) *Copies {
 	c := &Copies{redis: redis, largest: min(budget/8, 1<<24)}
-	c.byKey = otter.Must(&otter.Options[uint64, keyCopies]{
+	c.byKey = otter.Must(&otter.Options[uint64, []*replyCopy]{
 		MaximumWeight: uint64(budget),
-		Weigher: func(_ uint64, copies keyCopies) uint32 {
-			size := keyOverhead + cap(copies.newest.data)
-			for i := range copies.others {
-				size += copyOverhead + cap(copies.others[i].data)
+		Weigher: func(_ uint64, copies []*replyCopy) uint32 {
+			size := keyOverhead
+			for _, held := range copies {
+				size += copyOverhead + cap(held.data)
 			}
 			return uint32(size)
+		},
+		// What has left the budget must leave memory.
+		OnAtomicDeletion: func(e otter.DeletionEvent[uint64, []*replyCopy]) {
+			for _, held := range e.Value {
+				c.stripes[e.Key%stripes].front.CompareAndSwap(held, nil)
+			}
 		},
 	})
 	c.startTracking(log, prefixes, keyOf)
@@ -88,26 +81,53 @@ func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string,
 }
 
 // Get returns the reply that Redis gave this identity to this request, or nil. Nobody may change it.
+// No request stands for the key's value in an MGET.
 func (c *Copies) Get(identity *upstream.Identity, key, request []byte) (reply []byte, negative bool) {
-	copies, found := c.byKey.GetIfPresent(maphash.Bytes(seed, key))
-	held := &copies.newest
-	for i := 0; found && !held.answers(identity, key, request); i++ {
-		if found = i < len(copies.others); found {
-			held = &copies.others[i]
+	hash := maphash.Bytes(seed, key)
+	asked, ofValue := question(key, request)
+	s := &c.stripes[hash%stripes]
+	held := s.front.Load()
+	// Once memory is scarce, the table must see each read, to know which keys to keep.
+	if held == nil || held.drops != s.drops.Load() || !held.answers(identity, asked, ofValue) || c.scarce.Load() {
+		copies, _ := c.byKey.GetIfPresent(hash)
+		at := slices.IndexFunc(copies, func(held *replyCopy) bool { return held.answers(identity, asked, ofValue) })
+		if at < 0 {
+			return nil, false
 		}
+		held = copies[at]
 	}
-	if !found || held.flushes != c.flushes.Load() || time.Since(epoch) >= held.expires {
+	if held.flushes != c.flushes.Load() || time.Since(epoch) >= held.expires {
 		return nil, false
 	}
-	return held.data[held.requestEnd:], held.negative
+	return held.data[held.questionEnd:], held.negative
+}
+
+// Warm brings the keys' copies into the processor's cache. It overlaps the waits for memory that Get would take in turn.
+func (c *Copies) Warm(keys [][]byte) {
+	const together, line = 32, 64
+	for ; len(keys) > 1; keys = keys[min(len(keys), together):] {
+		var at [together]uint32
+		var fronts [together]*replyCopy
+		n, sum := min(len(keys), together), byte(0)
+		for i := range n {
+			at[i] = uint32(maphash.Bytes(seed, keys[i]) % stripes)
+		}
+		for i := range n {
+			fronts[i] = c.stripes[at[i]].front.Load()
+		}
+		for _, held := range fronts[:n] {
+			for i := 0; held != nil && i < min(len(held.data), 4*line); i += line {
+				sum += held.data[i]
+			}
+		}
+		runtime.KeepAlive(sum) // Or the compiler would leave out the reads.
+	}
 }
 
 // Ticket is the right to keep the reply to a read that is about to be sent.
 type Ticket struct {
 	copies *Copies
 	hash   uint64
-	stripe *atomic.Uint32
-	drops  uint32
 	held   replyCopy
 	// Issued is a moment before Redis saw the read.
 	Issued time.Time
@@ -124,36 +144,39 @@ func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticke
 	if !c.follows(key) {
 		return nil
 	}
-	stripe := &c.drops[hash%stripes]
+	asked, ofValue := question(key, request)
 	return &Ticket{
-		copies: c, hash: hash, stripe: stripe, drops: stripe.Load(), Issued: time.Now(),
+		copies: c, hash: hash, Issued: time.Now(),
 		held: replyCopy{
-			identity: identity, data: slices.Concat(key, request), keyEnd: uint32(len(key)), requestEnd: uint32(len(key) + len(request)), flushes: flushes,
+			identity: identity, data: bytes.Clone(asked), questionEnd: uint32(len(asked)), ofValue: ofValue,
+			drops: c.stripes[hash%stripes].drops.Load(), flushes: flushes,
 		},
 	}
 }
 
 // Keep stores the reply until the given time, unless its key has been dropped since the ticket was issued.
 func (t *Ticket) Keep(reply []byte, negative bool, until time.Time) {
-	c, held := t.copies, t.held
-	if len(held.data)+len(reply) > c.largest || t.stripe.Load() != t.drops {
+	c := t.copies
+	s := &c.stripes[t.hash%stripes]
+	if len(t.held.data)+len(reply) > c.largest || s.drops.Load() != t.held.drops {
 		return
 	}
-	key, request := held.data[:held.keyEnd], held.data[held.keyEnd:]
-	held.data, held.negative, held.expires = slices.Concat(held.data, reply), negative, until.Sub(epoch)
+	held := t.held.with(reply)
+	held.negative, held.expires = negative, until.Sub(epoch)
 	now := time.Since(epoch)
-	c.byKey.Compute(t.hash, func(old keyCopies, found bool) (keyCopies, otter.ComputeOp) {
+	c.byKey.Compute(t.hash, func(old []*replyCopy, _ bool) ([]*replyCopy, otter.ComputeOp) {
 		// Drop counts first and removes second, so it either shows here or removes what is stored here.
-		if t.stripe.Load() != t.drops || c.flushes.Load() != held.flushes {
+		if s.drops.Load() != held.drops || c.flushes.Load() != held.flushes {
 			return old, otter.CancelOp
 		}
-		copies := keyCopies{newest: held}
-		for _, other := range append([]replyCopy{old.newest}, old.others...) {
-			live := found && other.expires > now && other.flushes == held.flushes
-			if live && !other.answers(held.identity, key, request) && len(copies.others) < maxCopies-1 {
-				copies.others = append(copies.others, other)
+		copies := []*replyCopy{held}
+		for _, other := range old {
+			live := other.expires > now && other.flushes == held.flushes
+			if live && !other.answers(held.identity, t.held.data, held.ofValue) && len(copies) < maxCopies {
+				copies = append(copies, other)
 			}
 		}
+		s.front.Store(held)
 		return copies, otter.WriteOp
 	})
 }
@@ -161,7 +184,7 @@ func (t *Ticket) Keep(reply []byte, negative bool, until time.Time) {
 // Drop forgets a key, for every user and database.
 func (c *Copies) Drop(key []byte) {
 	hash := maphash.Bytes(seed, key)
-	c.drops[hash%stripes].Add(1)
+	c.stripes[hash%stripes].drops.Add(1)
 	c.byKey.Invalidate(hash)
 }
 

@@ -121,7 +121,7 @@ func tenfold(l *lab, size int, what string, input func(size int) bulk) error {
 	var rows [][]string
 	for _, name := range []string{direct, cacheproxy} {
 		rows = append(rows, []string{name, seconds(race.median(p50, name+tenth)), seconds(race.median(p50, name)),
-			race.ratio(p50, name, name+tenth).String(), race.ratio(cpu, name, name+tenth).String(), megabytes(race.peak(name + tenth)), megabytes(race.peak(name))})
+			race.ratio(p50, name, name+tenth).String(), race.ratio(cpu, name, name+tenth).String(), megabytes(race.last(name + tenth).peak), megabytes(race.last(name).peak)})
 	}
 	l.paragraph("%s %s, against a tenth of that.", count(float64(size)), what)
 	l.table([]string{"Side", "Time, a tenth", "Time, whole", "Ratio", "Ratio of CPU time", "Peak memory, a tenth", "Peak memory, whole"}, rows...)

@@ -10,7 +10,6 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -55,24 +54,6 @@ func (c *client) asOneNode() bool {
 		return false
 	}
 	return true
-}
-
-// replace sends raw, so that Redis checks the client's access, and has change make the reply.
-func (c *client) replace(raw []byte, change replacer) {
-	if c.tx != nil {
-		c.Queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return change.Replied(nil, reply) }})
-	} else {
-		c.Relay(feature.Request{Raw: raw, Hook: change})
-	}
-}
-
-type replacer func(reply []byte) []byte
-
-func (change replacer) Replied(_ feature.Call, reply []byte) []byte {
-	if reply == nil || resp.IsError(reply) {
-		return reply
-	}
-	return change(reply)
 }
 
 // asListener answers a RESP2 subscriber as Redis would. Only some of its connections are subscribed, and the others would obey it.

@@ -217,6 +217,12 @@ func TestReshardingUnderLoad(t *testing.T) {
 				c.Expect(strconv.Itoa(10*round + i + 1))
 			}
 		},
+		"across nodes": func(c *proxytest.Conn, key string, round int) {
+			c.Pipeline(slices.Repeat([]string{"INCR {b}across", "INCR " + key, "INCR {c}across"}, 5)...)
+			for i := range 15 {
+				c.Expect(strconv.Itoa(5*round + i/3 + 1))
+			}
+		},
 		"several keys": func(c *proxytest.Conn, key string, round int) {
 			n := strconv.Itoa(round + 1)
 			c.Pipeline("INCR "+key, "INCR "+key+"2", fmt.Sprintf("MGET %s %[1]s2 other", key), "INCRBY "+key+" 5", "DECRBY "+key+" 5")

@@ -1,0 +1,60 @@
+package proxy_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+// stallWrites holds up writes to the key b, until resume.
+func stallWrites(t *testing.T, store *proxytest.Store) (resume func()) {
+	node := proxytest.Dial(t, store.Primaries[0].Addr)
+	node.Must("CLIENT PAUSE 60000 WRITE", "OK")
+	resume = func() { node.Must("CLIENT UNPAUSE", "OK") }
+	t.Cleanup(resume)
+	return resume
+}
+
+func TestRepliesThatOvertakeASlowNodeWaitAndAreCounted(t *testing.T) {
+	store := proxytest.Cluster(t)
+	p := proxytest.Start(t, store.Config+"limits: {request_size: 1MB, client_buffer: 1MB}")
+	value := strings.Repeat("v", 200_000)
+	store.Direct.Set(t.Context(), "a", value, 0)
+	resume := stallWrites(t, store)
+
+	modest := p.Dial()
+	modest.Pipeline("INCR c", "INCR b", "GET a", "INCR c", "GET a")
+	testenv.Eventually(t, "both values are counted", func() bool { return p.Metric("cacheproxy_buffered_bytes") > 380_000 })
+
+	greedy := p.Dial()
+	greedy.Pipeline(append([]string{"INCR {b}2"}, slices.Repeat([]string{"GET a"}, 10)...)...)
+	testenv.Eventually(t, "the greedy client is cut off", func() bool {
+		return p.Metric(`cacheproxy_limit_exceeded_total{limit="client_buffer"`) == 1
+	})
+
+	resume()
+	modest.Expect("1", "1", value, "2", value)
+	greedy.Expect(proxytest.Closed)
+	testenv.Eventually(t, "nothing is buffered", func() bool { return p.Metric("cacheproxy_buffered_bytes") == 0 })
+}
+
+func TestALostNodeFailsOnlyItsShareOfAPipeline(t *testing.T) {
+	p, store := clustered(t)
+	node := store.Primaries[0].Client()
+	resume := stallWrites(t, store)
+	c := p.Dial()
+	c.Pipeline("INCR a", "INCR b", "INCR c", "INCR b", "INCR a")
+	testenv.Eventually(t, "the write is held up", func() bool { return info(t, store.Primaries[0], "blocked_clients") == 1 })
+	for line := range strings.Lines(node.ClientList(t.Context()).Val()) {
+		if strings.Contains(line, " cmd=incr ") {
+			node.ClientKillByFilter(t.Context(), "ID", strings.TrimPrefix(strings.Fields(line)[0], "id="))
+		}
+	}
+	const unknown = "-ERR cacheproxy: *outcome is unknown*"
+	c.Expect("1", unknown, "1", unknown, "2")
+	resume()
+	c.Must("INCR b", "1")
+}

@@ -62,7 +62,8 @@ type client struct {
 func newClient(p *Proxy, conn net.Conn, seat int) *client {
 	c := &client{proxy: p, seat: seat, gone: make(chan struct{}), identity: anonymous, limits: &p.strangerLimits}
 	c.changed.L = &c.mu
-	c.window, c.longestRun = firstWindow, firstWindow/2
+	c.window = firstWindow
+	c.longestRun.Store(firstWindow / 2)
 	c.out.Init(&c.mu, c.wrote)
 	c.socket = p.watcher.Wrap(conn, c.hangUp)
 	c.out.Attach(c.socket)

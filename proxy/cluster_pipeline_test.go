@@ -58,3 +58,16 @@ func TestALostNodeFailsOnlyItsShareOfAPipeline(t *testing.T) {
 	resume()
 	c.Must("INCR b", "1")
 }
+
+func TestEachNodesFailureKeepsItsOwnWords(t *testing.T) {
+	store := proxytest.Cluster(t)
+	p := proxytest.Start(t, strings.Replace(store.Config, "redis: {", "redis: {timeout: 2s, ", 1))
+	c := p.Dial()
+	c.Do("HELLO 3") // So that a new connection must be greeted first.
+	c.Must("GET b", "nil")
+	stallWrites(t, store)
+	store.Primaries[2].Freeze()
+	defer store.Primaries[2].Thaw()
+	c.Pipeline("INCR b", "INCR a", "MSET {a}1 1 {c}1 1")
+	c.Expect("-ERR cacheproxy: *outcome is unknown*", "-ERR cacheproxy: *was not sent*", "-ERR cacheproxy: *outcome is unknown*")
+}

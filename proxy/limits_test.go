@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -130,4 +131,22 @@ func TestUnfinishedRequestsCountAgainstTheTotal(t *testing.T) {
 	smaller.SendRaw(strings.Repeat("k", 1_000_000) + "\r\n")
 	smaller.Expect("0")
 	testenv.Eventually(t, "nothing is buffered", func() bool { return p.Metric("cacheproxy_buffered_bytes") == 0 })
+}
+
+func TestLargeRepliesNarrowTheNextPipeline(t *testing.T) {
+	server := testenv.NewRedis(t)
+	link := testenv.NewLink(t, server.Addr)
+	c := proxytest.Start(t, "redis: {url: 'redis://"+link.Addr+"'}").Dial()
+	for range 200 {
+		c.Must("SETRANGE k 4000000 x", "4000001")
+	}
+	c.Do("GET k")
+	release := link.HoldReplies()
+	c.Pipeline(slices.Repeat([]string{"STRLEN k"}, 40)...)
+	link.AwaitHeld("4000001")
+	if sent := info(t, server, "keyspace_hits"); sent > 4 {
+		t.Errorf("%d commands were sent at once", sent-1)
+	}
+	release()
+	c.Expect(slices.Repeat([]string{"4000001"}, 40)...)
 }

@@ -47,8 +47,9 @@ type queue struct {
 	inflight      int // commands that await Redis
 	inflightBytes int
 	window        int
-	blocked, slow int       // of those in flight
-	blockedAt     time.Time // when the last that may block was sent
+	longestRun    atomic.Int32 // follows the window; may be read without the lock
+	blocked, slow int          // of those in flight
+	blockedAt     time.Time    // when the last that may block was sent
 }
 
 // call is the place in the queue of one reply, or of a run's.
@@ -113,6 +114,9 @@ func (c *client) awaitWindowLocked() {
 func (c *client) resizeWindowLocked(replies, largest int) {
 	if c.window = min(c.window+replies, maxQueued); largest*c.window > windowBytes {
 		c.window = max(2, windowBytes/largest)
+	}
+	if longest := int32(min(c.window/2, upstream.MaxRun)); longest != c.longestRun.Load() {
+		c.longestRun.Store(longest)
 	}
 }
 

@@ -23,12 +23,11 @@ const (
 // time, and changes only when Redis has answered all it sent, which keeps them in order.
 // The dispatcher owns it.
 type route struct {
-	shared     upstream.Shared
-	private    *private
-	gathering  *run // commands for shared that have no place in the queue yet
-	longestRun int  // follows the window
-	mayBlock   bool // the last command may be blocked; followed only on a Cluster
-	unsent     bool // there is something to flush
+	shared    upstream.Shared
+	private   *private
+	gathering *run // commands for shared that have no place in the queue yet
+	mayBlock  bool // the last command may be blocked; followed only on a Cluster
+	unsent    bool // there is something to flush
 	// pinned means that the private connection may hold state that we do not follow.
 	pinned    bool
 	shareable int // commands in a row that had no need of the private connection

@@ -72,7 +72,7 @@ func (c *client) joinRun(cmd *feature.Command) *run {
 	}
 
 	r := c.gathering
-	if r != nil && len(r.Commands) < c.longestRun && adjoins(r.Raw, raw) {
+	if r != nil && len(r.Commands) < int(c.longestRun.Load()) && adjoins(r.Raw, raw) {
 		r.Raw = r.Raw[:len(r.Raw)+len(raw)]
 	} else {
 		c.sendRun()
@@ -108,7 +108,6 @@ func (c *client) sendRun() {
 	c.inflight += n
 	c.inflightBytes += k.size
 	c.keyed += len(r.screens)
-	c.longestRun = min(c.window/2, upstream.MaxRun)
 	c.mu.Unlock()
 
 	c.useShared().SendRun(commands, r)

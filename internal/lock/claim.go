@@ -135,7 +135,7 @@ func (k *claim) renewal(token int64, maxHold time.Duration) recipe.Request {
 
 // abandon frees a lock whose token the client will not get. If that fails, the lease ends it.
 func (k *claim) abandon(token int64) {
-	k.released(k.runner.Apart(k.identity, k.releasing.Eval(k.keys(), k.owner, k.channel(), strconv.FormatInt(token, 10))), false)
+	k.released(k.runner.Apart(k.identity, k.releasing.Eval(k.keys(), k.owner, k.channel(), strconv.FormatInt(token, 10))), forAnyone)
 }
 
 func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
@@ -165,15 +165,15 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 		return failure
 	}
 	channel := k.channel()
-	announceOn, inTurn := channel, k.queues.keepsTurn(channel)
-	if inTurn {
+	announceOn, kind := channel, k.queues.beginRelease(channel)
+	if kind == inTurn {
 		announceOn = ""
 	}
 	k.runner.Send(c, k.releasing.Eval(k.keys(), k.owner, announceOn), func(reply []byte) []byte {
-		switch {
+		switch freed := k.released(reply, kind); {
 		case resp.IsError(reply):
 			return reply
-		case !k.released(reply, inTurn):
+		case !freed:
 			k.stats.lost.Inc()
 			return no
 		}
@@ -181,29 +181,31 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 		return yes
 	})
 	// The next waiter's attempt can travel right behind the release, which saves the lock a round trip of lying free.
-	if inTurn {
+	if kind == inTurn {
 		k.queues.wake(channel, anyToken)
 	}
 	return nil
 }
 
 // released does what follows from the release script's reply, and reports whether it freed the lock.
-func (k *claim) released(reply []byte, inTurn bool) bool {
-	told := resp.Elements(reply)
-	if told != nil {
+func (k *claim) released(reply []byte, kind release) bool {
+	listeners := int64(uncounted)
+	if told := resp.Elements(reply); told != nil {
 		reply = told[0]
+		listeners, _ = resp.Int(told[1])
 	}
 	token, _ := resp.Int(reply)
 	channel := k.channel()
+	if kind == endingATurn {
+		k.queues.endTurn(channel, token, listeners)
+	}
 	switch {
 	case token == 0:
 		return false
-	case inTurn:
+	case kind == inTurn:
 		k.queues.announceUnlessTaken(channel)
-	case told == nil:
+	case listeners == uncounted:
 		k.queues.announce(channel)
-	case string(told[1]) == ":1\r\n" && !k.redis.Clustered():
-		k.queues.stopStandingBack(channel)
 	}
 	k.queues.wake(channel, token)
 	k.watchdogs.dismiss(k.name, token)

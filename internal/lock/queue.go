@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/maypok86/otter/v2"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -24,6 +25,8 @@ type queues struct {
 	count  atomic.Int32
 	hashed [1024]atomic.Int32 // queues, by their key's hash
 
+	turns *otter.Cache[string, time.Time] // when each began, by channel
+
 	start   sync.Once
 	changes chan struct{} // changed is not empty
 
@@ -38,7 +41,7 @@ type queue struct {
 	hashed    *atomic.Int32
 	waiters   list.List
 	listening bool
-	turn      turn
+	handover
 
 	heard  atomic.Int64          // the highest token released since the last attempt
 	holder atomic.Pointer[claim] // of the last grant to a waiter, until the next release
@@ -58,7 +61,7 @@ type waiter struct {
 
 func newQueues(redis *upstream.Redis, tasks *feature.Tasks) *queues {
 	return &queues{
-		redis: redis, tasks: tasks,
+		redis: redis, tasks: tasks, turns: otter.Must(&otter.Options[string, time.Time]{MaximumSize: rememberedTurns}),
 		changes: make(chan struct{}, 1), byChannel: map[string]*queue{}, changed: map[string]bool{},
 	}
 }
@@ -100,7 +103,7 @@ func (qs *queues) leave(w *waiter) {
 		q.hashed.Add(-1)
 		qs.count.Add(-1)
 		qs.setListeningLocked(q, false)
-		if q.turn.untold.Load() {
+		if q.untold.Load() {
 			qs.announce(q.channel)
 		}
 	case wasFirst:
@@ -119,6 +122,9 @@ func (qs *queues) wake(channel string, token int64) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q := qs.byChannel[channel]; q != nil {
+		if token > q.backBehind {
+			q.backUntil.Store(0)
+		}
 		if token <= 1 {
 			token = math.MaxInt64
 		}
@@ -182,6 +188,11 @@ func (qs *queues) hear(subscriber *redis.PubSub) {
 			token, _ := strconv.ParseInt(event.Payload, 10, 64)
 			qs.wake(event.Channel, token)
 		case *redis.Subscription:
+			qs.mu.Lock()
+			if q := qs.byChannel[event.Channel]; q != nil {
+				q.subscribed = event.Kind == "subscribe"
+			}
+			qs.mu.Unlock()
 			qs.wake(event.Channel, anyToken)
 		}
 	}

@@ -1,57 +1,90 @@
 package lock
 
 import (
+	"math"
 	"sync/atomic"
 	"time"
 )
 
 // A waiter on the releasing proxy asks right behind the release, so those on
 // other proxies cannot win, and are not told. But after each turn with the lock,
-// the release is announced and the waiters here stand back for a moment.
-const turnLength, standBack = 100 * time.Millisecond, 2 * time.Millisecond
+// the release is announced and the waiters here stand back.
+const (
+	turnLength = 100 * time.Millisecond
+	// They do so until the lock is released again: for at most standBack if another proxy
+	// is known to wait, and for standBackUnsure if Redis cannot say.
+	standBack, standBackUnsure = 20 * time.Millisecond, 5 * time.Millisecond
+	// rememberedTurns bounds queues.turns, since a holder need not release its lock here.
+	rememberedTurns = 10_000
+)
+
+// release is whom a LOCK.RELEASE is for.
+type release uint8
+
+const (
+	forAnyone   release = iota // nobody waits here
+	inTurn                     // the next waiter here
+	endingATurn                // the other proxies
+)
+
+// uncounted stands for a number of listeners that is not known.
+const uncounted = -1
 
 var started = time.Now()
 
-// turn is a queue's time with the lock.
-type turn struct {
-	ends      time.Time    // zero until it begins; queues.mu guards it
+// handover is what a queue's waiters need to know of turns.
+type handover struct {
 	backUntil atomic.Int64 // since started
 	// untold is true from a release that was not announced until the next grant here.
 	untold atomic.Bool
+
+	// queues.mu guards these.
+	backBehind int64 // the token whose release ended the turn
+	subscribed bool  // Redis has confirmed it
 }
 
 // standingBack returns how long the first waiter is still to hold off.
-func (t *turn) standingBack() time.Duration {
-	return time.Duration(t.backUntil.Load()) - time.Since(started)
+func (h *handover) standingBack() time.Duration {
+	return time.Duration(h.backUntil.Load()) - time.Since(started)
 }
 
-// keepsTurn reports whether a release that is about to be sent is for the waiters here alone.
-func (qs *queues) keepsTurn(channel string) bool {
-	if !qs.any() {
-		return false
+func (h *handover) standBackLocked(d time.Duration, behind int64) {
+	h.backUntil.Store(int64(time.Since(started) + d))
+	h.backBehind = behind
+}
+
+// beginRelease is called before a release is sent. A turn outlasts its queue, which is empty whenever its only waiter has the lock.
+func (qs *queues) beginRelease(channel string) release {
+	if qs.any() {
+		qs.mu.Lock()
+		defer qs.mu.Unlock()
+		if q := qs.byChannel[channel]; q != nil {
+			if began, _ := qs.turns.SetIfAbsent(channel, time.Now()); time.Since(began) < turnLength {
+				return inTurn
+			}
+			qs.turns.Invalidate(channel)
+			// The announcement may get here before the reply does.
+			q.standBackLocked(standBack, math.MaxInt64)
+			return endingATurn
+		}
 	}
+	qs.turns.Invalidate(channel)
+	return forAnyone
+}
+
+// endTurn follows the reply to a release that ends a turn. token is 0 if it freed nothing.
+// listeners is how many proxies heard of it, but a Cluster counts only those on one node.
+func (qs *queues) endTurn(channel string, token, listeners int64) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	q, now := qs.byChannel[channel], time.Now()
-	switch {
+	switch q := qs.byChannel[channel]; {
 	case q == nil:
-		return false
-	case q.turn.ends.IsZero():
-		q.turn.ends = now.Add(turnLength)
-	case now.After(q.turn.ends):
-		q.turn.ends = time.Time{}
-		q.turn.backUntil.Store(int64(now.Sub(started) + standBack))
-		return false
-	}
-	return true
-}
-
-// stopStandingBack is for a release that only one proxy heard. If there are waiters here, it was this one.
-func (qs *queues) stopStandingBack(channel string) {
-	qs.mu.Lock()
-	defer qs.mu.Unlock()
-	if q := qs.byChannel[channel]; q != nil {
-		q.turn.backUntil.Store(0)
+	case listeners > 1:
+		q.standBackLocked(standBack, token)
+	case token == 0, listeners != uncounted && !qs.redis.Clustered() && (listeners == 0 || q.subscribed):
+		q.standBackLocked(0, token)
+	default:
+		q.standBackLocked(standBackUnsure, token)
 	}
 }
 
@@ -60,7 +93,7 @@ func (qs *queues) announceUnlessTaken(channel string) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q := qs.byChannel[channel]; q != nil {
-		q.turn.untold.Store(true)
+		q.untold.Store(true)
 	} else {
 		qs.announce(channel)
 	}

@@ -88,7 +88,7 @@ func (k *claim) takeOver(q *queue, token int64) {
 	if now.Sub(q.grantedAt) < briskHold {
 		k.vigil.Keep(briskHold)
 	}
-	q.turn.untold.Store(false)
+	q.untold.Store(false)
 	k.token, q.granted, q.grantedAt = token, token, now
 	q.holder.Store(k)
 }
@@ -98,7 +98,7 @@ func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 	k.queues.listen(w.queue)
 	first := w.first
 	var released <-chan struct{}
-	var due, stoodBack <-chan time.Time
+	var due <-chan time.Time
 	for {
 		select {
 		case <-first:
@@ -108,14 +108,12 @@ func (k *claim) pause(w *waiter, deadline <-chan time.Time) bool {
 			if w.queue.heard.Load() < w.queue.granted {
 				continue // That release came before the last grant.
 			}
-			k.stats.wokenByRelease.Inc()
-			if back := w.queue.turn.standingBack(); back > 0 {
-				released, due, stoodBack = nil, nil, time.After(back)
+			if back := w.queue.standingBack(); back > 0 {
 				// If this waiter gives up meanwhile, the next must not wait for another release.
-				w.queue.due = time.Now().Add(back)
+				due, w.queue.due = time.After(back), time.Now().Add(back)
 				continue
 			}
-		case <-stoodBack:
+			k.stats.wokenByRelease.Inc()
 		case <-due:
 			k.stats.wokenByTimer.Inc()
 		case <-deadline:

@@ -165,31 +165,33 @@ func TestAWaiterThatLeavesAsItIsGrantedTheLockGivesItBack(t *testing.T) {
 	}
 }
 
-func TestALineThatNeverEmptiesLetsAnotherProxyIn(t *testing.T) {
-	config := proxytest.On(testenv.NewRedis(t))
-	busy, other := proxytest.Start(t, config), proxytest.Start(t, config)
-	var done atomic.Bool
-	var workers sync.WaitGroup
-	defer workers.Wait()
-	defer done.Store(true)
-
-	gate := busy.Dial()
-	asToken(t, gate.Do("LOCK.ACQUIRE k gate"), 0)
-	for i := range 16 {
-		c := busy.Dial()
-		workers.Go(func() {
-			for !done.Load() {
-				c.Do(fmt.Sprintf("LOCK.ACQUIRE k w%d WAIT 20000", i))
-				c.Must(fmt.Sprint("LOCK.RELEASE k w", i), "1")
+func TestALineThatNeverEndsLetsAnotherProxyIn(t *testing.T) {
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		busy, outsider := proxytest.Start(t, store.Config), proxytest.Start(t, store.Config).Dial()
+		for _, size := range []int{2, 8} {
+			var done atomic.Bool
+			var workers sync.WaitGroup
+			woken := busy.Metric(`cacheproxy_lock_wakeups_total{cause="release"`)
+			for i := range size {
+				c := busy.Dial()
+				workers.Go(func() {
+					for !done.Load() {
+						c.Do(fmt.Sprintf("LOCK.ACQUIRE k w%d WAIT 20000", i))
+						// No release finds the line empty.
+						testenv.Eventually(t, "another waits", func() bool { return done.Load() || busy.Metric("cacheproxy_lock_waiters") > 0 })
+						c.Must(fmt.Sprint("LOCK.RELEASE k w", i), "1")
+					}
+				})
 			}
-		})
-	}
-	awaitMetric(t, busy, "waiters", 16)
-	gate.Must("LOCK.RELEASE k gate", "1")
-
-	c := other.Dial()
-	for range 5 {
-		asToken(t, c.Do("LOCK.ACQUIRE k outsider WAIT 10000"), 0)
-		c.Must("LOCK.RELEASE k outsider", "1")
-	}
+			testenv.Eventually(t, "the lock changes hands", func() bool {
+				return busy.Metric(`cacheproxy_lock_wakeups_total{cause="release"`) > woken+3
+			})
+			for range 2 {
+				asToken(t, outsider.Do("LOCK.ACQUIRE k outsider WAIT 15000"), 0)
+				outsider.Must("LOCK.RELEASE k outsider", "1")
+			}
+			done.Store(true)
+			workers.Wait()
+		}
+	})
 }

@@ -147,9 +147,10 @@ type discard struct{}
 func (discard) Receive([]byte) Flusher { return nil }
 func (discard) Fail(error) Flusher     { return nil }
 
-// receiveOrFail passes on a reply that was kept, and that may stand for err.
+// receiveOrFail passes on a reply that was kept, and that may stand for err. Another failure must
+// keep its own words, since they say whether the command may have run.
 func receiveOrFail(to Receiver, reply []byte, err error) Flusher {
-	if err != nil && resp.IsOwnError(reply) {
+	if err != nil && bytes.Equal(reply, resp.Error(err)) {
 		return to.Fail(err)
 	}
 	return to.Receive(reply)

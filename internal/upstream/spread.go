@@ -141,13 +141,20 @@ func (rt *router) scan(u unit, r Receiver) bool {
 	return true
 }
 
+var errPartial = resp.Errorf("only a part of the command is known to have failed, so its outcome is unknown")
+
 // unlessFailed merges replies only if none is an error.
 func unlessFailed(merge func(parts [][]byte) []byte) func([][]byte) []byte {
 	return func(parts [][]byte) []byte {
-		if failure := resp.FirstError(parts); failure != nil {
-			return failure
+		failure := resp.FirstError(parts)
+		switch {
+		case failure == nil:
+			return merge(parts)
+		// The proxy's own errors say whether a command ran, which must then hold for all of it.
+		case slices.ContainsFunc(parts, resp.IsOwnError) && slices.ContainsFunc(parts, func(part []byte) bool { return !bytes.Equal(part, failure) }):
+			return errPartial
 		}
-		return merge(parts)
+		return failure
 	}
 }
 

@@ -11,7 +11,8 @@ import (
 )
 
 // direct reads and writes a non-blocking socket with bare system calls. They
-// cannot block, so the scheduler need not hear of them.
+// cannot block, so the scheduler need not hear of them. recvfrom and sendto skip
+// the kernel's file layer, which read and write go through.
 type direct struct {
 	raw syscall.RawConn
 

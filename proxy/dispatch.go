@@ -36,14 +36,14 @@ func (c *client) consume(buf []byte) (used int, err error) {
 		used += n
 		if frame != nil {
 			commands++
-			c.lookahead.moveTo(buf[used:])
+			c.lookFrom(buf[used:])
 			err = c.dispatch(frame)
 		}
 	}
 	c.sendRun()
 	c.cmd.Raw, c.cmd.Args = nil, nil
 	c.framer.Forget()
-	c.lookahead.forget()
+	c.stopLooking()
 	c.proxy.metrics.commands.Add(c.seat, commands)
 	c.flushUpstream()
 	c.noteInput(len(buf) - used)

@@ -12,15 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// What one client may have outstanding. Past these the dispatcher waits for
-// Redis, never for the client to read: many write a whole pipeline first.
 const (
-	maxQueued = 1024
-	// The window is how many commands may await Redis's reply. It shrinks when
-	// replies are large, so that one client cannot fill a shared connection.
-	firstWindow = 32
-	windowBytes = 4 << 20
-
 	// eagerFlush is how much output may gather before the dispatcher's batch ends.
 	eagerFlush  = 256 << 10
 	worthAWrite = 16 << 10
@@ -44,12 +36,7 @@ type queue struct {
 	outBatch              uint64 // of the newest reply in the outbox
 	held                  []heldCall
 
-	inflight      int // commands that await Redis
-	inflightBytes int
-	window        int
-	longestRun    atomic.Int32 // follows the window; may be read without the lock
-	blocked, slow int          // of those in flight
-	blockedAt     time.Time    // when the last that may block was sent
+	load
 }
 
 // call is the place in the queue of one reply, or of a run's.
@@ -97,27 +84,6 @@ func (c *client) currentLocked() *call {
 		c.current = c.enqueueLocked(c.muted)
 	}
 	return c.current
-}
-
-func (c *client) awaitPlaceLocked() {
-	if c.queued >= maxQueued {
-		c.awaitLocked(func() bool { return c.queued <= maxQueued/2 })
-	}
-}
-
-func (c *client) awaitWindowLocked() {
-	if c.inflight >= c.window || c.inflightBytes > windowBytes {
-		c.awaitLocked(func() bool { return c.inflight <= c.window/2 && c.inflightBytes <= windowBytes/2 })
-	}
-}
-
-func (c *client) resizeWindowLocked(replies, largest int) {
-	if c.window = min(c.window+replies, maxQueued); largest*c.window > windowBytes {
-		c.window = max(2, windowBytes/largest)
-	}
-	if longest := int32(min(c.window/2, upstream.MaxRun)); longest != c.longestRun.Load() {
-		c.longestRun.Store(longest)
-	}
 }
 
 func (c *client) newCallLocked() *call {
@@ -178,17 +144,6 @@ func (c *client) expect(request feature.Request, aside bool) *call {
 	}
 	c.countLocked(k, 1)
 	return k
-}
-
-func (c *client) countLocked(k *call, sign int) {
-	c.inflight += sign
-	c.inflightBytes += sign * k.size
-	if k.flags&command.Blocking != 0 {
-		c.blocked += sign
-	}
-	if k.flags&command.Slow != 0 {
-		c.slow += sign
-	}
 }
 
 // Receive implements upstream.Receiver.

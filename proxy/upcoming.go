@@ -11,10 +11,10 @@ type lookahead struct {
 	keys   [][]byte
 }
 
-// moveTo is called for each command, with what follows it.
-func (l *lookahead) moveTo(behind []byte) { l.behind, l.named = behind, max(l.named-1, 0) }
+// lookFrom is called for each command, with what follows it.
+func (l *lookahead) lookFrom(behind []byte) { l.behind, l.named = behind, max(l.named-1, 0) }
 
-func (l *lookahead) forget() {
+func (l *lookahead) stopLooking() {
 	clear(l.keys[:cap(l.keys)])
 	l.behind, l.named = nil, 0
 }

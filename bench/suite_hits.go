@@ -101,7 +101,11 @@ func localHit(l *lab, keys int) error {
 	if err != nil {
 		return err
 	}
-	race, share, err := l.raceOnHits(someRounds, t, s.subject, localHits, directTo(s.redis), directTo(s.redis).named(noise), s.subject.target("local"))
+	ceiling, err := l.startParrot(t.value())
+	if err != nil {
+		return err
+	}
+	race, share, err := l.raceOnHits(someRounds, t, s.subject, localHits, directTo(s.redis), directTo(s.redis).named(noise), s.subject.target("local"), ceiling)
 	if err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -62,6 +63,7 @@ type client struct {
 func newClient(p *Proxy, conn net.Conn, seat int) *client {
 	c := &client{proxy: p, seat: seat, gone: make(chan struct{}), identity: anonymous, limits: &p.strangerLimits}
 	c.changed.L = &c.mu
+	c.cmd.Draw = rand.Uint64()
 	c.window = firstWindow
 	c.longestRun.Store(firstWindow / 2)
 	c.out.Init(&c.mu, c.wrote)

@@ -56,6 +56,7 @@ func (c *client) dispatch(frame []byte) error {
 	}
 	cmd := &c.cmd
 	cmd.Raw, cmd.Args = frame, c.framer.Args
+	cmd.Draw += 0x9e3779b97f4a7c15 // the golden ratio
 	cmd.Spec = c.proxy.redis.Commands().Lookup(cmd.Args)
 	if c.private != nil {
 		c.checkPrivate()

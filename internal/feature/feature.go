@@ -48,6 +48,8 @@ type Command struct {
 	Args [][]byte
 	// Spec chooses the connection for Relay and Do. A feature sets it for a command that it adds.
 	Spec *command.Spec
+	// Draw is for choosing commands by chance. Its high bits are spread evenly over any regular series of them.
+	Draw uint64
 }
 
 // State is what a client's connection is in the middle of.

@@ -36,16 +36,11 @@ func (d *dial) spend(budget int32) bool {
 	return true
 }
 
-// relax ends a second.
+// relax ends a second. It widens one step at a time, or each burst after a pause would pay for narrowing all the way again.
 func (d *dial) relax(budget int32, now time.Time) {
-	spent, before := d.spent.Swap(0), d.shift.Load()
-	shift := before
-	for ; shift > 0 && spent <= budget/4; shift-- {
-		spent = 2 * max(spent, 1)
-	}
-	if shift != before {
+	if spent, shift := d.spent.Swap(0), d.shift.Load(); shift > 0 && spent <= budget/4 {
 		d.widened.Store(now.UnixNano())
-		d.shift.CompareAndSwap(before, shift)
+		d.shift.CompareAndSwap(shift, shift-1)
 	}
 }
 

@@ -36,7 +36,7 @@ type Sampler struct {
 	// Commands that no cache sends have a dial of their own, so that a flood of reads cannot hide a rare lock.
 	commands, telling dial
 	followed          dial
-	offset            atomic.Uint64 // added to a key's hash: it chooses the keys that are followed
+	seed              atomic.Uint64 // the seed of the hash that chooses the keys that are followed
 	// A hot key's reads, or its writes, are thinned out further by the dial that its hash names.
 	reads, writes [1024]dial
 	partial       atomic.Bool // something that Report would count has gone unseen
@@ -60,7 +60,7 @@ func New() *Sampler {
 			if now.Sub(rotated) >= rotation && s.followed.shift.Load() > 0 {
 				rotated = now
 				s.followed.widened.Store(now.UnixNano())
-				s.offset.Store(rand.Uint64())
+				s.seed.Store(rand.Uint64())
 			}
 		}
 	})
@@ -68,7 +68,9 @@ func New() *Sampler {
 }
 
 func newSampler() *Sampler {
-	return &Sampler{started: time.Now(), tasks: feature.NewTasks(), ledger: newLedger(), hot: hotKeys{}}
+	s := &Sampler{started: time.Now(), tasks: feature.NewTasks(), ledger: newLedger(), hot: hotKeys{}}
+	s.seed.Store(rand.Uint64())
+	return s
 }
 
 // tick ends a second.

@@ -38,6 +38,7 @@ func commandOf(line string) *feature.Command {
 }
 
 func (c *client) handle(cmd *feature.Command) {
+	cmd.Draw = rand.Uint64()
 	First{c.sampler}.Handle(c, cmd)
 	Last{c.sampler}.Handle(c, cmd)
 }
@@ -114,7 +115,7 @@ func TestMuchTrafficIsSampledScaledAndKeptInBounds(t *testing.T) {
 		t.Error("the flood hid a key that scripts write")
 	}
 
-	for range 3 {
+	for range maxShift {
 		s.tick(time.Now())
 	}
 	if shift := s.followed.shift.Load(); shift != 0 {
@@ -254,5 +255,21 @@ func BenchmarkUnsampled(b *testing.B) {
 				c.handle(cmd)
 			}
 		})
+	}
+}
+
+func TestScatterChoosesAnEvenShareOfSimilarKeys(t *testing.T) {
+	for _, shape := range []string{"%d", "u:%d", "user:%d", "user:%012d:profile:settings"} {
+		for seed := range uint64(4) {
+			chosen := 0
+			for id := range 64_000 {
+				if scatter(fmt.Appendf(nil, shape, id), seed*0x0123456789abcdef)>>58 == 0 {
+					chosen++
+				}
+			}
+			if chosen < 850 || chosen > 1150 {
+				t.Errorf("one in 64 of %q gave %d of 64,000", shape, chosen)
+			}
+		}
 	}
 }

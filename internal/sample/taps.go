@@ -1,6 +1,8 @@
 package sample
 
 import (
+	"encoding/binary"
+	"math/bits"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -28,7 +30,7 @@ func (s *Sampler) Close() { s.tasks.Close() }
 
 // Handle implements feature.Feature.
 func (s First) Handle(c feature.Client, cmd *feature.Command) bool {
-	draw := rand.Uint64() // from the thread's own generator
+	draw := cmd.Draw
 	if _, ok := s.commands.passes(draw); ok {
 		s.drawn(c, cmd, &s.commands, draw, event{kind: used})
 	}
@@ -80,11 +82,10 @@ func (s Last) Handle(c feature.Client, cmd *feature.Command) bool {
 
 // follows reports whether a command on a key is observed, and what it then stands for.
 func (s *Sampler) follows(name []byte, thinning *[1024]dial) (scale, repeats float64, ok bool) {
-	hash := feature.KeyOf(name)
-	if scale, ok = s.followed.passes(uint64(hash) + s.offset.Load()); !ok {
+	if scale, ok = s.followed.passes(scatter(name, s.seed.Load())); !ok {
 		return 0, 0, false
 	}
-	own := dialOf(thinning, hash)
+	own := dialOf(thinning, feature.KeyOf(name))
 	if repeats, ok = own.passes(rand.Uint64()); !ok {
 		return 0, 0, false
 	}
@@ -94,7 +95,26 @@ func (s *Sampler) follows(name []byte, thinning *[1024]dial) (scale, repeats flo
 	return scale, repeats, true
 }
 
-// dialOf uses the low bits of the hash, since followed keys share the high ones. The lowest is always set.
+// scatter is a hash that costs much less than feature.KeyOf, which matters since nearly every command pays for it.
+func scatter(name []byte, seed uint64) uint64 {
+	mix := func(word uint64) uint64 {
+		high, low := bits.Mul64(word, 0x9e3779b97f4a7c15)
+		return high ^ low
+	}
+	hash := seed + uint64(len(name))
+	if len(name) < 8 {
+		for _, c := range name {
+			hash = bits.RotateLeft64(hash, 8) ^ uint64(c)
+		}
+		return mix(mix(hash))
+	}
+	for rest := name; len(rest) > 8; rest = rest[8:] {
+		hash = mix(hash ^ binary.LittleEndian.Uint64(rest))
+	}
+	return mix(mix(hash ^ binary.LittleEndian.Uint64(name[len(name)-8:])))
+}
+
+// dialOf leaves out the hash's lowest bit, which is always set.
 func dialOf(dials *[1024]dial, hash feature.Key) *dial {
 	return &dials[int(uint32(hash)>>1)%len(dials)]
 }

@@ -189,6 +189,10 @@ func TestAReplicaCanFollowThroughTheProxy(t *testing.T) {
 	c.Must("SET before 1", "OK")
 	host, port, _ := net.SplitHostPort(p.Addr)
 	replica := testenv.NewRedis(t, "--replicaof", host, port)
+	// For a write made before the first replica came, WAIT can answer before that has loaded the snapshot.
+	testenv.Eventually(t, "the replica is in sync", func() bool {
+		return strings.Contains(replica.Client().Info(t.Context(), "replication").Val(), "master_link_status:up")
+	})
 	c.Pipeline("SET after 2", "WAIT 1 0")
 	c.Expect("OK", "1")
 	proxytest.Dial(t, replica.Addr).Must("MGET before after", "[1 2]")

@@ -18,10 +18,13 @@ type account struct {
 	charged int // its share of Proxy.buffered
 }
 
-// noteInput ends a batch, of which pending bytes are an unfinished request.
-func (c *client) noteInput(pending int) {
+// noteInput ends a read, of which pending bytes are an unfinished request.
+// If there are some, or the read filled its buffer, the batch goes on in the next.
+func (c *client) noteInput(pending int, filled bool) {
 	c.mu.Lock()
-	c.batch++
+	if pending == 0 && !filled {
+		c.batch++
+	}
 	c.input = pending + argumentCost*c.framer.Arguments()
 	c.flushAndUnlock()
 }

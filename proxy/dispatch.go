@@ -46,7 +46,7 @@ func (c *client) consume(buf []byte) (used int, err error) {
 	c.stopLooking()
 	c.proxy.metrics.commands.Add(c.seat, commands)
 	c.flushUpstream()
-	c.noteInput(len(buf) - used)
+	c.noteInput(len(buf)-used, len(buf) == cap(buf))
 	return used, err
 }
 

@@ -10,7 +10,7 @@ import (
 // holding is what a held reply needs to know of the commands behind it. client.mu guards it.
 type holding struct {
 	order  uint64        // of the call among the client's
-	batch  uint64        // of the read that brought it
+	batch  uint64        // that it came in
 	signal chan struct{} // closed when overtaken
 	claim
 }

@@ -32,7 +32,7 @@ type queue struct {
 	spares     int
 
 	lastOrder, lastParked uint64 // of the newest call, and of the newest that has had to wait behind another
-	batch                 uint64 // counts reads from the client
+	batch                 uint64 // counts what the client has sent together
 	outBatch              uint64 // of the newest reply in the outbox
 	held                  []heldCall
 

@@ -3,6 +3,7 @@ package cache_test
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -116,6 +117,15 @@ func TestAFullQueueOfHeldReadsDoesNotKeepTheFillOut(t *testing.T) {
 			}
 		}
 		c.Expect("OK")
+	})
+}
+
+func TestAReadNeverSeesALargeWriteThatWasSentWithIt(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		c := w.lease(w.a, "c:k")
+		c.Must("GET c:k", "nil")
+		c.Pipeline("GET c:k", "SET c:k "+strings.Repeat("v", 10_000))
+		c.Expect("nil", "OK")
 	})
 }
 

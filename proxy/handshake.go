@@ -53,12 +53,11 @@ func (c *client) handshake() {
 
 // logIn always has the lobby judge the credentials. On its own connection, a client may find a way to shift the replies.
 func (c *client) logIn() []byte {
-	before := *c.identity
 	reply := c.tryInLobby(c.cmd.Raw)
 	if resp.IsError(reply) {
 		return reply
 	}
-	if c.private == nil && before.DB != 0 {
+	if c.private == nil && c.identity.DB != 0 {
 		// A user who may not SELECT stays in the database only on a connection that is there already.
 		next, _ := c.next(c.cmd.Spec.Name, texts(c.cmd.Args))
 		if _, err := c.proxy.redis.Try(next, upstream.Labels{}, resp.Command("HELLO")); errors.Is(err, upstream.ErrLogin) {

@@ -111,7 +111,8 @@ func (r *rule) replied(call feature.Call, reply []byte, absent bool, ticket *loc
 	if resp.IsError(reply) {
 		return reply
 	}
-	if !absent && r.plainHit(call.Client().Seat(), call.Note(), reply) {
+	if !absent && r.refreshBelow == 0 {
+		r.stats.hits.Add(call.Client().Seat(), 1)
 		return reply
 	}
 	var buf [8][]byte

@@ -82,38 +82,23 @@ func (v *visit) try(greeting [][]byte, command []byte) ([]byte, error) {
 	return reply, err
 }
 
-// question is a handshake command from a client in some state.
-type question struct {
-	identity Identity
-	labels   Labels
-	command  string
-}
-
-type answer struct {
-	reply []byte
-	err   error
-	given chan struct{}
-}
-
 // Try returns Redis's reply to a handshake command from a client in the given state. Nobody may change it.
 //
 // Clients that connect in a crowd mostly ask the same. Those that do so before
 // the question is sent share its answer, which is thus never older than they are.
 func (r *Redis) Try(identity Identity, labels Labels, command []byte) ([]byte, error) {
-	q := question{identity, labels, string(command)}
-	pending, joined := r.unasked.LoadOrStore(q, &answer{given: make(chan struct{})})
-	a := pending.(*answer)
-	if !joined {
-		a.err = r.visit(func(v *visit) (err error) {
-			r.unasked.Delete(q)
-			a.reply, err = v.try(identity.greeting(labels), command)
+	greeting := identity.greeting(labels)
+	question := string(bytes.Join(greeting, nil)) + string(command)
+	answer, err, _ := r.unasked.Do(question, func() (any, error) {
+		var reply []byte
+		err := r.visit(func(v *visit) (err error) {
+			r.unasked.Forget(question)
+			reply, err = v.try(greeting, command)
 			return err
 		})
-		r.unasked.CompareAndDelete(q, a)
-		close(a.given)
-	}
-	<-a.given
-	return a.reply, a.err
+		return reply, err
+	})
+	return answer.([]byte), err
 }
 
 // TryAnonymously returns Redis's reply to any command from a client that has

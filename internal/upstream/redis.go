@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/redis/go-redis/v9"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
@@ -49,8 +50,8 @@ type Redis struct {
 	readOnly  chan Identity // of a connection that was refused a write
 
 	lobby    chan *Conn
-	unasked  sync.Map // question to *answer, while it waits for the lobby
-	own      sync.Map // database number to redis.UniversalClient
+	unasked  singleflight.Group // questions that wait for the lobby
+	own      sync.Map           // database number to redis.UniversalClient
 	noDryRun atomic.Bool
 	lastWarn stats.Throttle
 

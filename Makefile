@@ -6,7 +6,11 @@ VERSION ?= $(shell deploy/version)
 PACKAGES ?= ./...
 NODE_CLIENTS := internal/clienttest/testdata
 
-.PHONY: build dist test lint bench servers clients
+# PostgreSQL will not run as root, so this must be a folder that other users can reach.
+NEWEST ?= $(or $(TMPDIR),/tmp)/cacheproxy-newest-$(shell id -u)
+GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 go test -race -vet=off -count=1
+
+.PHONY: build dist test test-newest lint bench servers clients
 
 build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
@@ -17,7 +21,17 @@ dist: $(GORELEASER)
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
 test: servers clients
-	CACHEPROXY_REQUIRE_SERVERS=1 go test -race -vet=off -count=1 $(PACKAGES)
+	$(GO_TEST) $(PACKAGES)
+
+# A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.
+test-newest: servers
+	@scripts/install-newest $(NEWEST)
+	CACHEPROXY_REDIS_SERVER=$(NEWEST)/redis/bin/redis-server $(GO_TEST) -run _redisVersions $(call packages_with,_redisVersions)
+	CACHEPROXY_REDIS_SERVER=$(NEWEST)/valkey/bin/valkey-server $(GO_TEST) -run _redisVersions $(call packages_with,_redisVersions)
+	CACHEPROXY_POSTGRES_BIN=$(NEWEST)/postgres/bin CACHEPROXY_MYSQL_SERVER=$(NEWEST)/mysql/bin/mysqld \
+		$(GO_TEST) -run _sqlVersions $(call packages_with,_sqlVersions)
+
+packages_with = $(sort $(dir $(shell grep -rl --include='*_test.go' '$(1)' .)))
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \

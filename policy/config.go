@@ -74,36 +74,8 @@ type Limits struct {
 	TotalBuffer           int
 }
 
-// Source is where read-through rules load from.
-type Source struct {
-	Name          string
-	URL           string // empty for Custom; may hold a password: show it only through Redact
-	Driver        Driver
-	MaxConcurrent int
-	Timeout       time.Duration // queueing included
-}
-
-// Driver is the kind of a source.
-type Driver int
-
-// The drivers. The loader of a Custom source comes from the Go program that
-// embeds the proxy.
-const (
-	Postgres Driver = iota + 1
-	MySQL
-	SQLite
-	Custom
-)
-
-func (d Driver) String() string {
-	return [...]string{Postgres: "postgres", MySQL: "mysql", SQLite: "sqlite", Custom: "custom"}[d]
-}
-
-const (
-	// Below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
-	defaultTimeout       = 4 * time.Second
-	defaultMaxConcurrent = 16
-)
+// defaultTimeout is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+const defaultTimeout = 4 * time.Second
 
 // Default returns the configuration of an empty file: a relay with no rules.
 func Default() *Config {

@@ -104,23 +104,3 @@ func (l *Limits) read(s *section) {
 	read(s.get("client_buffer"), &l.ClientBuffer, parseSize)
 	read(s.get("total_buffer"), &l.TotalBuffer, parseSize)
 }
-
-// readSource keeps even a wrong source, with no driver, so that its rules do
-// not report it again.
-func (c *Config) readSource(name string, from setting) {
-	source := &Source{Name: name, MaxConcurrent: defaultMaxConcurrent, Timeout: defaultTimeout}
-	c.Sources[name] = source
-	from.section(func(s *section) {
-		url, custom := s.get("url"), false
-		if read(s.get("custom"), &custom, parseBool); custom {
-			source.Driver = Custom
-			url.refuse("with custom: true")
-		} else {
-			var address sourceAddress
-			readURL(url.required("url: postgres://app@localhost/shop"), &address, s.reader.parseSourceURL)
-			source.URL, source.Driver = address.url, address.driver
-		}
-		read(s.get("max_concurrent"), &source.MaxConcurrent, intFrom(1))
-		read(s.get("timeout"), &source.Timeout, parseDuration)
-	})
-}

@@ -3,7 +3,6 @@ package proxy
 import (
 	"crypto/tls"
 	"fmt"
-	"reflect"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
@@ -68,9 +67,9 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 	if err != nil {
 		return err
 	}
-	if err := p.redis.SetTLS(cfg.Redis.TLS); err != nil {
+	if err := p.redis.Reload(cfg.Redis); err != nil {
 		_ = next.sources.Close()
-		return fmt.Errorf("redis.tls: %w", err)
+		return err
 	}
 	old := p.current.Swap(next)
 	for _, f := range p.features {
@@ -86,27 +85,4 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 		_ = old.sources.Close()
 	})
 	return nil
-}
-
-// needingRestart names the settings in which next differs from what the proxy started with, and that Reload does not apply.
-func needingRestart(started, next *policy.Config) (settings []string) {
-	for _, s := range []struct {
-		name string
-		same bool
-	}{
-		{"listen", started.Listen == next.Listen},
-		{"admin", started.Admin == next.Admin},
-		{"tls", (started.TLS == nil) == (next.TLS == nil)},
-		{"protected_mode", started.ProtectedMode == next.ProtectedMode},
-		{"limits", started.Limits == next.Limits},
-		{"redis.url", started.Redis.URL == next.Redis.URL},
-		{"redis.timeout", started.Redis.Timeout == next.Redis.Timeout},
-		{"redis.sentinel", reflect.DeepEqual(started.Redis.Sentinel, next.Redis.Sentinel)},
-		{"redis.cluster", reflect.DeepEqual(started.Redis.Cluster, next.Redis.Cluster)},
-	} {
-		if !s.same {
-			settings = append(settings, s.name)
-		}
-	}
-	return settings
 }

@@ -12,7 +12,7 @@ func (c *client) replConf() {
 	args := c.cmd.Args
 	for i := 1; i < len(args) && len(args)%2 == 1 && !c.listening; i += 2 {
 		if resp.Is(args[i], "ack") || resp.Is(args[i], "getack") {
-			if refusal := c.proxy.redis.Refusal(c.identity.Login, c.cmd.Raw); refusal != nil {
+			if refusal := c.proxy.redis.Refusal(c.identity, c.cmd.Raw); refusal != nil {
 				c.answer(refusal)
 			}
 			return

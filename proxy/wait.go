@@ -26,9 +26,9 @@ func (c *client) wait() {
 	}
 
 	c.Settle()
-	if login := c.identity.Login; redis.Refusal(login, commands[0]) == nil && redis.Refusal(login, commands[1]) == nil {
+	if redis.Refusal(c.identity, commands[0]) == nil && redis.Refusal(c.identity, commands[1]) == nil {
 		c.unfenced = false
-	} else if refusal := redis.Refusal(login, c.cmd.Raw); refusal != nil {
+	} else if refusal := redis.Refusal(c.identity, c.cmd.Raw); refusal != nil {
 		c.answer(refusal)
 		return
 	} else {

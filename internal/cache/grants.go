@@ -23,14 +23,14 @@ type grantAnswer struct {
 	asked   time.Time
 }
 
-// allows reports whether login may run commands like the samples, for which what is a name.
-func (r *rule) allows(login upstream.Login, what string, samples ...[]byte) bool {
-	question := grant{login.User, r, what}
+// allows reports whether who may run commands like the samples, for which what is a name.
+func (r *rule) allows(who *upstream.Identity, what string, samples ...[]byte) bool {
+	question := grant{who.User, r, what}
 	if known, ok := r.set.grants.Load(question); ok && time.Since(known.(grantAnswer).asked) < grantLife {
 		return known.(grantAnswer).allowed
 	}
 	for _, sample := range samples {
-		if refusal := r.set.redis.Refusal(login, sample); refusal != nil {
+		if refusal := r.set.redis.Refusal(who, sample); refusal != nil {
 			if !resp.IsOwnError(refusal) {
 				r.set.grants.Store(question, grantAnswer{false, time.Now()})
 			}

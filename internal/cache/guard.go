@@ -36,7 +36,7 @@ func (p *plan) guard(t target, guard []byte) {
 		return
 	}
 	p.guards = append(p.guards, guard)
-	p.unguarded = p.unguarded || !t.rule.allows(p.identity.Login, "guard", multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
+	p.unguarded = p.unguarded || !t.rule.allows(p.identity, "guard", multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
 }
 
 // guardScript lets a key survive a script only if it is the same entry as before.
@@ -46,7 +46,7 @@ func (p *plan) guardScript(c feature.Client, t target) {
 	guard := dropKey(t.key)
 	if deadline := t.rule.deadline(t.key); deadline > 0 {
 		compare := resp.Command("EVAL", guardLua, "1", string(t.key), strconv.FormatInt(deadline, 10))
-		if t.rule.allows(p.identity.Login, "eval", compare, resp.Command("PEXPIRETIME", string(t.key))) {
+		if t.rule.allows(p.identity, "eval", compare, resp.Command("PEXPIRETIME", string(t.key))) {
 			guard = compare
 		}
 	}

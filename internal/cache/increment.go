@@ -59,7 +59,7 @@ func (p *plan) addIncrement(c feature.Client, t target, read [][]byte) (voids bo
 	r, raw := t.rule, resp.AppendCommand(nil, p.args...)
 	switch r.OnWrite {
 	case policy.Store:
-		if p.refusal = p.set.redis.Refusal(p.identity.Login, raw); p.refusal == nil {
+		if p.refusal = p.set.redis.Refusal(p.identity, raw); p.refusal == nil {
 			p.refusal = resp.Errorf("%s on a read-through key needs on_write: apply in the rule %s", p.spec.Name, r.Name)
 		}
 		return false
@@ -73,7 +73,7 @@ func (p *plan) addIncrement(c feature.Client, t target, read [][]byte) (voids bo
 	arrived, inMulti := c.Arrived(), c.State()&feature.InMulti != 0
 	if inMulti && !c.Replaced(feature.KeyOf(t.key)) && r.deadline(t.key) < 0 {
 		// It cannot be applied after EXEC, out of its place. So the load comes first.
-		if p.refusal = p.set.redis.Refusal(p.identity.Login, raw); p.refusal != nil {
+		if p.refusal = p.set.redis.Refusal(p.identity, raw); p.refusal != nil {
 			return false
 		}
 		if out := r.resolve(t.key, time.Now(), p.seat); out.err != nil {

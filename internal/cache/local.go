@@ -92,7 +92,7 @@ func (r *rule) countLocalHit(seat int, negative bool) {
 // ticket is nil also for a user who may not ask how long the key lives. Expiry sends no timely notice, so a copy must know.
 func (r *rule) ticket(c feature.Client, copies *local.Copies, key, request []byte) *local.Ticket {
 	ticket := copies.Ticket(c.Identity(), key, request)
-	if ticket == nil || !r.allows(c.Identity().Login, "pttl", resp.AppendCommand(nil, pttlWord, key)) {
+	if ticket == nil || !r.allows(c.Identity(), "pttl", resp.AppendCommand(nil, pttlWord, key)) {
 		return nil
 	}
 	return ticket

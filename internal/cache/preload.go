@@ -77,7 +77,7 @@ func (s *ruleset) preloadSources(c feature.Client, cmd *feature.Command) []byte 
 		return nil
 	}
 	c.Settle()
-	if refusal := s.redis.Refusal(c.Identity().Login, cmd.Raw); refusal != nil {
+	if refusal := s.redis.Refusal(c.Identity(), cmd.Raw); refusal != nil {
 		return refusal
 	}
 	return all.load(c.Seat(), true)
@@ -89,7 +89,7 @@ func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
 	var readable sources
 	for _, src := range s.sourcesOf(c, cmd) {
 		read := resp.Command(typeReads[src.rule.valueType], string(src.key))
-		if s.redis.Refusal(c.Identity().Login, read) == nil {
+		if s.redis.Refusal(c.Identity(), read) == nil {
 			readable = append(readable, src)
 		}
 	}

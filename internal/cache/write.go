@@ -120,7 +120,7 @@ func (p *plan) add(c feature.Client, t target, access command.Access) {
 	}
 	if !p.onOwn && (len(p.before) > before || len(p.after) > after) {
 		key := string(t.key)
-		p.onOwn = !r.allows(p.identity.Login, "void", resp.Command("DEL", companion(t.key), key), resp.Command("PEXPIRE", key, "1"))
+		p.onOwn = !r.allows(p.identity, "void", resp.Command("DEL", companion(t.key), key), resp.Command("PEXPIRE", key, "1"))
 	}
 	if changes && len(r.AlsoInvalidate) > 0 {
 		p.elsewhere = append(p.elsewhere, func() []byte { return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key)) })
@@ -234,7 +234,7 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	var rest func() []byte
 	if p.onOwn || p.unguarded {
 		c.Settle()
-		if refusal := p.set.redis.Refusal(p.identity.Login, raw); refusal != nil {
+		if refusal := p.set.redis.Refusal(p.identity, raw); refusal != nil {
 			return refusal
 		}
 		if failure := p.set.run(p.identity.DB, p.before); failure != nil {

@@ -59,7 +59,7 @@ func (p *plan) addAside(c feature.Client, t target, access command.Access) (chan
 		// Only Redis knows whether the entry is left near its end.
 		written := resp.Command(append([]string{"EVAL", holdLua, "2", string(t.key), companion(t.key)}, r.leaseArgs(leaseWritten)...)...)
 		p.after = append(p.after, written)
-		p.onOwn = p.onOwn || !r.allows(p.identity.Login, "written", written)
+		p.onOwn = p.onOwn || !r.allows(p.identity, "written", written)
 	case r.RefreshAhead > 0 || r.Hold > 0:
 		p.after = append(p.after, resp.Command("DEL", companion(t.key)))
 	}
@@ -105,7 +105,7 @@ func (p *plan) answerEarlyNil(t target) {
 	default:
 		return
 	}
-	if !t.rule.allows(p.identity.Login, "set", resp.Command("SET", string(t.key), "")) {
+	if !t.rule.allows(p.identity, "set", resp.Command("SET", string(t.key), "")) {
 		return
 	}
 	if state, _ := t.rule.askForLease(leaseClaim, t.key); state != granted {

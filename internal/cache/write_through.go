@@ -82,7 +82,7 @@ func (p *plan) supplyTTL(t target) {
 // retime changes the TTL that the command gives. For milliseconds it may need another command, if the user is allowed that.
 func (p *plan) retime(t target, e expiry, life time.Duration) {
 	args := e.with(p.args, life, true)
-	if e.word == 0 && e.unit != time.Millisecond && !t.rule.allows(p.identity.Login, e.precise, resp.AppendCommand(nil, args...)) {
+	if e.word == 0 && e.unit != time.Millisecond && !t.rule.allows(p.identity, e.precise, resp.AppendCommand(nil, args...)) {
 		args = e.with(p.args, life, false)
 	}
 	p.rewrite(args)

@@ -29,7 +29,7 @@ func (l *Locks) limitSetNX(c feature.Client, cmd *feature.Command) bool {
 
 	set := slices.Concat([][]byte{[]byte("SET"), args[1], args[2], []byte("NX")}, expiry)
 	request := recipe.Request{Action: l.settingNX, Key: string(args[1]), Raw: resp.AppendCommand(nil, set...)}
-	if recipe.InMulti(c) && !l.runner.Direct(c.Identity().Login, request) {
+	if recipe.InMulti(c) && !l.runner.Direct(c.Identity(), request) {
 		return false
 	}
 	l.runner.Send(c, request, func(reply []byte) []byte {

@@ -31,34 +31,34 @@ var started = time.Now()
 
 // Direct reports whether the request would go as the client. The way is chosen
 // beforehand: after a refusal, the client's later commands have already run.
-func (r Runner) Direct(login upstream.Login, request Request) bool {
+func (r Runner) Direct(who *upstream.Identity, request Request) bool {
 	a := request.Action
-	if known, ok := a.ways.Load(login.User); ok {
+	if known, ok := a.ways.Load(who.User); ok {
 		w, now := known.(*way), int64(time.Since(started))
 		// Of those who find the choice old, one asks again.
 		if until := w.until.Load(); now < until || !w.until.CompareAndSwap(until, now+int64(wayLife)) {
 			return w.direct
 		}
 	}
-	refusal := r.refusal(login, request.Key, a.inside)
+	refusal := r.refusal(who, request.Key, a.inside)
 	if refusal == nil {
-		refusal = r.Redis.Refusal(login, request.Raw)
+		refusal = r.Redis.Refusal(who, request.Raw)
 	}
 	// If Redis cannot be asked, only the direct way is open.
 	direct := refusal == nil || resp.IsOwnError(refusal)
-	if !direct && r.refusal(login, request.Key, a.plain) != nil {
-		a.ways.Delete(login.User) // A key that is closed either way says nothing of the others.
+	if !direct && r.refusal(who, request.Key, a.plain) != nil {
+		a.ways.Delete(who.User) // A key that is closed either way says nothing of the others.
 		return false
 	}
 	w := &way{direct: direct}
 	w.until.Store(int64(time.Since(started) + wayLife))
-	a.ways.Store(login.User, w)
+	a.ways.Store(who.User, w)
 	return direct
 }
 
-func (r Runner) refusal(login upstream.Login, key string, commands []string) []byte {
+func (r Runner) refusal(who *upstream.Identity, key string, commands []string) []byte {
 	for _, name := range commands {
-		if refusal := r.Redis.Refusal(login, sample(name, key)); refusal != nil {
+		if refusal := r.Redis.Refusal(who, sample(name, key)); refusal != nil {
 			return refusal
 		}
 	}
@@ -68,19 +68,19 @@ func (r Runner) refusal(login upstream.Login, key string, commands []string) []b
 // Send answers the client's command with what conclude makes of Redis's reply.
 // conclude may block only inside MULTI, where it is not called unless the transaction ran.
 func (r Runner) Send(c feature.Client, request Request, conclude func(reply []byte) []byte) {
-	login, inMulti := c.Identity().Login, InMulti(c)
-	switch direct := r.Direct(login, request); {
+	who, inMulti := c.Identity(), InMulti(c)
+	switch direct := r.Direct(who, request); {
 	case direct && inMulti:
 		c.Queue(feature.Step{Raw: request.Raw, After: func(reply []byte, _ [][]byte) []byte {
 			if reply == nil {
 				return nil
 			}
-			return conclude(request.Action.received(login, reply))
+			return conclude(request.Action.received(who, reply))
 		}})
 	case direct:
 		c.Relay(feature.Request{Raw: request.Raw, Hook: &hook{request.Action, conclude}})
 	case inMulti:
-		refusal := r.refusal(login, request.Key, request.Action.plain)
+		refusal := r.refusal(who, request.Key, request.Action.plain)
 		if refusal == nil {
 			refusal = errNotInMulti
 		}
@@ -99,7 +99,7 @@ type hook struct {
 }
 
 func (h *hook) Replied(call feature.Call, reply []byte) []byte {
-	return h.conclude(h.action.received(call.Identity().Login, reply))
+	return h.conclude(h.action.received(call.Identity(), reply))
 }
 
 // Ask returns Redis's reply while the client's later commands wait. It is not for use inside MULTI.
@@ -113,9 +113,9 @@ func (r Runner) Apart(identity *upstream.Identity, request Request) []byte {
 }
 
 func (r Runner) run(identity *upstream.Identity, request Request, direct func() []byte, settle func()) []byte {
-	if r.Direct(identity.Login, request) {
+	if r.Direct(identity, request) {
 		// A refusal has changed nothing, and nothing has been sent behind it.
-		if reply := request.Action.received(identity.Login, direct()); !resp.IsRefusal(reply) {
+		if reply := request.Action.received(identity, direct()); !resp.IsRefusal(reply) {
 			return reply
 		}
 	}
@@ -124,7 +124,7 @@ func (r Runner) run(identity *upstream.Identity, request Request, direct func() 
 }
 
 func (r Runner) onBehalf(identity *upstream.Identity, request Request) []byte {
-	if refusal := r.refusal(identity.Login, request.Key, request.Action.plain); refusal != nil {
+	if refusal := r.refusal(identity, request.Key, request.Action.plain); refusal != nil {
 		return refusal
 	}
 	reply := tidy(r.Redis.Do(r.Redis.OwnIdentity(identity.DB, identity.Protocol), request.Raw)[0])
@@ -135,12 +135,12 @@ func (r Runner) onBehalf(identity *upstream.Identity, request Request) []byte {
 }
 
 // received looks at the reply to a direct request. After a refusal, the way is chosen afresh.
-func (a *Action) received(login upstream.Login, reply []byte) []byte {
+func (a *Action) received(who *upstream.Identity, reply []byte) []byte {
 	if !resp.IsError(reply) {
 		return reply
 	}
 	if reply = tidy(reply); resp.IsRefusal(reply) {
-		a.ways.Delete(login.User)
+		a.ways.Delete(who.User)
 	}
 	return reply
 }

@@ -26,7 +26,7 @@ func (r *Redis) learnCommands() {
 		_ = r.cluster.refresh()
 	}
 	for first := true; ; first = false {
-		conn := r.Open("", r.OwnIdentity(0, 2), nil)
+		conn := r.OpenUnchecked("", r.OwnIdentity(0, 2), nil)
 		replies, _ := conn.Do(resp.Command("COMMAND"))
 		conn.Close()
 		if table, err := command.Parse(replies[0]); err == nil {

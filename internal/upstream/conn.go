@@ -48,12 +48,13 @@ var (
 // Conn is one pipelined connection to Redis. It dials in the background, and
 // holds commands back until Redis has accepted its Identity.
 type Conn struct {
-	redis    *Redis
-	node     string
-	identity Identity
-	owner    Owner           // nil unless private
-	ctx      context.Context // for the dial
-	cancel   context.CancelFunc
+	redis     *Redis
+	node      string
+	identity  Identity
+	owner     Owner           // nil unless private
+	ctx       context.Context // for the dial
+	cancel    context.CancelFunc
+	unchecked bool // it does not wait for the ServerCheck
 
 	mu        sync.Mutex
 	out       wire.Outbox
@@ -266,6 +267,9 @@ func (c *Conn) dialAndRead(greeting [][]byte, r *reader) error {
 	c.mu.Unlock()
 	if cause != nil {
 		return cause
+	}
+	if !c.unchecked {
+		c.redis.checkServer(c.ctx, c.node)
 	}
 	if len(greeting) == 0 {
 		c.open()

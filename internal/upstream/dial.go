@@ -3,6 +3,7 @@ package upstream
 import (
 	"context"
 	"crypto/tls"
+	"fmt"
 	"net"
 	"syscall"
 
@@ -10,13 +11,15 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// SetTLS reads the files that new connections to Redis and Sentinel use.
-func (r *Redis) SetTLS(files policy.RedisTLS) error {
+// Reload reads the files that new connections to Redis and Sentinel use.
+func (r *Redis) Reload(settings policy.Redis) error {
+	files := settings.TLS
 	certificates, authority, err := wire.ReadTLSFiles(files.Cert, files.Key, files.CA)
-	if err == nil {
-		r.tls.Store(&tls.Config{Certificates: certificates, RootCAs: authority, ClientSessionCache: tls.NewLRUClientSessionCache(0)})
+	if err != nil {
+		return fmt.Errorf("redis.tls: %w", err)
 	}
-	return err
+	r.tls.Store(&tls.Config{Certificates: certificates, RootCAs: authority, ClientSessionCache: tls.NewLRUClientSessionCache(0)})
+	return nil
 }
 
 // dial connects to a node. wrap, if not nil, gets the socket before TLS does.

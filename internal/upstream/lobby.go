@@ -44,7 +44,7 @@ func (r *Redis) visit(use func(*visit) error) error {
 		}
 	}
 	if v.fresh = v.conn == nil || v.conn.Dead(); v.fresh {
-		v.conn = r.Open("", Identity{Protocol: 2}, nil)
+		v.conn = r.OpenUnchecked("", Identity{Protocol: 2}, nil)
 	}
 	err := use(v)
 	if v.spoiled {
@@ -120,7 +120,8 @@ func (r *Redis) NeedsPassword() (bool, error) {
 
 // Refusal asks whether Redis's access rules allow a command to a user, without
 // running it. It returns nil if they do, and else the error reply for the client.
-func (r *Redis) Refusal(login Login, command []byte) []byte {
+func (r *Redis) Refusal(who *Identity, command []byte) []byte {
+	login := who.Login
 	if refusal, ok := r.dryRun(login, command); ok {
 		if refusal != nil {
 			return refusal

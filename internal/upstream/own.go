@@ -111,9 +111,13 @@ func (r *Redis) dialOwn(ctx context.Context, _, node string) (net.Conn, error) {
 	r.mu.Lock()
 	tenure := r.tenure
 	r.mu.Unlock()
-	return neverFailing(r.dial(ctx, node, func(s socket) net.Conn {
+	conn, err := r.dial(ctx, node, func(s socket) net.Conn {
 		return tenant{s, context.AfterFunc(tenure, func() { _ = s.Close() })}
-	}))
+	})
+	if err == nil {
+		r.checkServer(ctx, node)
+	}
+	return neverFailing(conn, err)
 }
 
 // tenant is a connection that is closed when its primary is left.

@@ -91,7 +91,7 @@ func (r *Redis) followName() {
 
 // isPrimary asks on a new connection, by HELLO, which every user may send.
 func (r *Redis) isPrimary(node string, identity Identity) bool {
-	conn := r.Open(node, identity, nil)
+	conn := r.OpenUnchecked(node, identity, nil)
 	defer conn.Close()
 	replies, _ := conn.Do(helloCommand)
 	return bytes.Contains(replies[0], []byte("$4\r\nrole\r\n$6\r\nmaster\r\n"))

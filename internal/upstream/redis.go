@@ -49,6 +49,8 @@ type Redis struct {
 	sentinels *sentinels
 	readOnly  chan Identity // of a connection that was refused a write
 
+	serverCheck atomic.Pointer[ServerCheck]
+
 	lobby    chan *Conn
 	unasked  singleflight.Group // questions that wait for the lobby
 	own      sync.Map           // database number to redis.UniversalClient
@@ -88,8 +90,8 @@ func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics pr
 		lines:   map[lineKey]*line{},
 		conns:   map[*Conn]struct{}{},
 	}
-	if err := r.SetTLS(cfg.Redis.TLS); err != nil {
-		return nil, fmt.Errorf("redis.tls: %w", err)
+	if err := r.Reload(cfg.Redis); err != nil {
+		return nil, err
 	}
 	for range lobbySize {
 		r.lobby <- nil

@@ -36,7 +36,7 @@ func (s *session) multi(r Receiver) {
 	login := s.identity.Login
 	s.state.Unlock()
 	if s.mayUse == nil || *s.mayUse != login {
-		if refusal := s.redis.Refusal(login, multiCommand); refusal != nil {
+		if refusal := s.redis.Refusal(&Identity{Login: login}, multiCommand); refusal != nil {
 			if resp.IsOwnError(refusal) {
 				s.Close() // As when MULTI is lost on its way: what follows it must not run.
 			}

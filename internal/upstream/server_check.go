@@ -1,0 +1,25 @@
+package upstream
+
+import "context"
+
+// ServerCheck is called before commands go to a server that may be new to the proxy: for each new connection
+// to one of Primaries, and when a Cluster's node becomes a primary. Those commands wait until it returns.
+// Calls overlap, and ctx ends when nothing waits any more. It may reach Redis only through OpenUnchecked.
+type ServerCheck func(ctx context.Context, node string)
+
+// SetServerCheck replaces the ServerCheck. At first there is none.
+func (r *Redis) SetServerCheck(check ServerCheck) { r.serverCheck.Store(&check) }
+
+// OpenUnchecked is Open for a connection that does not wait for the ServerCheck.
+func (r *Redis) OpenUnchecked(node string, identity Identity, owner Owner) *Conn {
+	conn := r.newConn(node, identity, owner)
+	conn.unchecked = true
+	r.start(conn, identity.greeting(Labels{}))
+	return conn
+}
+
+func (r *Redis) checkServer(ctx context.Context, node string) {
+	if check := r.serverCheck.Load(); check != nil && (node != "" || r.cluster == nil) {
+		(*check)(ctx, node)
+	}
+}

@@ -3,6 +3,7 @@ package command
 import (
 	"bytes"
 	"strconv"
+	"strings"
 	"sync"
 )
 
@@ -32,6 +33,24 @@ func Slot(key []byte) int {
 func Companion(kind string, key []byte) string {
 	return ReservedPrefix + kind + SlotTag(Slot(key)) + string(key)
 }
+
+// CompanionOwner undoes Companion. It reports false for a name that Companion does not give.
+func CompanionOwner(name string) (kind string, key []byte, ok bool) {
+	head, rest, _ := strings.Cut(name, "}")
+	kind, _, _ = strings.Cut(strings.TrimPrefix(head, ReservedPrefix), "{")
+	key = []byte(rest)
+	if name != Companion(kind, key) {
+		return "", nil, false
+	}
+	return kind, key, true
+}
+
+// CompanionPrefix returns what starts the name of every companion of one kind, and of no other kind.
+func CompanionPrefix(kind string) string { return ReservedPrefix + kind + "{" }
+
+// CompanionGlob returns a Redis glob for the companions, of any kind, of the keys that match keyGlob.
+// It may match other names too, so check each with CompanionOwner.
+func CompanionGlob(keyGlob string) string { return ReservedPrefix + "*}" + keyGlob }
 
 // SlotTag returns {N}, where N is the smallest decimal number that hashes to slot.
 func SlotTag(slot int) string { return "{" + strconv.Itoa(int(slotNumbers()[slot])) + "}" }

@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
@@ -74,7 +75,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, Vigil: p.vigil, Log: p.log, Metrics: p.registry})
+	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, ACL: acl.New(p.redis), Vigil: p.vigil, Log: p.log, Metrics: p.registry})
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}

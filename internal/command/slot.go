@@ -45,8 +45,8 @@ func CompanionOwner(name string) (kind string, key []byte, ok bool) {
 	return kind, key, true
 }
 
-// CompanionPrefix returns what starts the name of every companion of one kind, and of no other kind.
-func CompanionPrefix(kind string) string { return ReservedPrefix + kind + "{" }
+// CompanionPrefixes returns the texts with which the names of one kind of companion start, and those of no other kind.
+func CompanionPrefixes(kind string) []string { return []string{ReservedPrefix + kind + "{"} }
 
 // CompanionGlob returns a Redis glob for the companions, of any kind, of the keys that match keyGlob.
 // It may match other names too, so check each with CompanionOwner.

@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -37,6 +38,7 @@ type Check struct {
 // Env is what a feature is built from.
 type Env struct {
 	Redis   *upstream.Redis
+	ACL     *acl.Checker
 	Vigil   *wire.Vigil
 	Log     *slog.Logger
 	Metrics prometheus.Registerer

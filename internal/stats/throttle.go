@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"log/slog"
 	"sync/atomic"
 	"time"
 )
@@ -12,4 +13,11 @@ type Throttle struct{ second atomic.Int64 }
 func (t *Throttle) Allow() bool {
 	now := time.Now().Unix()
 	return t.second.Swap(now) != now
+}
+
+// Warn logs a warning, unless this Throttle has already logged one in the same second.
+func (t *Throttle) Warn(log *slog.Logger, message string, attributes ...any) {
+	if t.Allow() {
+		log.Warn(message, attributes...)
+	}
 }

@@ -147,6 +147,9 @@ func (o *op) follow() Flusher {
 	if o.stuck != nil {
 		return o.deliver(o.stuck, nil)
 	}
+	if !asked && !moved && o.handOver() {
+		return nil
+	}
 	if !asked && !moved || asked && o.prefix != nil {
 		return o.retryLater()
 	}

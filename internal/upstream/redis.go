@@ -50,6 +50,7 @@ type Redis struct {
 	readOnly  chan Identity // of a connection that was refused a write
 
 	serverCheck atomic.Pointer[ServerCheck]
+	onTryAgain  atomic.Pointer[TryAgainHandler]
 
 	lobby    chan *Conn
 	unasked  singleflight.Group // questions that wait for the lobby

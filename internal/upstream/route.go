@@ -73,7 +73,7 @@ type Owner interface {
 // Shared returns a shared route. Callers with the same seat use the same connections.
 func (r *Redis) Shared(identity Identity, seat int) Shared {
 	if r.cluster != nil {
-		return r.newRouter(func(node string) lane { return r.line(lineKey{node, identity, seat % r.lanes}) })
+		return r.newRouter(func() Identity { return identity }, func(node string) lane { return r.line(lineKey{node, identity, seat % r.lanes}) })
 	}
 	return r.line(lineKey{"", identity, seat % r.lanes})
 }

@@ -21,6 +21,7 @@ import (
 type router struct {
 	redis   *Redis
 	newLane func(node string) lane
+	who     func() Identity
 
 	// These belong to the sender.
 	slots   *slotMap
@@ -50,8 +51,8 @@ const (
 	keptShare = 4 << 10
 )
 
-func (r *Redis) newRouter(newLane func(node string) lane) *router {
-	rt := &router{redis: r, newLane: newLane, lanes: map[string]lane{}}
+func (r *Redis) newRouter(who func() Identity, newLane func(node string) lane) *router {
+	rt := &router{redis: r, who: who, newLane: newLane, lanes: map[string]lane{}}
 	rt.progress.L = &rt.mu
 	return rt
 }

@@ -39,7 +39,12 @@ var errRedirectTracking = errors.New("on a Cluster, tracking needs RESP3 and no 
 
 func (r *Redis) newSession(identity Identity, labels Labels, owner Owner) *session {
 	s := &session{owner: owner, identity: identity, labels: labels, home: r.Primaries()[0], watch: watch{slot: noSlot}}
-	s.router = r.newRouter(func(node string) lane {
+	who := func() Identity {
+		s.state.Lock()
+		defer s.state.Unlock()
+		return s.identity
+	}
+	s.router = r.newRouter(who, func(node string) lane {
 		s.state.Lock()
 		defer s.state.Unlock()
 		conn := r.open(node, s.identity, append(s.identity.greeting(s.labels), s.modes...), sessionOwner{s})

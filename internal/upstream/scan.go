@@ -1,0 +1,29 @@
+package upstream
+
+import (
+	"context"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// scanPage is how many keys Redis looks at for one SCAN.
+const scanPage = 1000
+
+// Scan calls page with the names in a database that match glob, once for each SCAN on each primary, even if
+// that one found none. It may call it from several goroutines at once. An error ends that primary's scan.
+func (r *Redis) Scan(ctx context.Context, db int, glob string, page func(names []string) error) error {
+	return r.EachPrimary(ctx, db, func(ctx context.Context, node *redis.Client) error {
+		// One connection serves the whole scan, since a cursor means nothing to a server that has restarted.
+		conn := node.Conn()
+		defer conn.Close()
+		for cursor := uint64(0); ; {
+			names, next, err := conn.Scan(ctx, cursor, glob, scanPage).Result()
+			if err == nil {
+				err = page(names)
+			}
+			if cursor = next; err != nil || cursor == 0 {
+				return err
+			}
+		}
+	})
+}

@@ -17,7 +17,8 @@ redis:
   # Also rediss:// and unix://. Credentials here serve the proxy's own work;
   # clients still authenticate as themselves.
   url: redis://127.0.0.1:6379
-  timeout: 4s               # Redis silent this long: the client gets an error
+  # password_file: /run/secrets/redis   # in place of a password in the URL; read for each new connection
+  # timeout: 4s             # Redis silent this long is an error. Unset: a minute, and seconds for a dead host
   # With one of these, url gives only credentials, TLS and the database.
   # sentinel: {master: mymaster, addrs: ["127.0.0.1:26379"]}
   # cluster: {addrs: ["127.0.0.1:7000"]}

@@ -2,10 +2,13 @@ package policy
 
 import (
 	"errors"
+	"fmt"
+	"maps"
 	"net"
 	"net/url"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -65,6 +68,9 @@ type redisAddress struct {
 	listen string // the address, as listen would spell it
 	db     int
 	tls    bool
+
+	skipVerify, hasPassword bool
+	userAlone               bool // one word stands before the @
 }
 
 func parseRedisURL(s string) (redisAddress, error) {
@@ -81,11 +87,18 @@ func parseRedisURL(s string) (redisAddress, error) {
 	if err != nil || options.DB < 0 || u.Scheme == "unix" && u.Host != "" {
 		return redisAddress{}, errors.New("has a wrong scheme, path, database or option: " + shape)
 	}
-	if _, hasPassword := u.User.Password(); u.User.Username() != "" && !hasPassword {
-		// redis-cli would take the word for a password, and go-redis would ignore it.
-		return redisAddress{}, errors.New("has one word before the @: write :password@ or user:password@")
+	for _, option := range slices.Sorted(maps.Keys(u.Query())) {
+		if option != "db" && option != "skip_verify" {
+			// ParseURL has accepted it, so it is the name of an option and no part of a password.
+			return redisAddress{}, fmt.Errorf("has the option %s, which only a client library takes: remove it", option)
+		}
 	}
-	address := redisAddress{url: s, listen: options.Addr, db: options.DB, tls: options.TLSConfig != nil}
+	password, hasPassword := u.User.Password()
+	address := redisAddress{
+		url: s, listen: options.Addr, db: options.DB, tls: options.TLSConfig != nil,
+		skipVerify:  options.TLSConfig != nil && options.TLSConfig.InsecureSkipVerify,
+		hasPassword: password != "", userAlone: u.User.Username() != "" && !hasPassword,
+	}
 	if u.Scheme == "unix" {
 		address.listen = "unix:" + options.Addr
 	}

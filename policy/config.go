@@ -18,8 +18,7 @@ type Config struct {
 	Limits        Limits
 	LocalMemory   int // bytes, for the local copies of all rules together
 	Sources       map[string]*Source
-	// Rules are in file order. They are indexed as the file is read, so Match
-	// does not see rules that are added or removed afterwards.
+	// Rules are in file order. A proxy sees changes made before it is given the Config. Match needs [Config.Indexed] for that.
 	Rules []*Rule
 
 	index trie
@@ -33,8 +32,11 @@ type TLS struct {
 
 // Redis is the server behind the proxy.
 type Redis struct {
-	URL     string // may hold a password: show it only through Redact
-	DB      int    // the database that URL names
+	URL string // may hold a password: show it only through Redact
+	DB  int    // the database that URL names
+	// PasswordFile holds the password of URL's user. It is read for each new connection.
+	PasswordFile string
+	// Timeout is how long Redis may stay silent. With 0 that is a minute, and a dead host is noticed in seconds.
 	Timeout time.Duration
 	TLS     RedisTLS
 	// With one of these, URL gives only the credentials, TLS and database of the data nodes.
@@ -55,10 +57,12 @@ type Cluster struct {
 	Addrs []string // host:port; at least one
 }
 
-// RedisTLS names the PEM files for a rediss:// URL, and for Sentinels behind TLS.
+// RedisTLS has the settings for a rediss:// URL, and for Sentinels behind TLS.
 type RedisTLS struct {
-	CA        string // empty: the system's roots
-	Cert, Key string // empty: no client certificate
+	CA                 string // empty: the system's roots
+	Cert, Key          string // empty: no client certificate
+	ServerName         string // empty: each node's certificate must name the host that is dialled
+	InsecureSkipVerify bool
 }
 
 // Limits bound what clients and Redis can make the proxy hold. Sizes are in
@@ -74,7 +78,7 @@ type Limits struct {
 	TotalBuffer           int
 }
 
-// defaultTimeout is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+// defaultTimeout, for a source, is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
 const defaultTimeout = 4 * time.Second
 
 // Default returns the configuration of an empty file: a relay with no rules.
@@ -83,7 +87,7 @@ func Default() *Config {
 		Listen:        "127.0.0.1:6380",
 		Admin:         "127.0.0.1:9380",
 		ProtectedMode: true,
-		Redis:         Redis{URL: "redis://127.0.0.1:6379", Timeout: defaultTimeout},
+		Redis:         Redis{URL: "redis://127.0.0.1:6379"},
 		LocalMemory:   256 << 20,
 		Limits: Limits{
 			RequestSize:           1 << 30,

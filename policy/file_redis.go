@@ -8,21 +8,38 @@ import (
 // read returns the addresses that the proxy will dial first, as listen would spell them.
 func (r *Redis) read(from setting, flag string) []string {
 	address, _ := parseRedisURL(r.URL) // the default is valid
-	var tls, sentinel, cluster setting
+	var passwordFile, tls, sentinel, cluster setting
+	parse := func(s string) (redisAddress, error) {
+		address, err := parseRedisURL(s)
+		if address.userAlone && !passwordFile.isSet() {
+			// redis-cli would take the word for a password, and go-redis would ignore it.
+			err = errors.New("has one word before the @: write :password@ or user:password@, or set password_file")
+		}
+		return address, err
+	}
 	valid := true
 	from.section(func(s *section) {
 		url := s.get("url")
-		valid = readURL(url, &address, parseRedisURL) || !url.isSet()
+		passwordFile = s.get("password_file")
+		read(passwordFile, &r.PasswordFile, s.reader.parsePath)
+		valid = readURL(url, &address, parse) || !url.isSet()
 		read(s.get("timeout"), &r.Timeout, parseDuration)
 		tls, sentinel, cluster = s.get("tls"), s.get("sentinel"), s.get("cluster")
 		tls.section(r.TLS.read)
 		sentinel.section(r.readSentinel)
 		cluster.section(func(s *section) { r.Cluster = &Cluster{Addrs: readAddrs(s, "127.0.0.1:7000")} })
 	})
-	if !override(from.reader, "--redis", flag, &address, parseRedisURL) || !valid {
+	if !override(from.reader, "--redis", flag, &address, parse) || !valid {
 		return nil
 	}
 	r.URL, r.DB = address.url, address.db
+	r.TLS.InsecureSkipVerify = r.TLS.InsecureSkipVerify || address.skipVerify
+	if passwordFile.isSet() && address.hasPassword {
+		passwordFile.failf("cannot stand beside the password in Redis's URL: keep one of the two")
+	}
+	if r.TLS.InsecureSkipVerify && r.TLS.CA != "" {
+		tls.failf("has a ca, but verification is turned off: keep one of the two")
+	}
 	if tls.isSet() && !address.tls && (r.Sentinel == nil || !r.Sentinel.TLS) {
 		tls.failf("has no effect unless Redis's URL starts with rediss://: change the URL, or remove this")
 	}
@@ -47,10 +64,19 @@ func (r *Redis) read(from setting, flag string) []string {
 
 func (t *RedisTLS) read(s *section) {
 	read(s.get("ca"), &t.CA, s.reader.parsePath)
+	read(s.get("server_name"), &t.ServerName, parseServerName)
+	read(s.get("insecure_skip_verify"), &t.InsecureSkipVerify, parseBool)
 	if cert, key := s.get("cert"), s.get("key"); cert.isSet() || key.isSet() {
 		read(cert.required("cert: client.pem"), &t.Cert, s.reader.parsePath)
 		read(key.required("key: client-key.pem"), &t.Key, s.reader.parsePath)
 	}
+}
+
+func parseServerName(s string) (string, error) {
+	if s = strings.TrimSpace(s); s == "" || !hostSyntax.MatchString(s) || isHostPort(s) {
+		return "", errors.New("is not a host's name: write the one in Redis's certificate, with no port")
+	}
+	return s, nil
 }
 
 func (r *Redis) readSentinel(s *section) {

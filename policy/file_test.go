@@ -82,8 +82,8 @@ func TestEverySettingIsRead(t *testing.T) {
 	equal(t, c.TLS, &TLS{"/etc/cp/c.pem", "/keys/k.pem", "/etc/ca.pem"})
 	equal(t, c.ProtectedMode, false)
 	equal(t, c.Redis, Redis{
-		"rediss://cp:pw@cache:6390/3", 3, 1500 * time.Millisecond,
-		RedisTLS{"/etc/cp/rca.pem", "/etc/cp/rc.pem", "/etc/cp/rk.pem"}, nil, nil,
+		URL: "rediss://cp:pw@cache:6390/3", DB: 3, Timeout: 1500 * time.Millisecond,
+		TLS: RedisTLS{CA: "/etc/cp/rca.pem", Cert: "/etc/cp/rc.pem", Key: "/etc/cp/rk.pem"},
 	})
 	equal(t, c.Limits, Limits{3 << 29, 2048, 7, 100, 8, 9, 3 << 20, 1 << 30})
 	shop := &Source{"shop", "sqlite:/etc/cp/data/shop.db", SQLite, 4, 250 * time.Millisecond}

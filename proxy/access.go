@@ -75,7 +75,7 @@ func (c *client) admit() bool {
 	case !needsPassword:
 		c.setAdmitted(true)
 	case !judged && role != command.Garbled:
-		reply, err := c.proxy.redis.TryAnonymously(c.cmd.Raw)
+		reply, err := c.proxy.redis.Handshakes().TryAnonymously(c.cmd.Raw)
 		if err != nil {
 			reply = c.failure(err)
 		}
@@ -102,7 +102,7 @@ func (c *client) admitLarge() bool {
 
 // needsPassword asks Redis, and applies protected mode. Unless ok, it has answered the client.
 func (c *client) needsPassword() (needs, ok bool) {
-	needs, err := c.proxy.redis.NeedsPassword()
+	needs, err := c.proxy.redis.Handshakes().NeedsPassword()
 	switch {
 	case err != nil:
 		c.answer(c.failure(err))

@@ -20,11 +20,16 @@ type account struct {
 
 // noteInput ends a read, of which pending bytes are an unfinished request.
 // If there are some, or the read filled its buffer, the batch goes on in the next.
-func (c *client) noteInput(pending int, filled bool) {
+func (c *client) noteInput(commands, used, pending int, filled bool) {
 	c.mu.Lock()
-	if pending == 0 && !filled {
+	if !c.midBatch {
+		c.batchCommands, c.batchBytes = 0, 0
+	}
+	c.batchCommands, c.batchBytes = c.batchCommands+commands, c.batchBytes+used
+	if c.midBatch = pending > 0 || filled; !c.midBatch {
 		c.batch++
 	}
+	c.dispatching.Store(false)
 	c.input = pending + argumentCost*c.framer.Arguments()
 	c.flushAndUnlock()
 }

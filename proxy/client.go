@@ -56,6 +56,7 @@ type client struct {
 	queue
 	subscriptions
 	account
+	loss
 	hungUp bool // the client has closed its sending side
 	killed bool // stopped, and the replies are dropped
 }
@@ -64,7 +65,7 @@ func newClient(p *Proxy, conn net.Conn, seat int) *client {
 	c := &client{proxy: p, seat: seat, gone: make(chan struct{}), identity: anonymous, limits: &p.strangerLimits}
 	c.changed.L = &c.mu
 	c.cmd.Draw = rand.Uint64()
-	c.window = firstWindow
+	c.window, c.widest = firstWindow, wideRead/2
 	c.longestRun.Store(firstWindow / 2)
 	c.out.Init(&c.mu, c.wrote)
 	c.socket = p.watcher.Wrap(conn, c.hangUp)
@@ -83,6 +84,7 @@ func (c *client) serve() {
 	c.mu.Lock()
 	c.input = 0
 	c.stopped.Store(true)
+	c.out.Pause(false)
 	c.awaitLocked(func() bool { return c.head == nil })
 	killed := c.killed
 	c.mu.Unlock()
@@ -167,6 +169,7 @@ func (c *client) wrote(err error) {
 		c.leaveLocked()
 	}
 	c.chargeLocked()
+	c.wakeReadersLocked()
 	c.changed.Signal()
 }
 

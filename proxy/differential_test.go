@@ -113,7 +113,7 @@ func play(t *testing.T, conn *proxytest.Conn, raw []byte, random *rand.Rand) str
 	return string(arbitrary.ReplaceAll(got, []byte("$1$2")))
 }
 
-func TestRandomCommandsGiveTheSameBytesAsRedis(t *testing.T) {
+func TestRandomCommandsGiveTheSameBytesAsRedis_redisVersions(t *testing.T) {
 	users := strings.Fields("--user limited on >pw ~k1 ~k2 &c1 +@all -hgetall")
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

@@ -24,6 +24,14 @@ import (
 func (c *client) consume(buf []byte) (used int, err error) {
 	commands := 0
 	c.arrived = time.Since(c.proxy.epoch)
+	c.dispatching.Store(true)
+	if c.routeFailed.Load() && !c.recoverFromLoss() {
+		return 0, errStopped
+	}
+	if c.bulky.Load() && c.admitted {
+		c.bulky.Store(false)
+		c.goPrivate()
+	}
 	for err == nil {
 		frame, n, bad := c.framer.Next(buf[used:], c.limits)
 		if bad != nil {
@@ -46,7 +54,7 @@ func (c *client) consume(buf []byte) (used int, err error) {
 	c.stopLooking()
 	c.proxy.metrics.commands.Add(c.seat, commands)
 	c.flushUpstream()
-	c.noteInput(len(buf)-used, len(buf) == cap(buf))
+	c.noteInput(commands, used, len(buf)-used, len(buf) == cap(buf))
 	return used, err
 }
 
@@ -67,7 +75,10 @@ func (c *client) dispatch(frame []byte) error {
 
 	c.begin()
 	switch {
+	case c.writeLost.Load():
+		c.refuseBehindLoss(cmd.Spec.Role == command.Ordinary)
 	case !c.admitted && !c.admit():
+	case c.tx != nil && c.tx.late && !c.beginLate():
 	case c.proxy.redis.Clustered() && c.asOneNode():
 	case cmd.Spec.Role != command.Ordinary || c.replicating:
 		c.sendRun()
@@ -96,7 +107,7 @@ func (c *client) forward() {
 func (c *client) pass() {
 	if c.tx != nil {
 		c.Queue(feature.Step{Raw: c.cmd.Raw})
-	} else if c.joinRun(&c.cmd) == nil {
+	} else if c.joinRun(&c.cmd) == nil && !c.endScript() {
 		c.Relay(feature.Request{Raw: c.cmd.Raw})
 	}
 }

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"errors"
 	"strconv"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -14,17 +13,17 @@ func (c *client) exchange(raw []byte) []byte {
 	if c.private != nil {
 		return c.ask(raw)
 	}
-	return c.tryInLobby(raw)
+	return c.askAsNewClient(raw)
 }
 
-func (c *client) tryInLobby(raw []byte) []byte {
+func (c *client) askAsNewClient(raw []byte) []byte {
 	identity, labels := c.identity, c.labels
-	if logsIn(c.cmd.Spec, c.cmd.Args) || c.cmd.Spec.Role == command.Reset {
+	if upstream.LogsIn(c.cmd.Spec, c.cmd.Args) || c.cmd.Spec.Role == command.Reset {
 		// Its earlier password may have been withdrawn, and no longer matters.
 		identity, labels = anonymous, upstream.Labels{}
 	}
 	c.flushUpstream()
-	reply, err := c.proxy.redis.Try(*identity, labels, raw)
+	reply, err := c.proxy.redis.Handshakes().Try(*identity, labels, raw)
 	if err != nil {
 		return c.failure(err)
 	}
@@ -33,7 +32,7 @@ func (c *client) tryInLobby(raw []byte) []byte {
 
 func (c *client) handshake() {
 	var reply []byte
-	if logsIn(c.cmd.Spec, c.cmd.Args) && !c.listening {
+	if upstream.LogsIn(c.cmd.Spec, c.cmd.Args) && !c.listening {
 		reply = c.logIn()
 	} else {
 		reply = c.exchange(c.cmd.Raw)
@@ -51,16 +50,16 @@ func (c *client) handshake() {
 	c.answer(reply)
 }
 
-// logIn always has the lobby judge the credentials. On its own connection, a client may find a way to shift the replies.
+// logIn always has the credentials judged on a connection that was reset. On its own connection, a client may find a way to shift the replies.
 func (c *client) logIn() []byte {
-	reply := c.tryInLobby(c.cmd.Raw)
+	reply := c.askAsNewClient(c.cmd.Raw)
 	if resp.IsError(reply) {
 		return reply
 	}
 	if c.private == nil && c.identity.DB != 0 {
 		// A user who may not SELECT stays in the database only on a connection that is there already.
 		next, _ := c.next(c.cmd.Spec.Name, texts(c.cmd.Args))
-		if _, err := c.proxy.redis.Try(next, upstream.Labels{}, resp.Command("HELLO")); errors.Is(err, upstream.ErrLogin) {
+		if !c.proxy.redis.Handshakes().MaySelect(next) {
 			c.attach()
 			c.stateful = true
 		}
@@ -108,15 +107,4 @@ func (c *client) next(name string, args []string) (upstream.Identity, upstream.L
 		labels.Library, labels.Version = "", "" // The new user may not be allowed to repeat them.
 	}
 	return identity, labels
-}
-
-func logsIn(spec *command.Spec, args [][]byte) bool {
-	if spec.Name == "hello" {
-		for i := 2; i < len(args); i += 2 {
-			if resp.Is(args[i], "auth") {
-				return true
-			}
-		}
-	}
-	return spec.Name == "auth"
 }

@@ -20,6 +20,10 @@ type Finding = feature.Check
 // certificates, Redis, each source, each statement and each feed.
 func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	options.Logger = slog.New(slog.DiscardHandler)
+	cfg, err := cfg.Indexed()
+	if err != nil {
+		return []Finding{{Name: "rules", Err: err}}
+	}
 	p, err := connect(cfg, options)
 	if err != nil {
 		return []Finding{{Name: "setup", Err: err}}
@@ -27,6 +31,11 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	defer p.close()
 
 	findings := p.health(ctx)
+	if p.redis.Clustered() && findings[0].Err == nil {
+		for _, node := range p.redis.Primaries() {
+			findings = append(findings, Finding{Name: "redis primary " + node, Err: p.redis.PingPrimary(node)})
+		}
+	}
 	for _, rule := range cfg.Rules {
 		source := sourceOf(rule)
 		unreachable := func(f Finding) bool { return f.Err != nil && f.Name == sourceName(source.Name) }

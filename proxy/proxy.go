@@ -63,7 +63,7 @@ type Proxy struct {
 	// mu is taken before any client's.
 	mu        sync.Mutex
 	closed    bool
-	listeners map[net.Listener]struct{}
+	listeners []net.Listener
 	clients   map[*client]struct{}
 	lastSeat  int
 }
@@ -71,6 +71,10 @@ type Proxy struct {
 // New returns a proxy for cfg. Neither Redis nor any source needs to be up.
 // The caller must call Shutdown, and must not change cfg.
 func New(cfg *policy.Config, options Options) (*Proxy, error) {
+	cfg, err := cfg.Indexed()
+	if err != nil {
+		return nil, err
+	}
 	p, err := connect(cfg, options)
 	if err != nil {
 		return nil, err
@@ -98,8 +102,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 			Arguments: min(limits.Arguments, strangerArguments),
 			Inline:    limits.InlineLength,
 		},
-		listeners: map[net.Listener]struct{}{},
-		clients:   map[*client]struct{}{},
+		clients: map[*client]struct{}{},
 	}
 	defer func() {
 		if err != nil {
@@ -131,7 +134,7 @@ func (p *Proxy) Serve(listener net.Listener) error {
 	defer listener.Close()
 	p.mu.Lock()
 	closed := p.closed
-	p.listeners[listener] = struct{}{}
+	p.listeners = append(p.listeners, listener)
 	p.mu.Unlock()
 	if closed {
 		return ErrClosed
@@ -199,7 +202,7 @@ func (p *Proxy) turnAway(conn net.Conn) {
 func (p *Proxy) Shutdown(ctx context.Context) error {
 	p.mu.Lock()
 	p.closed = true
-	for listener := range p.listeners {
+	for _, listener := range p.listeners {
 		_ = listener.Close()
 	}
 	p.mu.Unlock()
@@ -231,6 +234,10 @@ func (p *Proxy) close() {
 	p.closeOnce.Do(func() {
 		p.reloading.Lock()
 		defer p.reloading.Unlock()
+		if p.redis != nil {
+			// The features' last commands must not wait out a silent Redis.
+			defer time.AfterFunc(p.redis.Timeout(), p.redis.Close).Stop()
+		}
 		for _, f := range p.features {
 			f.Close()
 		}

@@ -33,6 +33,7 @@ type queue struct {
 
 	lastOrder, lastParked uint64 // of the newest call, and of the newest that has had to wait behind another
 	batch                 uint64 // counts what the client has sent together
+	midBatch              bool
 	outBatch              uint64 // of the newest reply in the outbox
 	held                  []heldCall
 
@@ -45,13 +46,14 @@ type call struct {
 	next   *call
 
 	// These are fixed before the request is sent.
-	identity *upstream.Identity
-	state    feature.State
-	hook     feature.Hook
-	note     []byte
-	writes   feature.Key
-	flags    command.Flags
-	size     int
+	identity  *upstream.Identity
+	state     feature.State
+	hook      feature.Hook
+	note      []byte
+	writes    feature.Key
+	flags     command.Flags
+	size      int
+	onlyReads bool
 
 	// These belong to the upstream reader.
 	left    int // replies still to come
@@ -100,7 +102,7 @@ func (c *client) newCallLocked() *call {
 
 func (c *client) enqueueLocked(muted bool) *call {
 	k := c.newCallLocked()
-	k.identity, k.state, k.muted = c.identity, c.State(), muted
+	k.identity, k.state, k.muted, k.onlyReads = c.identity, c.State(), muted, c.cmd.Spec != nil && c.cmd.Spec.OnlyReads()
 	c.lastOrder++
 	k.order, k.batch = c.lastOrder, c.batch
 	if c.tail == nil {
@@ -181,7 +183,11 @@ func (k *call) Receive(reply []byte) upstream.Flusher {
 func (k *call) Fail(err error) upstream.Flusher {
 	c := k.client
 	c.mu.Lock()
+	c.noteLossLocked(k.batch, k.onlyReads)
 	switch {
+	case k.onlyReads && errors.Is(err, upstream.ErrOutcomeUnknown) && !errors.Is(err, upstream.ErrAbandoned):
+		// Its reply may be what made Redis close the connection.
+		c.bulky.Store(true)
 	case errors.Is(err, upstream.ErrLogin):
 		// Once it reconnects, the client hears from Redis what is wrong with its password.
 		c.stopLocked()
@@ -204,6 +210,7 @@ func (k *call) Finish(reply []byte) {
 func (c *client) finishLocked(k *call, reply []byte) {
 	k.finished = true
 	c.parked -= k.kept
+	c.noteReplyLocked(reply, k.batch, k.onlyReads)
 	if k.key != 0 {
 		c.keyed--
 	}
@@ -285,6 +292,7 @@ func (c *client) restComingLocked() bool {
 // pushLocked adds a frame that answers no command, right behind Redis's latest reply.
 // An invalidation must not overtake the value that it cancels.
 func (c *client) pushLocked(frame []byte) {
+	c.backlog += len(frame)
 	if c.answered == nil || c.killed {
 		c.outBatch = noBatch
 		c.out.Append(frame)
@@ -308,9 +316,12 @@ func (c *client) answer(reply []byte) {
 	c.mu.Lock()
 	if c.head != nil {
 		c.finishLocked(c.currentLocked(), reply)
-	} else if !c.muted {
-		c.outBatch = c.batch
-		c.out.Append(reply)
+	} else {
+		c.noteReplyLocked(reply, c.batch, c.cmd.Spec != nil && c.cmd.Spec.OnlyReads())
+		if !c.muted {
+			c.outBatch = c.batch
+			c.out.Append(reply)
+		}
 	}
 	full := c.out.Len()+c.parked > eagerFlush
 	c.mu.Unlock()

@@ -40,6 +40,9 @@ func (p *Proxy) Reload(read func() (*policy.Config, error)) error {
 	defer p.reloading.Unlock()
 	cfg, err := read()
 	if err == nil {
+		cfg, err = cfg.Indexed()
+	}
+	if err == nil {
 		err = p.apply(cfg)
 	}
 	if err != nil {

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"net/url"
 	"reflect"
 
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -17,9 +18,9 @@ func needingRestart(started, next *policy.Config) (settings []string) {
 		{"tls", (started.TLS == nil) == (next.TLS == nil)},
 		{"protected_mode", started.ProtectedMode == next.ProtectedMode},
 		{"limits", started.Limits == next.Limits},
-		{"redis.url", started.Redis.URL == next.Redis.URL},
+		{"redis.url", withoutLogin(started.Redis.URL) == withoutLogin(next.Redis.URL)},
 		{"redis.timeout", started.Redis.Timeout == next.Redis.Timeout},
-		{"redis.sentinel", reflect.DeepEqual(started.Redis.Sentinel, next.Redis.Sentinel)},
+		{"redis.sentinel", reflect.DeepEqual(sentinelsOf(started), sentinelsOf(next))},
 		{"redis.cluster", reflect.DeepEqual(started.Redis.Cluster, next.Redis.Cluster)},
 	} {
 		if !s.same {
@@ -27,4 +28,22 @@ func needingRestart(started, next *policy.Config) (settings []string) {
 		}
 	}
 	return settings
+}
+
+func withoutLogin(redisURL string) string {
+	u, err := url.Parse(redisURL)
+	if err != nil {
+		return redisURL
+	}
+	u.User = nil
+	return u.String()
+}
+
+// sentinelsOf returns the Sentinels' settings without their credentials.
+func sentinelsOf(cfg *policy.Config) (s policy.Sentinel) {
+	if cfg.Redis.Sentinel != nil {
+		s = *cfg.Redis.Sentinel
+		s.Username, s.Password = "", ""
+	}
+	return s
 }

@@ -15,6 +15,10 @@ const (
 	// Redis closes a connection whose request is past its own limits, which can
 	// be set as low as 1 MB. That must not happen to a shared one.
 	maxSharedRequest = 512 << 10
+	// Redis also closes the connection whose replies take the most memory, under maxmemory-clients. So a client gets a
+	// private one after a reply past maxSharedReply, and for a read with more than wideRead arguments until it has shown what those return.
+	maxSharedReply = 1 << 20
+	wideRead       = 16
 	// After so many shareable commands in a row, a private connection with no state is given up.
 	backToSharing = 256
 )
@@ -31,6 +35,7 @@ type route struct {
 	// pinned means that the private connection may hold state that we do not follow.
 	pinned    bool
 	shareable int // commands in a row that had no need of the private connection
+	widest    int // the arguments of the widest read that it has tried on a private connection
 	// unfenced means that the client's writes may have gone another way than the private connection.
 	unfenced bool
 }
@@ -50,8 +55,13 @@ func (c *client) openPrivate(identity upstream.Identity, labels upstream.Labels)
 }
 
 func (p *private) Lost() {
-	if p.attached.Load() {
-		p.client.stop()
+	c := p.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.backloggedLocked() {
+		c.killLocked() // Redis, too, drops the messages that the client has not read.
+	} else if p.attached.Load() {
+		c.stopLocked()
 	}
 }
 
@@ -69,11 +79,21 @@ func (c *client) connect(size int) {
 	case !spec.Is(command.Shared) || size > maxSharedRequest:
 		c.goPrivate()
 		c.pinned = c.pinned || spec.Is(command.Opaque)
+	case c.isWide(&c.cmd):
+		c.widest = len(c.cmd.Args)
+		c.goPrivate()
 	case c.private != nil && !c.pinned && !c.private.attached.Load():
 		if c.shareable++; c.shareable >= backToSharing {
-			c.dropPrivate()
+			c.Settle()
+			if c.shareable = 0; !c.bulky.Load() {
+				c.dropPrivate()
+			}
 		}
 	}
+}
+
+func (c *client) isWide(cmd *feature.Command) bool {
+	return len(cmd.Args) > 2*c.widest && cmd.Spec.OnlyReads()
 }
 
 func (c *client) goPrivate() {
@@ -112,11 +132,17 @@ func (c *client) send(k *call, raw []byte, replies int) {
 		c.sendShared(k, raw, replies)
 		return
 	}
-	c.unsent = true
-	c.private.Send(raw, replies, k)
+	if !c.failBehindLoss(k, replies) {
+		c.unsent = true
+		c.private.Send(raw, replies, k)
+	}
 }
 
-func (c *client) sendShared(k *call, raw []byte, replies int) { c.useShared().Send(raw, replies, k) }
+func (c *client) sendShared(k *call, raw []byte, replies int) {
+	if !c.failBehindLoss(k, replies) {
+		c.useShared().Send(raw, replies, k)
+	}
+}
 
 func (c *client) useShared() upstream.Shared {
 	if c.shared == nil {

@@ -21,6 +21,7 @@ type run struct {
 	upstream.Run
 	screens []screened
 	notes   []byte
+	writes  bool // some command does more than read
 
 	// Only its receiving methods change these, under client.mu.
 	place    *call // of the replies to come
@@ -54,7 +55,7 @@ func (c *client) RelayScreened(cmd *feature.Command, screen feature.Screen, key 
 // joinRun adds the current command to the run that is being gathered. It returns nil if the command cannot be in one.
 func (c *client) joinRun(cmd *feature.Command) *run {
 	raw := cmd.Raw
-	if c.private != nil || c.muted || c.current != nil || !cmd.Spec.Is(command.Shared) || len(raw) > maxInRun {
+	if c.private != nil || c.muted || c.current != nil || !cmd.Spec.Is(command.Shared) || len(raw) > maxInRun || c.isWide(cmd) {
 		return nil
 	}
 	var slot uint16
@@ -79,6 +80,7 @@ func (c *client) joinRun(cmd *feature.Command) *run {
 		r = runs.Get().(*run)
 		r.client, r.Raw, c.gathering = c, raw, r
 	}
+	r.writes = r.writes || !cmd.Spec.OnlyReads()
 	r.Commands = append(r.Commands, upstream.RunCommand{End: int32(len(r.Raw)), Slot: slot})
 	return r
 }
@@ -102,7 +104,7 @@ func (c *client) sendRun() {
 	c.awaitPlaceLocked()
 	k := c.enqueueLocked(false)
 	k.run, k.flags, k.size, k.awaiting, r.place = r, command.Shared, len(commands.Raw), true, k
-	k.others = n - 1
+	k.others, k.onlyReads = n-1, !r.writes
 	c.queued += k.others
 	c.lastOrder += uint64(k.others)
 	c.inflight += n
@@ -209,7 +211,7 @@ func (r *run) split() *call {
 
 	rest := c.newCallLocked()
 	rest.identity, rest.flags, rest.awaiting, rest.run, rest.others = k.identity, k.flags, true, r, behind-1
-	rest.order, rest.batch = k.order+1, k.batch
+	rest.order, rest.batch, rest.onlyReads = k.order+1, k.batch, k.onlyReads
 	rest.size, k.size = k.size, 0
 	if rest.next, k.next, r.place = k.next, rest, rest; c.tail == k {
 		c.tail = rest

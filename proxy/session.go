@@ -85,9 +85,7 @@ func (c *client) followOutsideMulti() {
 	case command.Multi:
 		c.multi()
 	case command.Watch:
-		c.attach()
-		c.watching = c.watching || len(c.cmd.Args) > 1
-		c.forward()
+		c.watch()
 	case command.Unwatch:
 		reply := c.exchange(c.cmd.Raw)
 		if !resp.IsError(reply) {

@@ -15,6 +15,9 @@ type subscriptions struct {
 	spilled                    int  // results of an EXEC that are still to come behind its reply
 	pushed                     bool // in RESP3, where messages have a type of their own
 
+	backlog  int           // at most so many bytes in the outbox are messages
+	caughtUp chan struct{} // closed when the client has read most of them
+
 	// A subscribe or unsubscribe command gets one confirmation per channel. The last counts as its reply.
 	confirming    string // the command that is under way
 	confirmations int    // how many are to come; 0 when it drops all, however many that is
@@ -56,6 +59,35 @@ func (p *private) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, boo
 	}
 	c.pushLocked(frame)
 	return c, true
+}
+
+// maxBacklog is how far a client may be behind with its messages before the proxy leaves further ones in Redis.
+const maxBacklog = 1 << 20
+
+func (c *client) backloggedLocked() bool {
+	c.backlog = min(c.backlog, c.out.Len())
+	return c.backlog >= maxBacklog
+}
+
+func (p *private) Backlog() <-chan struct{} {
+	c := p.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// The dispatcher may need a reply, and the client may read nothing until its pipeline is taken.
+	if !c.backloggedLocked() || c.dispatching.Load() || c.stopped.Load() {
+		return nil
+	}
+	if c.caughtUp == nil {
+		c.caughtUp = make(chan struct{})
+	}
+	return c.caughtUp
+}
+
+func (c *client) wakeReadersLocked() {
+	if c.caughtUp != nil && c.out.Len() < maxBacklog/2 {
+		close(c.caughtUp)
+		c.caughtUp = nil
+	}
 }
 
 // messagesIn counts the messages among the results of EXEC. Redis 7.0 puts those

@@ -20,6 +20,7 @@ import (
 const parallelSteps = 128
 
 var (
+	multiCommand   = resp.Command("MULTI")
 	execCommand    = resp.Command("EXEC")
 	discardCommand = resp.Command("DISCARD")
 	execAborted    = []byte("-EXECABORT Transaction discarded because of previous errors.\r\n")
@@ -32,6 +33,7 @@ type transaction struct {
 	queued     int                // commands that Redis has been sent, guards included
 	steps      []queuedStep
 	subscribes bool
+	late       bool // Redis was busy, and has yet to be sent MULTI
 	began      time.Time
 	replaced   map[feature.Key]bool
 	refused    bool        // the proxy has turned a command down
@@ -46,6 +48,11 @@ type queuedStep struct {
 }
 
 func (c *client) multi() {
+	if len(c.cmd.Args) == 1 && c.awaitDatabase() != nil {
+		c.answer(resp.OK)
+		c.tx = &transaction{identity: c.identity, began: c.Arrived(), late: true}
+		return
+	}
 	c.attach()
 	if c.multiWorks && !c.listening && len(c.cmd.Args) == 1 {
 		c.Relay(feature.Request{Raw: c.cmd.Raw, Hook: mustSucceed{c}})
@@ -99,8 +106,8 @@ func (c *client) followInMulti() {
 		if c.cmd.Spec.Name == "select" {
 			c.foreseeSelect()
 		}
-		if logsIn(c.cmd.Spec, args) {
-			reply := c.tryInLobby(c.cmd.Raw)
+		if upstream.LogsIn(c.cmd.Spec, args) {
+			reply := c.askAsNewClient(c.cmd.Raw)
 			if resp.IsOwnError(reply) {
 				c.doom = reply
 			}
@@ -124,7 +131,7 @@ func (c *client) followInMulti() {
 
 // foreseeSelect finds the database that the commands queued next will run in, so that its rules apply to them.
 func (c *client) foreseeSelect() {
-	if reply, err := c.proxy.redis.Try(*c.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
+	if reply, err := c.proxy.redis.Handshakes().Try(*c.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
 		c.doom = resp.Error(err)
 	} else if !resp.IsError(reply) {
 		next := *c.tx.identity

@@ -24,6 +24,7 @@ type load struct {
 	inflightBytes int
 	window        int
 	longestRun    atomic.Int32 // follows the window; may be read without the lock
+	bulky         atomic.Bool  // its replies are too large for a shared connection; may be used without the lock
 	blocked, slow int          // of those in flight
 	blockedAt     time.Time    // when the last that may block was sent
 }
@@ -43,6 +44,9 @@ func (c *client) awaitWindowLocked() {
 func (c *client) resizeWindowLocked(replies, largest int) {
 	if c.window = min(c.window+replies, maxQueued); largest*c.window > windowBytes {
 		c.window = max(2, windowBytes/largest)
+	}
+	if largest > maxSharedReply {
+		c.bulky.Store(true)
 	}
 	if longest := int32(min(c.window/2, upstream.MaxRun)); longest != c.longestRun.Load() {
 		c.longestRun.Store(longest)

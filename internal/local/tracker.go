@@ -169,4 +169,6 @@ func (f *follower) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bo
 
 func (f *follower) Patient() bool { return false }
 
+func (f *follower) Backlog() <-chan struct{} { return nil }
+
 func (f *follower) Lost() { close(f.lost) }

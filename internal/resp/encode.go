@@ -77,3 +77,11 @@ func Lower(c byte) byte {
 	}
 	return c
 }
+
+// NullArray returns EXEC's reply after a watched key has changed.
+func NullArray(protocol int) []byte {
+	if protocol == 3 {
+		return Null(3)
+	}
+	return []byte("*-1\r\n")
+}

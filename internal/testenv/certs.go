@@ -30,13 +30,24 @@ type Certs struct {
 // NewCerts creates a new authority, which trusts no certificate of another call.
 func NewCerts(t testing.TB) *Certs {
 	t.Helper()
+	return newCerts(t, net.IPv4(127, 0, 0, 1), net.IPv6loopback)
+}
+
+// NewCertsForName is NewCerts with a server certificate that names localhost and no address.
+func NewCertsForName(t testing.TB) *Certs {
+	t.Helper()
+	return newCerts(t)
+}
+
+func newCerts(t testing.TB, addresses ...net.IP) *Certs {
+	t.Helper()
 	ca := issue(t, nil, &x509.Certificate{
 		Subject: pkix.Name{CommonName: uniqueName("authority")},
 		IsCA:    true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
 	})
 	server := issue(t, &ca, &x509.Certificate{
 		Subject:  pkix.Name{CommonName: "server"},
-		DNSNames: []string{"localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+		DNSNames: []string{"localhost"}, IPAddresses: addresses,
 		// A Redis replica shows its server certificate to its primary.
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	})

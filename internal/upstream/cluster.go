@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 )
@@ -36,15 +37,21 @@ type cluster struct {
 	seeds []string
 	slots atomic.Pointer[slotMap]
 	stale chan struct{}
+	home  homeFinder
+	// members are all the nodes, as of the last vet. Some may hold no slot yet.
+	members atomic.Pointer[[]string]
+	vetting singleflight.Group
 
-	mu      sync.Mutex
-	source  *redis.Client // the node that last described the Cluster
-	members []string      // nodes that may hold no slot yet
+	mu     sync.Mutex
+	source *redis.Client // the node that last described the Cluster
 }
 
 func (r *Redis) newCluster(seeds []string) *cluster {
 	c := &cluster{redis: r, seeds: seeds, stale: make(chan struct{}, 1)}
 	c.slots.Store(newSlotMap([]redis.ClusterSlot{{End: command.Slots - 1, Nodes: []redis.ClusterNode{{Addr: seeds[0]}}}}))
+	c.members.Store(new([]string))
+	c.home.cluster = c
+	c.home.move(seeds[0])
 	return c
 }
 
@@ -102,12 +109,41 @@ func (c *cluster) refresh() error {
 		next, old := newSlotMap(ranges), c.slots.Load()
 		if next.owner != old.owner || !slices.Equal(next.primaries, old.primaries) || !slices.Equal(next.replicas, old.replicas) {
 			c.slots.Store(next)
+			c.replaced(old, next)
 			for _, own := range c.redis.own.Range {
 				own.(*redis.ClusterClient).ReloadState(ctx)
 			}
 		}
 		return nil
 	})
+}
+
+// replaced follows a change of the slot map.
+func (c *cluster) replaced(old, next *slotMap) {
+	r := c.redis
+	if !slices.Contains(next.primaries, c.home.current.Load().node) {
+		c.home.move(next.primaries[0])
+	}
+	for _, node := range slices.Concat(old.primaries, old.replicas) {
+		switch {
+		case slices.Contains(next.replicas, node):
+		case !slices.Contains(next.primaries, node):
+			// It has failed, or has given its slots away and will still answer what it was sent.
+			go func() {
+				probe := r.openProbe(node, discoveryTimeout)
+				defer probe.Close()
+				if _, err := probe.Do(pingCommand); err != nil && !errors.Is(err, ErrLogin) {
+					r.leave(node)
+				}
+			}()
+		case slices.Contains(old.replicas, node):
+			r.checkServer(r.ctx, node)
+		}
+	}
+}
+
+func (c *cluster) dialUnchecked(ctx context.Context, _, node string) (net.Conn, error) {
+	return neverFailing(c.redis.dial(ctx, node, nil))
 }
 
 // ask puts a question to the node that answered last or, failing that, to each other in turn.
@@ -130,7 +166,7 @@ func (c *cluster) ask(question func(context.Context, *redis.Client) error) (err 
 	nodes := c.anyNodes()
 	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
 	for _, node := range nodes {
-		if c.source = redis.NewClient(c.redis.clientOptions(node, c.redis.dialOwn)); try() {
+		if c.source = redis.NewClient(c.redis.clientOptions(node, c.dialUnchecked)); try() {
 			return nil
 		}
 	}
@@ -145,30 +181,35 @@ func (c *cluster) close() {
 	}
 }
 
-// has reports whether node belongs to the Cluster. A script can return an error
+// isTarget reports, without blocking, whether it is known that a redirection to node may be followed.
+func (c *cluster) isTarget(node string, asked bool) bool {
+	return slices.Contains(c.slots.Load().primaries, node) || asked && slices.Contains(*c.members.Load(), node)
+}
+
+// vet asks whether node belongs to the Cluster. A script can return an error
 // that looks like a redirection, and credentials must not follow it elsewhere.
-func (c *cluster) has(node string) bool {
-	if slices.Contains(c.anyNodes(), node) {
-		return true
-	}
-	found := false
-	_ = c.ask(func(ctx context.Context, source *redis.Client) error {
-		if found = slices.Contains(c.members, node); found {
-			return nil
+func (c *cluster) vet(node string) bool {
+	belongs, _, _ := c.vetting.Do(node, func() (any, error) {
+		_ = c.refresh()
+		if slices.Contains(c.anyNodes(), node) {
+			return true, nil
 		}
-		shards, err := source.ClusterShards(ctx).Result()
-		c.members = nil
-		for _, shard := range shards {
-			for _, member := range shard.Nodes {
-				for _, port := range []int64{member.Port, member.TLSPort} {
-					c.members = append(c.members, completeAddress(member.Endpoint+":"+strconv.FormatInt(port, 10), source.Options().Addr))
+		_ = c.ask(func(ctx context.Context, source *redis.Client) error {
+			shards, err := source.ClusterShards(ctx).Result()
+			var members []string
+			for _, shard := range shards {
+				for _, member := range shard.Nodes {
+					for _, port := range []int64{member.Port, member.TLSPort} {
+						members = append(members, completeAddress(member.Endpoint+":"+strconv.FormatInt(port, 10), source.Options().Addr))
+					}
 				}
 			}
-		}
-		found = slices.Contains(c.members, node)
-		return err
+			c.members.Store(&members)
+			return err
+		})
+		return slices.Contains(*c.members.Load(), node), nil
 	})
-	return found
+	return belongs.(bool)
 }
 
 // completeAddress makes an address as a node announces it fit to dial. No host means the host of the node that spoke.

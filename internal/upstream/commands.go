@@ -24,13 +24,18 @@ func (r *Redis) opened() {
 func (r *Redis) learnCommands() {
 	if r.cluster != nil {
 		_ = r.cluster.refresh()
+		r.cluster.home.find()
 	}
 	for first := true; ; first = false {
-		conn := r.OpenUnchecked("", r.OwnIdentity(0, 2), nil)
+		conn := r.openProbe(r.home().node, r.timeout)
 		replies, _ := conn.Do(resp.Command("COMMAND"))
 		conn.Close()
 		if table, err := command.Parse(replies[0]); err == nil {
 			r.table.Store(table)
+		} else if resp.HasCode(replies[0], "BUSY ") {
+			wake.Signal(r.stale)
+		} else if IsLoss(replies[0]) {
+			r.interrupted.Store(true)
 		}
 		if first {
 			close(r.learned)

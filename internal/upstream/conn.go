@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -38,74 +39,83 @@ type awaited struct {
 // Flusher has output waiting. Its dynamic type must be comparable.
 type Flusher interface{ Flush() }
 
-var (
-	// ErrLogin means that Redis no longer accepts a client's credentials.
-	ErrLogin = errors.New("the client's credentials no longer work")
-	// ErrAbandoned means that the connection's user closed it.
-	ErrAbandoned = errors.New("the connection was closed")
-)
-
 // Conn is one pipelined connection to Redis. It dials in the background, and
 // holds commands back until Redis has accepted its Identity.
 type Conn struct {
+	// These are fixed before it starts.
 	redis     *Redis
 	node      string
 	identity  Identity
-	owner     Owner           // nil unless private
-	ctx       context.Context // for the dial
+	labels    Labels
+	extra     greeting      // sent after what identity and labels need
+	owner     Owner         // nil unless private
+	onStall   func()        // nil unless shared
+	patience  time.Duration // how long Redis may stay silent
+	unchecked bool          // it does not wait for the ServerCheck
+	spare     bool
+	quiet     bool            // it serves no client, and its failure is no news
+	ctx       context.Context // ends when it closes
 	cancel    context.CancelFunc
-	unchecked bool // it does not wait for the ServerCheck
 
 	mu        sync.Mutex
 	out       wire.Outbox
 	socket    *wire.Conn
-	ready     bool      // the identity was accepted, so commands may have been sent
 	awaiting  []awaited // behind those that the reader has taken
 	sent      uint64    // replies asked for
+	writes    uint64    // steps of a long upload
 	yielding  bool      // a sender is about to flush
 	finishing bool      // close the sending side once the outbox is empty
 	cause     error     // why the connection is closing
-	watchdog  *time.Timer
-	watching  bool
-	seen      uint64 // progress at the watchdog's last tick
-	silent    int    // ticks since progress moved
+	watchdog  watchdog
 
+	ready    atomic.Bool // the identity was accepted, so commands may have been sent
+	stalled  atomic.Bool
 	dead     atomic.Bool
 	tunnel   atomic.Bool
+	broken   atomic.Bool // a write has failed
 	received atomic.Uint64
-	progress atomic.Uint64
+	reads    atomic.Uint64
 }
 
 // Send queues raw, which holds commands with so many replies, for the next Flush.
 func (c *Conn) Send(raw []byte, replies int, r Receiver) {
-	if c.trySend(raw, replies, r) {
-		return
-	}
-	c.mu.Lock()
-	err := notSent(c.cause)
-	c.mu.Unlock()
-	for range replies {
-		flush(r.Fail(err))
+	if _, ok := c.trySend(raw, replies, r); !ok {
+		c.refuse(replies, r)
 	}
 }
 
-// trySend does nothing, and reports false, if the connection is dead.
-func (c *Conn) trySend(raw []byte, replies int, r Receiver) bool {
+// trySend returns the number of the last reply that it asks for. It does nothing if the connection is dead.
+func (c *Conn) trySend(raw []byte, replies int, r Receiver) (last uint64, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.cause != nil {
-		return false
+		return 0, false
 	}
 	c.out.Append(raw)
 	if replies > 0 {
 		c.awaiting = append(c.awaiting, awaited{r, replies})
 	}
 	c.sent += uint64(replies)
-	if !c.watching {
-		c.watching, c.silent = true, 0
-		c.watchdog.Reset(c.redis.timeout / watchdogTicks)
+	c.watchdog.start()
+	return c.sent, true
+}
+
+// refuse answers commands that came after the connection died.
+func (c *Conn) refuse(replies int, r Receiver) {
+	c.mu.Lock()
+	err := notSent(c.cause)
+	c.mu.Unlock()
+	for range replies {
+		flush(fail(r, err))
 	}
-	return true
+}
+
+// fail gives r an error in place of a reply. Beside a busy script, that is the one that Redis itself would give.
+func fail(r Receiver, err error) Flusher {
+	if busy, ok := errors.AsType[*busyError](err); ok {
+		return r.Receive(busy.reply)
+	}
+	return r.Fail(err)
 }
 
 // Flush writes what is queued.
@@ -137,12 +147,11 @@ func (c *Conn) flushTogether() {
 // Dead reports whether the connection is closed or closing.
 func (c *Conn) Dead() bool { return c.dead.Load() }
 
+// Ready implements Private.
+func (c *Conn) Ready() bool { return c.ready.Load() }
+
 // Become implements Private. The connection has changed by itself.
 func (c *Conn) Become(Identity, Labels) {}
-
-func notSent(cause error) error {
-	return fmt.Errorf("cannot reach Redis, so the command was not sent: %w", cause)
-}
 
 // Unsent returns the bytes that are queued.
 func (c *Conn) Unsent() int {
@@ -164,7 +173,7 @@ func (c *Conn) Finish() {
 }
 
 func (c *Conn) finishLocked() {
-	if c.finishing && c.ready && c.out.Len() == 0 {
+	if c.finishing && c.ready.Load() && c.out.Len() == 0 {
 		c.socket.CloseWrite()
 	}
 }
@@ -188,72 +197,75 @@ func (c *Conn) abortLocked(cause error) {
 	c.cause = cause
 	c.dead.Store(true)
 	c.out.Close()
-	c.watchdog.Stop()
+	c.watchdog.timer.Stop()
 	c.cancel()
 	if c.socket != nil {
 		c.socket.Abort()
 	}
 }
 
-func (c *Conn) wrote(err error) {
-	// After a failed write the reader still collects Redis's last words, then sees the close.
-	if err == nil {
-		c.progress.Add(1)
-		c.finishLocked()
-	}
-}
-
-// watchdogTicks is how many times in one timeout a busy connection is checked for progress.
-const watchdogTicks = 16
-
-func (c *Conn) tick() {
-	patient := c.owner != nil && c.owner.Patient()
+// closeIfIdle closes the connection unless a reply is outstanding, and reports whether it did.
+func (c *Conn) closeIfIdle() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.cause != nil || c.received.Load() == c.sent {
-		c.watching = false
+	idle := c.received.Load() == c.sent
+	if idle {
+		c.abortLocked(ErrAbandoned)
+	}
+	return idle
+}
+
+func (c *Conn) wrote(err error) {
+	if err != nil {
+		// The reader still collects Redis's last words, then sees the close.
+		c.broken.Store(true)
 		return
 	}
-	c.silent++
-	if now := c.progress.Load(); now != c.seen || patient && c.ready {
-		c.seen, c.silent = now, 0
+	if c.out.Len() > 0 {
+		c.writes++
 	}
-	if c.silent >= watchdogTicks {
-		c.abortLocked(fmt.Errorf("no answer within %v", c.redis.timeout))
-		return
-	}
-	c.watchdog.Reset(c.redis.timeout / watchdogTicks)
+	c.finishLocked()
 }
 
 // run is the connection's reader, from the dial to the last failed reply.
-func (c *Conn) run(greeting [][]byte) {
-	r := &reader{conn: c, greetings: len(greeting)}
+func (c *Conn) run() {
+	r := &reader{conn: c}
 	r.framer.MaxNesting = c.redis.limits.ReplyNesting
-	c.abort(c.dialAndRead(greeting, r))
+	c.abort(c.dialAndRead(r))
 
 	c.mu.Lock()
 	unanswered := append(r.taken[r.next:], c.awaiting...) //nolint:gocritic // the reader is done with its slice
 	c.awaiting = nil
-	cause, ready, lost := c.cause, c.ready, c.sent-c.received.Load()
+	cause, lost := c.cause, c.sent-c.received.Load()
 	c.mu.Unlock()
 
 	err := notSent(cause)
-	if ready {
-		err = fmt.Errorf("lost the connection to Redis, so the command's outcome is unknown: %w", cause)
+	if c.ready.Load() {
+		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, cause)
+	}
+	_, busy := errors.AsType[*busyError](cause)
+	if busy {
+		c.received.Add(lost)
+		cause = ErrAbandoned
 	}
 	c.redis.closed(c, cause, int(lost))
 	for _, a := range unanswered {
 		for range a.replies {
-			r.owe(a.Fail(err))
+			r.owe(fail(a.Receiver, err))
 		}
 	}
 	r.flush()
-	if c.owner != nil {
+	if c.owner != nil && !busy {
 		c.owner.Lost()
 	}
 }
 
-func (c *Conn) dialAndRead(greeting [][]byte, r *reader) error {
+func (c *Conn) dialAndRead(r *reader) error {
+	g, err := c.identity.greeting(c.labels)
+	if err != nil {
+		return err
+	}
+	r.greeting = append(g, c.extra...) //nolint:gocritic // g is not used again
 	conn, err := c.redis.dial(c.ctx, c.node, nil)
 	if err != nil {
 		return err
@@ -271,13 +283,10 @@ func (c *Conn) dialAndRead(greeting [][]byte, r *reader) error {
 	if !c.unchecked {
 		c.redis.checkServer(c.ctx, c.node)
 	}
-	if len(greeting) == 0 {
+	if len(r.greeting) == 0 {
 		c.open()
-	}
-	for _, command := range greeting {
-		if _, err := socket.Write(command); err != nil {
-			return err
-		}
+	} else if _, err := socket.Write(bytes.Join(r.greeting.commands(), nil)); err != nil {
+		return err
 	}
 	return socket.ReadLoop(r.consume)
 }
@@ -287,7 +296,7 @@ func (c *Conn) open() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.cause == nil {
-		c.ready = true
+		c.ready.Store(true)
 		c.redis.opened()
 		c.out.Attach(c.socket)
 		c.out.Flush()

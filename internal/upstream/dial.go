@@ -3,24 +3,9 @@ package upstream
 import (
 	"context"
 	"crypto/tls"
-	"fmt"
 	"net"
 	"syscall"
-
-	"github.com/cacheproxy/cacheproxy/internal/wire"
-	"github.com/cacheproxy/cacheproxy/policy"
 )
-
-// Reload reads the files that new connections to Redis and Sentinel use.
-func (r *Redis) Reload(settings policy.Redis) error {
-	files := settings.TLS
-	certificates, authority, err := wire.ReadTLSFiles(files.Cert, files.Key, files.CA)
-	if err != nil {
-		return fmt.Errorf("redis.tls: %w", err)
-	}
-	r.tls.Store(&tls.Config{Certificates: certificates, RootCAs: authority, ClientSessionCache: tls.NewLRUClientSessionCache(0)})
-	return nil
-}
 
 // dial connects to a node. wrap, if not nil, gets the socket before TLS does.
 func (r *Redis) dial(ctx context.Context, node string, wrap func(socket) net.Conn) (conn net.Conn, err error) {
@@ -50,9 +35,10 @@ type socket interface {
 }
 
 func (r *Redis) connect(ctx context.Context, network, addr string, secure bool, wrap func(socket) net.Conn) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, r.timeout)
+	// The kernel accepts a connection at once, but a TLS handshake waits for Redis as a command does.
+	ctx, cancel := context.WithTimeout(ctx, r.patience)
 	defer cancel()
-	conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+	conn, err := (&net.Dialer{Timeout: r.timeout}).DialContext(ctx, network, addr)
 	if err != nil {
 		return nil, err
 	}
@@ -62,8 +48,10 @@ func (r *Redis) connect(ctx context.Context, network, addr string, secure bool, 
 	if !secure {
 		return conn, nil
 	}
-	config := r.tls.Load().Clone()
-	config.ServerName, _, _ = net.SplitHostPort(addr)
+	config := r.credentials.Load().tls.Clone()
+	if config.ServerName == "" {
+		config.ServerName, _, _ = net.SplitHostPort(addr)
+	}
 	encrypted := tls.Client(conn, config)
 	if err := encrypted.HandshakeContext(ctx); err != nil {
 		_ = conn.Close()

@@ -30,7 +30,7 @@ func (o *op) handOver() bool {
 
 // DoOn is Do on one node of a Cluster. It follows no redirection.
 func (r *Redis) DoOn(node string, identity Identity, commands ...[]byte) [][]byte {
-	route := r.line(lineKey{node, identity, 0})
+	route := r.sharedRoute(sharedKey{node, identity, 0})
 	defer route.Release()
 	replies, _ := roundTrip(route, commands)
 	return replies
@@ -45,8 +45,10 @@ func (r *Redis) Redirection(node string, reply []byte) (importer string, redirec
 	switch words := strings.Fields(string(resp.Text(reply))); {
 	case words[0] == "MOVED":
 		wake.Signal(r.cluster.stale)
-	case words[0] == "ASK" && len(words) == 3 && r.cluster.has(completeAddress(words[2], node)):
-		importer = completeAddress(words[2], node)
+	case words[0] == "ASK" && len(words) == 3:
+		if target := completeAddress(words[2], node); r.cluster.isTarget(target, true) || r.cluster.vet(target) {
+			importer = target
+		}
 	}
 	return importer, true
 }

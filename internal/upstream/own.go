@@ -1,13 +1,15 @@
 package upstream
 
 import (
-	"cmp"
 	"context"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
+
+	"github.com/cacheproxy/cacheproxy/internal/wire"
 )
 
 // ownPoolSize bounds the connections for the proxy's own work in one database.
@@ -64,7 +66,7 @@ func (r *Redis) newOwn(db int) redis.UniversalClient {
 		DisableRoutingPolicies:   true,
 		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
 	})
-	client.AddHook(deadline(r.timeout))
+	client.AddHook(deadline(r.patience))
 	return client
 }
 
@@ -91,14 +93,17 @@ func (r *Redis) clientOptions(addr string, dial func(ctx context.Context, networ
 	return &redis.Options{
 		Addr:     addr,
 		Dialer:   dial,
-		Username: r.options.Username,
-		Password: r.options.Password,
 		Protocol: 2,
+		CredentialsProviderContext: func(context.Context) (user, password string, err error) {
+			login := r.credentials.Load().own
+			password, err = login.password()
+			return login.User, password, err
+		},
 
 		PoolSize:              ownPoolSize,
-		PoolTimeout:           r.timeout,
-		DialTimeout:           r.timeout,
-		ReadTimeout:           r.timeout,
+		PoolTimeout:           r.patience,
+		DialTimeout:           r.patience,
+		ReadTimeout:           r.patience,
 		ContextTimeoutEnabled: true,
 		MaxRetries:            1,
 
@@ -108,11 +113,12 @@ func (r *Redis) clientOptions(addr string, dial func(ctx context.Context, networ
 }
 
 func (r *Redis) dialOwn(ctx context.Context, _, node string) (net.Conn, error) {
-	r.mu.Lock()
-	tenure := r.tenure
-	r.mu.Unlock()
+	current := r.ownSockets.context(node)
 	conn, err := r.dial(ctx, node, func(s socket) net.Conn {
-		return tenant{s, context.AfterFunc(tenure, func() { _ = s.Close() })}
+		if r.probesHosts {
+			wire.GiveUpAfter(s, r.timeout)
+		}
+		return ownSocket{s, context.AfterFunc(current, func() { _ = s.Close() })}
 	})
 	if err == nil {
 		r.checkServer(ctx, node)
@@ -120,15 +126,54 @@ func (r *Redis) dialOwn(ctx context.Context, _, node string) (net.Conn, error) {
 	return neverFailing(conn, err)
 }
 
-// tenant is a connection that is closed when its primary is left.
-type tenant struct {
+// ownSockets closes the sockets of go-redis, which has no way to be told that a node has been replaced.
+type ownSockets struct {
+	mu    sync.Mutex
+	nodes map[string]nodeContext
+}
+
+type nodeContext struct {
+	context.Context
+	cancel context.CancelFunc
+}
+
+// context ends at the next close of node.
+func (o *ownSockets) context(node string) context.Context {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if _, ok := o.nodes[node]; !ok {
+		ctx, cancel := context.WithCancel(context.Background()) //nolint:gosec // close calls it
+		o.nodes[node] = nodeContext{ctx, cancel}
+	}
+	return o.nodes[node]
+}
+
+func (o *ownSockets) close(node string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if current, ok := o.nodes[node]; ok {
+		current.cancel()
+		delete(o.nodes, node)
+	}
+}
+
+func (o *ownSockets) closeAll() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for _, current := range o.nodes {
+		current.cancel()
+	}
+	clear(o.nodes)
+}
+
+type ownSocket struct {
 	socket
 	forget func() bool
 }
 
-func (t tenant) Close() error {
-	t.forget()
-	return t.socket.Close()
+func (s ownSocket) Close() error {
+	s.forget()
+	return s.socket.Close()
 }
 
 // neverFailing turns a failed dial into a connection that fails. After a run
@@ -152,11 +197,7 @@ func (c failedConn) Write([]byte) (int, error) { return 0, c.err }
 // OwnIdentity is the identity of Own, for commands that go-redis must not send
 // twice or whose replies must stay as bytes.
 func (r *Redis) OwnIdentity(db, protocol int) Identity {
-	login := Login{Given: r.options.Username != "" || r.options.Password != ""}
-	if login.Given {
-		login.User, login.Password = cmp.Or(r.options.Username, "default"), r.options.Password
-	}
-	return Identity{Login: login, DB: db, Protocol: protocol}
+	return Identity{Login: r.credentials.Load().own, DB: db, Protocol: protocol}
 }
 
 // Args joins a command's words and arguments in the form that go-redis takes.

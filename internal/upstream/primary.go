@@ -2,7 +2,6 @@ package upstream
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"time"
 
@@ -75,7 +74,7 @@ func (r *Redis) followName() {
 		select {
 		case identity := <-r.readOnly:
 			if r.isPrimary("", identity) {
-				r.leavePrimary()
+				r.leave("")
 			}
 			time.Sleep(recheckPause)
 			// What came meanwhile is about the connections that have just been closed, or will come again.
@@ -91,21 +90,24 @@ func (r *Redis) followName() {
 
 // isPrimary asks on a new connection, by HELLO, which every user may send.
 func (r *Redis) isPrimary(node string, identity Identity) bool {
-	conn := r.OpenUnchecked(node, identity, nil)
+	conn := r.newConn(node, identity, nil)
+	conn.unchecked, conn.patience = true, r.timeout
+	r.start(conn)
 	defer conn.Close()
 	replies, _ := conn.Do(helloCommand)
 	return bytes.Contains(replies[0], []byte("$4\r\nrole\r\n$6\r\nmaster\r\n"))
 }
 
-// leavePrimary closes every connection to the node "", so that the next ones find the new primary.
-func (r *Redis) leavePrimary() {
-	r.log.Info("leaving a Redis that is no longer the primary")
+// leave closes every connection to a node that has been replaced, so that the next ones find its successor.
+func (r *Redis) leave(node string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.endTenure()
-	r.tenure, r.endTenure = context.WithCancel(r.ctx)
+	if node == "" {
+		r.log.Info("leaving a Redis that is no longer the primary")
+	}
+	r.ownSockets.close(node)
 	for conn := range r.conns {
-		if conn.node == "" {
+		if conn.node == node {
 			conn.abort(errDemoted)
 		}
 	}

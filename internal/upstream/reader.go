@@ -2,16 +2,16 @@ package upstream
 
 import (
 	"errors"
-	"fmt"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
 // reader hands each reply on a Conn to the Receiver that is next in line.
 type reader struct {
-	conn      *Conn
-	framer    resp.ReplyFramer
-	greetings int // replies to the connection's own opening commands still to come
+	conn     *Conn
+	framer   resp.ReplyFramer
+	greeting greeting // the part that is still unanswered
 
 	taken    []awaited // swapped out of Conn.awaiting, so that most replies take no lock
 	next     int
@@ -23,10 +23,41 @@ type reader struct {
 
 func (r *reader) consume(buf []byte) (used int, err error) {
 	c := r.conn
-	c.progress.Add(1)
-	defer r.flush()
+	c.reads.Add(1)
+	if c.stalled.Load() {
+		c.stalled.Store(false)
+	}
+	used, err = r.frame(buf)
+	r.flush()
+	if c.owner != nil {
+		r.awaitOwner()
+	}
+	return used, err
+}
+
+// awaitOwner reads nothing while the owner is behind with its messages. They then pile up in Redis, which applies its own limits.
+func (r *reader) awaitOwner() {
+	c := r.conn
+	for caughtUp := c.owner.Backlog(); caughtUp != nil && !c.Dead(); caughtUp = c.owner.Backlog() {
+		select {
+		case <-caughtUp:
+		case <-c.ctx.Done():
+		case <-time.After(slowTick):
+			c.reads.Add(1) // The silence is not Redis's.
+			// A close waits behind the unread messages, and shows only when a write fails. Redis ignores an empty line.
+			c.trySend([]byte("\r\n"), 0, nil)
+			c.Flush()
+			if c.broken.Load() {
+				c.abort(errors.New("Redis dropped a client that did not read its messages")) //nolint:staticcheck // a name
+			}
+		}
+	}
+}
+
+func (r *reader) frame(buf []byte) (used int, err error) {
+	c := r.conn
 	for used < len(buf) {
-		if r.greetings == 0 && c.tunnel.Load() {
+		if len(r.greeting) == 0 && c.tunnel.Load() {
 			flusher, _ := c.owner.Unsolicited(buf[used:], false)
 			r.owe(flusher)
 			return len(buf), nil
@@ -60,7 +91,7 @@ func (r *reader) consume(buf []byte) (used int, err error) {
 
 func (r *reader) deliver(reply []byte) error {
 	c := r.conn
-	if r.greetings > 0 {
+	if len(r.greeting) > 0 {
 		return r.greeted(reply)
 	}
 	if r.next == len(r.taken) {
@@ -119,21 +150,11 @@ func (r *reader) handOver() {
 }
 
 func (r *reader) greeted(reply []byte) error {
-	if err := greetingError(reply); err != nil {
+	if err := r.greeting[0].check(reply); err != nil {
 		return err
 	}
-	if r.greetings--; r.greetings == 0 {
+	if r.greeting = r.greeting[1:]; len(r.greeting) == 0 {
 		r.conn.open()
-	}
-	return nil
-}
-
-func greetingError(reply []byte) error {
-	switch {
-	case resp.HasCode(reply, "WRONGPASS") || resp.IsRefusal(reply):
-		return fmt.Errorf("%w: %s", ErrLogin, resp.Text(reply))
-	case resp.IsError(reply):
-		return errors.New(string(resp.Text(reply)))
 	}
 	return nil
 }

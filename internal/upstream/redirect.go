@@ -24,6 +24,7 @@ const (
 
 var (
 	askingCommand = resp.Command("ASKING")
+	errStranger   = errors.New("the command was redirected to a node that is not in the Cluster")
 	errUnsettled  = errors.New("the key's slot is being moved, and did not settle within redis.timeout; the command was not run")
 )
 
@@ -157,9 +158,24 @@ func (o *op) follow() Flusher {
 		return o.deliver(o.redirect, nil)
 	}
 	node := completeAddress(words[2], o.node)
-	if node == o.node || !cluster.has(node) {
-		return o.deliver(nil, errors.New("the command was redirected to a node that is not in the Cluster"))
+	if node == o.node {
+		return o.deliver(nil, errStranger)
 	}
+	if cluster.isTarget(node, asked) {
+		return o.redirectTo(node, asked)
+	}
+	// Finding out takes round trips, and this is the reader of a connection that others share.
+	go func() {
+		if cluster.vet(node) {
+			flush(o.redirectTo(node, asked))
+		} else {
+			flush(o.deliver(nil, errStranger))
+		}
+	}()
+	return nil
+}
+
+func (o *op) redirectTo(node string, asked bool) Flusher {
 	if o.hops++; o.hops > promptHops {
 		return o.retryLater()
 	}

@@ -3,10 +3,9 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
 	"runtime"
 	"sync"
@@ -16,29 +15,37 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/redis/go-redis/v9"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// maxLanes bounds the shared connections of one identity. Redis runs commands
-// on one thread, and fewer connections give it larger batches.
-const maxLanes = 4
+const (
+	// maxLanes bounds the shared connections of one identity. Redis runs commands
+	// on one thread, and fewer connections give it larger batches.
+	maxLanes = 4
+	// Without redis.timeout, a slow Redis gets defaultPatience, and a host that answers nothing gets defaultTimeout.
+	// That is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+	defaultPatience = time.Minute
+	defaultTimeout  = 4 * time.Second
+)
 
 // Redis is the server behind the proxy.
 type Redis struct {
-	options *redis.Options
-	tls     atomic.Pointer[tls.Config]
-	timeout time.Duration
-	limits  policy.Limits
-	lanes   int
-	watcher *wire.Watcher
-	log     *slog.Logger
-	lost    prometheus.Counter
+	options     *redis.Options
+	credentials atomic.Pointer[credentials]
+	patience    time.Duration // for a reply
+	timeout     time.Duration // for what does not wait on Redis's other work, such as a dial
+	probesHosts bool          // a dead host is noticed before patience runs out
+	limits      policy.Limits
+	lanes       int
+	watcher     *wire.Watcher
+	log         *slog.Logger
+	lost        prometheus.Counter
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -52,59 +59,55 @@ type Redis struct {
 	serverCheck atomic.Pointer[ServerCheck]
 	onTryAgain  atomic.Pointer[TryAgainHandler]
 
-	lobby    chan *Conn
-	unasked  singleflight.Group // questions that wait for the lobby
-	own      sync.Map           // database number to redis.UniversalClient
-	noDryRun atomic.Bool
-	lastWarn stats.Throttle
+	handshakes *Handshakes
+	own        sync.Map // database number to redis.UniversalClient
+	ownSockets ownSockets
+	noDryRun   atomic.Bool
+	lastWarn   stats.Throttle
 
 	table       atomic.Pointer[command.Table]
 	interrupted atomic.Bool   // a connection has failed, so the next may lead to another server
 	stale       chan struct{} // the table should be fetched again
 	learned     chan struct{} // closed after the first attempt
 
-	mu    sync.Mutex
-	lines map[lineKey]*line
-	conns map[*Conn]struct{}
-	// tenure ends when the primary is left, and with it the connections of go-redis.
-	tenure    context.Context
-	endTenure context.CancelFunc
+	mu     sync.Mutex
+	shared map[sharedKey]*sharedConn
+	conns  map[*Conn]struct{}
 }
 
 // New prepares the connections to Redis, which need not be up yet.
 func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics prometheus.Registerer) (*Redis, error) {
-	options, err := redis.ParseURL(cfg.Redis.URL)
+	options, err := parseURL(cfg.Redis.URL)
 	if err != nil {
-		// The library's message may quote the URL.
-		return nil, fmt.Errorf("redis.url %s is not a Redis URL", policy.Redact(cfg.Redis.URL))
+		return nil, err
 	}
 	r := &Redis{
-		options: options,
-		timeout: cfg.Redis.Timeout,
-		limits:  cfg.Limits,
-		lanes:   min(max(runtime.GOMAXPROCS(0)/2, 1), maxLanes),
-		watcher: watcher,
-		log:     log,
-		lobby:   make(chan *Conn, lobbySize),
-		stale:   make(chan struct{}, 1),
-		learned: make(chan struct{}),
-		lines:   map[lineKey]*line{},
-		conns:   map[*Conn]struct{}{},
+		options:     options,
+		patience:    cmp.Or(cfg.Redis.Timeout, defaultPatience),
+		timeout:     cmp.Or(cfg.Redis.Timeout, defaultTimeout),
+		probesHosts: cfg.Redis.Timeout == 0,
+		limits:      cfg.Limits,
+		lanes:       min(max(runtime.GOMAXPROCS(0)/2, 1), maxLanes),
+		watcher:     watcher,
+		log:         log,
+		ownSockets:  ownSockets{nodes: map[string]nodeContext{}},
+		stale:       make(chan struct{}, 1),
+		learned:     make(chan struct{}),
+		shared:      map[sharedKey]*sharedConn{},
+		conns:       map[*Conn]struct{}{},
 	}
 	if err := r.Reload(cfg.Redis); err != nil {
 		return nil, err
 	}
-	for range lobbySize {
-		r.lobby <- nil
-	}
+	r.handshakes = newHandshakes(r)
 	r.registerMetrics(promauto.With(metrics))
 	r.table.Store(command.Builtin())
 	r.ctx, r.cancel = context.WithCancel(context.Background())
-	r.tenure, r.endTenure = context.WithCancel(r.ctx)
 	switch {
 	case cfg.Redis.Cluster != nil:
 		r.cluster = r.newCluster(cfg.Redis.Cluster.Addrs)
 		r.running.Go(r.cluster.follow)
+		r.running.Go(r.cluster.home.follow)
 	case cfg.Redis.Sentinel != nil:
 		r.followSentinels(cfg.Redis.Sentinel)
 	default:
@@ -124,10 +127,25 @@ func (r *Redis) registerMetrics(metrics promauto.Factory) {
 		Name: "cacheproxy_redis_connections",
 		Help: "Connections to Redis that serve clients, shared and private.",
 	}, func() float64 {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		return float64(len(r.conns))
+		return r.count(func(c *Conn) bool { return !c.quiet })
 	})
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_redis_spare_connections",
+		Help: "Those of them that were opened because a shared connection had stalled.",
+	}, func() float64 {
+		return r.count(func(c *Conn) bool { return c.spare && c.Ready() })
+	})
+}
+
+func (r *Redis) count(counts func(*Conn) bool) (n float64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for conn := range r.conns {
+		if counts(conn) {
+			n++
+		}
+	}
+	return n
 }
 
 // Close ends every connection and waits for their readers.
@@ -137,27 +155,36 @@ func (r *Redis) Close() {
 	for conn := range r.conns {
 		conn.Close()
 	}
-	for _, line := range r.lines {
-		if line.idle != nil {
-			line.idle.Stop()
+	for _, shared := range r.shared {
+		if shared.idle != nil {
+			shared.idle.Stop()
 		}
 	}
 	r.mu.Unlock()
+	r.ownSockets.closeAll()
 	for _, client := range r.own.Range {
 		_ = client.(redis.UniversalClient).Close()
 	}
 	r.running.Wait()
 }
 
-// Timeout is how long Redis may stay silent.
+// Timeout is how long to wait for something that does not depend on Redis's other work.
 func (r *Redis) Timeout() time.Duration { return r.timeout }
+
+// Handshakes returns the connections on which Redis judges new clients.
+func (r *Redis) Handshakes() *Handshakes { return r.handshakes }
 
 // Ping checks that Redis answers. With ownWork it must also accept the proxy's own credentials.
 func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
 	if r.cluster != nil {
+		if err := r.cluster.refresh(); err != nil {
+			return err
+		}
 		// One shard's failure leaves the others worth serving.
-		return r.cluster.refresh()
+		return r.cluster.home.search()
 	}
+	ctx, cancel := context.WithTimeout(ctx, r.timeout)
+	defer cancel()
 	err := r.Own(r.options.DB).Ping(ctx).Err()
 	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
 		return nil
@@ -165,31 +192,41 @@ func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
 	return err
 }
 
-func (r *Redis) open(node string, identity Identity, greeting [][]byte, owner Owner) *Conn {
+// PingPrimary checks that one of Primaries answers, and accepts the proxy's own credentials.
+func (r *Redis) PingPrimary(node string) error {
+	probe := r.openProbe(node, r.timeout)
+	defer probe.Close()
+	replies, err := probe.Do(pingCommand)
+	if err == nil && resp.IsError(replies[0]) {
+		return errors.New(string(resp.Text(replies[0])))
+	}
+	return err
+}
+
+func (r *Redis) open(node string, identity Identity, labels Labels, extra greeting, owner Owner) *Conn {
 	conn := r.newConn(node, identity, owner)
-	r.start(conn, greeting)
+	conn.labels, conn.extra = labels, extra
+	r.start(conn)
 	return conn
 }
 
 func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
-	c := &Conn{redis: r, node: node, identity: identity, owner: owner}
+	c := &Conn{redis: r, node: node, identity: identity, owner: owner, patience: r.patience}
 	c.ctx, c.cancel = context.WithCancel(r.ctx)
 	c.out.Init(&c.mu, c.wrote)
-	c.watchdog = time.AfterFunc(time.Hour, c.tick)
-	c.watchdog.Stop()
+	c.watchdog.init(c)
 	return c
 }
 
-func (r *Redis) start(c *Conn, greeting [][]byte) {
-	run := func() { c.run(greeting) }
+func (r *Redis) start(c *Conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ctx.Err() != nil {
-		go run() // It fails at its dial.
+		go c.run() // It fails at its dial.
 		return
 	}
 	r.conns[c] = struct{}{}
-	r.running.Go(run)
+	r.running.Go(c.run)
 }
 
 // closed is told by each connection's reader why it ended, and how many replies it left unanswered.
@@ -197,6 +234,9 @@ func (r *Redis) closed(c *Conn, cause error, unanswered int) {
 	r.mu.Lock()
 	delete(r.conns, c)
 	r.mu.Unlock()
+	if c.quiet {
+		return
+	}
 	if !errors.Is(cause, ErrAbandoned) {
 		r.interrupted.Store(true)
 		if r.cluster != nil {

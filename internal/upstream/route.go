@@ -8,6 +8,7 @@ import (
 
 // Shared is one client's way to Redis over connections that others use too.
 // Only commands with command.Shared may take it. One goroutine uses it at a time.
+// Once a command has failed on a node, all later ones for that node fail too.
 type Shared interface {
 	// Send queues raw, which holds commands with so many replies, for the next Flush.
 	// No other client's command comes between a MULTI and an EXEC in it.
@@ -51,6 +52,8 @@ type Private interface {
 	Flush()
 	// Become tells it what a handshake that was sent on it has changed.
 	Become(Identity, Labels)
+	// Ready reports whether Redis has accepted its Identity.
+	Ready() bool
 	// Dead reports whether it is closed or closing.
 	Dead() bool
 	// Finish closes the sending side after what is queued. Redis then acts as for a client that has left.
@@ -66,6 +69,8 @@ type Owner interface {
 	Unsolicited(frame []byte, awaited bool) (Flusher, bool)
 	// Patient reports whether Redis may stay silent past the timeout.
 	Patient() bool
+	// Backlog returns nil if more frames are welcome, and else a channel that is closed when they may be.
+	Backlog() <-chan struct{}
 	// Lost is called once the connection is gone, and its outstanding replies have failed.
 	Lost()
 }
@@ -73,9 +78,9 @@ type Owner interface {
 // Shared returns a shared route. Callers with the same seat use the same connections.
 func (r *Redis) Shared(identity Identity, seat int) Shared {
 	if r.cluster != nil {
-		return r.newRouter(func() Identity { return identity }, func(node string) lane { return r.line(lineKey{node, identity, seat % r.lanes}) })
+		return r.newRouter(func() Identity { return identity }, func(node string) lane { return r.sharedRoute(sharedKey{node, identity, seat % r.lanes}) })
 	}
-	return r.line(lineKey{"", identity, seat % r.lanes})
+	return r.sharedRoute(sharedKey{"", identity, seat % r.lanes})
 }
 
 // Private returns a private route.
@@ -83,12 +88,12 @@ func (r *Redis) Private(identity Identity, labels Labels, owner Owner) Private {
 	if r.cluster != nil {
 		return r.newSession(identity, labels, owner)
 	}
-	return r.open("", identity, identity.greeting(labels), owner)
+	return r.open("", identity, labels, nil, owner)
 }
 
 // Open starts a connection to one of Primaries. owner is nil if every frame will be a reply.
 func (r *Redis) Open(node string, identity Identity, owner Owner) *Conn {
-	return r.open(node, identity, identity.greeting(Labels{}), owner)
+	return r.open(node, identity, Labels{}, nil, owner)
 }
 
 // OpenFor starts a connection with no owner to the primary that holds key.

@@ -43,6 +43,8 @@ type router struct {
 type lane interface {
 	sender
 	Release()
+	// failed reports whether all further commands will fail.
+	failed() bool
 }
 
 const (
@@ -130,6 +132,11 @@ func (rt *router) each(raw []byte, replies int, r Receiver, send func(unit, Rece
 func (rt *router) takeUpSlots() {
 	if latest := rt.redis.cluster.slots.Load(); latest != rt.slots {
 		rt.drain()
+		for _, l := range rt.openLanes() {
+			if rt.slots != nil && l.failed() {
+				return // The node's successor must not run what lies behind a lost command.
+			}
+		}
 		rt.slots, rt.byIndex = latest, make([]lane, len(latest.primaries))
 	}
 }
@@ -175,7 +182,7 @@ func (rt *router) route(u unit, r Receiver) {
 			rt.drain()
 		}
 		if !rt.spread(u, r) {
-			rt.toNode(rt.slots.primaries[0], rt.newOp(u, r))
+			rt.toNode(rt.redis.home().node, rt.newOp(u, r))
 		}
 	}
 }

@@ -44,7 +44,11 @@ func (r *Redis) followSentinels(settings *policy.Sentinel) {
 		options := r.clientOptions(addr, func(ctx context.Context, _, addr string) (net.Conn, error) {
 			return neverFailing(r.connect(ctx, "tcp", addr, settings.TLS, nil))
 		})
-		options.Username, options.Password = settings.Username, settings.Password
+		options.ReadTimeout = r.timeout
+		options.CredentialsProviderContext = func(context.Context) (user, password string, _ error) {
+			login := r.credentials.Load().sentinel
+			return login.User, login.Password, nil
+		}
 		r.running.Go(func() { s.follow(redis.NewSentinelClient(options), s.nudges[i]) })
 	}
 }
@@ -104,7 +108,7 @@ func (s *sentinels) consider(primary string, epoch int64) {
 	}
 	s.mu.Unlock()
 	if current && left != "" && left != primary {
-		r.leavePrimary()
+		r.leave("")
 	}
 }
 

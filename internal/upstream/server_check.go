@@ -1,6 +1,9 @@
 package upstream
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // ServerCheck is called before commands go to a server that may be new to the proxy: for each new connection
 // to one of Primaries, and when a Cluster's node becomes a primary. Those commands wait until it returns.
@@ -14,7 +17,15 @@ func (r *Redis) SetServerCheck(check ServerCheck) { r.serverCheck.Store(&check) 
 func (r *Redis) OpenUnchecked(node string, identity Identity, owner Owner) *Conn {
 	conn := r.newConn(node, identity, owner)
 	conn.unchecked = true
-	r.start(conn, identity.greeting(Labels{}))
+	r.start(conn)
+	return conn
+}
+
+// openProbe starts a connection for finding out whether a node answers.
+func (r *Redis) openProbe(node string, patience time.Duration) *Conn {
+	conn := r.newConn(node, r.OwnIdentity(0, 2), nil)
+	conn.unchecked, conn.quiet, conn.patience = true, true, min(patience, r.patience)
+	r.start(conn)
 	return conn
 }
 

@@ -38,7 +38,7 @@ type session struct {
 var errRedirectTracking = errors.New("on a Cluster, tracking needs RESP3 and no REDIRECT: a client ID means something on one node only")
 
 func (r *Redis) newSession(identity Identity, labels Labels, owner Owner) *session {
-	s := &session{owner: owner, identity: identity, labels: labels, home: r.Primaries()[0], watch: watch{slot: noSlot}}
+	s := &session{owner: owner, identity: identity, labels: labels, home: r.home().node, watch: watch{slot: noSlot}}
 	who := func() Identity {
 		s.state.Lock()
 		defer s.state.Unlock()
@@ -47,7 +47,11 @@ func (r *Redis) newSession(identity Identity, labels Labels, owner Owner) *sessi
 	s.router = r.newRouter(who, func(node string) lane {
 		s.state.Lock()
 		defer s.state.Unlock()
-		conn := r.open(node, s.identity, append(s.identity.greeting(s.labels), s.modes...), sessionOwner{s})
+		var modes greeting
+		for _, mode := range s.modes {
+			modes = append(modes, greetingStep{command: mode})
+		}
+		conn := r.open(node, s.identity, s.labels, modes, sessionOwner{s})
 		if s.ended {
 			conn.Close()
 		}
@@ -60,12 +64,17 @@ type privateLane struct{ *Conn }
 
 func (l privateLane) Release() { l.Close() }
 
+func (l privateLane) failed() bool { return l.Dead() }
+
 // Become implements Private.
 func (s *session) Become(identity Identity, labels Labels) {
 	s.state.Lock()
 	defer s.state.Unlock()
 	s.identity, s.labels = identity, labels
 }
+
+// Ready implements Private. A Cluster has no database to select, so there is nothing to wait for.
+func (s *session) Ready() bool { return true }
 
 // Dead implements Private. Any one connection may have held state.
 func (s *session) Dead() bool { return s.dead.Load() }
@@ -208,6 +217,8 @@ func (o sessionOwner) Unsolicited(frame []byte, awaited bool) (Flusher, bool) {
 }
 
 func (o sessionOwner) Patient() bool { return o.owner.Patient() }
+
+func (o sessionOwner) Backlog() <-chan struct{} { return o.owner.Backlog() }
 
 func (o sessionOwner) Lost() {
 	o.dead.Store(true)

@@ -137,10 +137,7 @@ func (s *session) exec(u unit, r Receiver) {
 	tx, watch := s.tx, s.currentWatch()
 	defer s.endTransaction()
 	s.state.Lock()
-	aborted := []byte("*-1\r\n")
-	if s.identity.Protocol == 3 {
-		aborted = resp.Null(3)
-	}
+	aborted := resp.NullArray(s.identity.Protocol)
 	s.state.Unlock()
 
 	crosses := tx.whole.crosses || watch.slot != noSlot && tx.whole.slot != noSlot && watch.slot != tx.whole.slot

@@ -3,10 +3,13 @@
 package wire
 
 import (
+	"crypto/tls"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -15,6 +18,7 @@ type Conn struct {
 	net.Conn
 	direct  *direct // nil where only net.Conn's own methods can be used
 	unwatch func()
+	hungUp  func() // set only if the Watcher cannot call it
 
 	aborted atomic.Bool
 	in      inbox
@@ -36,8 +40,14 @@ func (c *Conn) ReadLoop(consume Consumer) error {
 		// The watcher interrupted us: the peer has hung up, and no further event will come.
 		_ = c.SetReadDeadline(time.Time{})
 	}
+	var source io.Reader = c.Conn
+	if c.hungUp != nil {
+		ahead := startReadAhead(c.Conn, c.hungUp)
+		defer ahead.stop()
+		source = ahead
+	}
 	for !c.aborted.Load() {
-		n, readErr := c.Read(c.in.space())
+		n, readErr := source.Read(c.in.space())
 		if n > 0 {
 			if err := c.in.feed(n, consume); err != nil {
 				return err
@@ -73,4 +83,23 @@ func (c *Conn) CloseWrite() {
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite()
 	}
+}
+
+// transport returns what lies under TLS.
+func transport(conn net.Conn) net.Conn {
+	if secure, ok := conn.(*tls.Conn); ok {
+		return secure.NetConn()
+	}
+	return conn
+}
+
+// plain returns conn if it is one of net's own sockets. A wrapper may have all their methods, but its bytes must go through its own.
+func plain(conn net.Conn) (socket syscall.Conn, ok bool) {
+	switch conn := conn.(type) {
+	case *net.TCPConn:
+		return conn, true
+	case *net.UnixConn:
+		return conn, true
+	}
+	return nil, false
 }

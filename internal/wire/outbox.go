@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"io"
 	"net"
 	"sync"
 )
@@ -32,6 +33,7 @@ type Outbox struct {
 	size    int
 	writing bool
 	closed  bool
+	paused  bool
 	drainFn func() // o.drain, bound once so that starting it does not allocate
 }
 
@@ -69,14 +71,19 @@ func (o *Outbox) Append(b []byte) {
 // Close drops what is queued and whatever is appended later.
 func (o *Outbox) Close() { o.closed, o.queued, o.size = true, nil, 0 }
 
+// Pause keeps back whatever is appended from now on, until a Flush after Pause(false).
+func (o *Outbox) Pause(paused bool) { o.paused = paused }
+
+func (o *Outbox) due() bool { return o.size > 0 && !o.paused }
+
 // Flush starts writing. It lets go of the mutex meanwhile, but never blocks.
 func (o *Outbox) Flush() {
-	if o.writing || o.size == 0 || o.conn == nil {
+	if o.writing || !o.due() || o.conn == nil {
 		return
 	}
 	o.writing = true
 	// A second round takes what others queued during the first. More would keep the caller from its own work.
-	for round := 0; round < 2 && o.size > 0 && o.conn.direct != nil; round++ {
+	for round := 0; round < 2 && o.due() && o.conn.direct != nil; round++ {
 		batch := o.batch()
 		o.mu.Unlock()
 		n := o.conn.direct.tryWrite(batch)
@@ -85,7 +92,7 @@ func (o *Outbox) Flush() {
 			break
 		}
 	}
-	if o.size == 0 {
+	if !o.due() {
 		o.writing = false
 		return
 	}
@@ -95,7 +102,7 @@ func (o *Outbox) Flush() {
 func (o *Outbox) drain() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for o.size > 0 {
+	for o.due() {
 		batch := o.batch()
 		o.mu.Unlock()
 		n, err := write(o.conn.Conn, batch)
@@ -116,7 +123,12 @@ func write(conn net.Conn, batch []*chunk) (int, error) {
 	for i, c := range batch {
 		parts[i] = c.data[c.start:c.end]
 	}
-	n, err := parts.WriteTo(conn)
+	var to io.Writer = conn
+	if _, ok := plain(conn); !ok {
+		// Otherwise WriteTo would go straight to a socket that the wrapper embeds.
+		to = struct{ io.Writer }{conn}
+	}
+	n, err := parts.WriteTo(to)
 	return int(n), err
 }
 

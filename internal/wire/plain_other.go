@@ -17,8 +17,15 @@ func NewWatcher() (*Watcher, error) { return &Watcher{}, nil }
 // Close does nothing.
 func (*Watcher) Close() {}
 
-// Wrap takes over conn. A peer that hangs up is noticed only by ReadLoop.
-func (*Watcher) Wrap(conn net.Conn, _ func()) *Conn { return &Conn{Conn: conn, unwatch: func() {}} }
+// Wrap takes over conn. hungUp, if not nil, is called when the peer has closed its side.
+func (*Watcher) Wrap(conn net.Conn, hungUp func()) *Conn {
+	return &Conn{Conn: conn, unwatch: func() {}, hungUp: hungUp}
+}
+
+// Unreachable cannot tell on this platform.
+func (*Conn) Unreachable(time.Duration) bool { return false }
+
+func setUserTimeout(*net.TCPConn, time.Duration) {}
 
 // Vigil does not poll on this platform.
 type Vigil struct{}

@@ -45,12 +45,9 @@ func (w *Watcher) Close() {
 // Wrap takes over conn. hungUp, if not nil, is called when the peer has
 // closed its side, though perhaps before its last bytes are read.
 func (w *Watcher) Wrap(conn net.Conn, hungUp func()) *Conn {
-	c := &Conn{Conn: conn, unwatch: func() {}}
-	secure, encrypted := conn.(*tls.Conn)
-	if encrypted {
-		conn = secure.NetConn()
-	}
-	system, ok := conn.(syscall.Conn)
+	c := &Conn{Conn: conn, unwatch: func() {}, hungUp: hungUp}
+	_, encrypted := conn.(*tls.Conn)
+	system, ok := plain(transport(conn))
 	if !ok {
 		return c
 	}
@@ -68,6 +65,7 @@ func (w *Watcher) Wrap(conn net.Conn, hungUp func()) *Conn {
 	if !w.add(raw, id) {
 		return c
 	}
+	c.hungUp = nil
 	if !encrypted {
 		c.direct = newDirect(raw)
 	}

@@ -1,0 +1,91 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// Refusal asks whether Redis's access rules allow a command to a user in its database,
+// without running it. It returns nil if they do, and else the error reply for the client.
+func (r *Redis) Refusal(who *Identity, command []byte) []byte {
+	if refusal, ok := r.dryRun(who, command); ok {
+		if refusal != nil {
+			return refusal
+		}
+		// DRYRUN goes by the user's name. Only a live connection shows that the login has not been revoked.
+		if reply := r.Do(Identity{Login: who.Login, Protocol: 2}, helloCommand)[0]; resp.IsOwnError(reply) || resp.IsRefusal(reply) {
+			return reply
+		}
+		return nil
+	}
+	refusal, err := r.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
+	if errors.Is(err, ErrLogin) && who.Given && !r.handshakes.MaySelect(*who) {
+		// A user who may not SELECT can be in a database by logging in there.
+		refusal, err = r.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
+	}
+	if err != nil {
+		return resp.Error(err)
+	}
+	return refusal
+}
+
+// queueAndDiscard asks by MULTI, on a connection that has taken each of the identities in turn.
+func (r *Redis) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
+	var g greeting
+	for _, identity := range identities {
+		steps, err := identity.greeting(Labels{})
+		if err != nil {
+			return nil, err
+		}
+		g = slices.Concat(g, steps)
+	}
+	err = r.handshakes.use(identities[len(identities)-1].Given, func(c *handshakeConn) error {
+		// The command follows only once MULTI is accepted. Otherwise it would run.
+		reply, err := c.begin(g, multiCommand, func([][]byte) [][]byte { return nil })
+		if err == nil && resp.IsError(reply) {
+			err = errors.New("cannot check the client's access: allow MULTI to its user, or ACL DRYRUN to the proxy's")
+		}
+		if err != nil {
+			c.spoiled = c.spoiled || c.noReset
+			return err
+		}
+		replies, err := c.Do(slices.Concat([][]byte{command, discardCommand}, c.undo(g.commands()))...)
+		// Redis counts the arguments before it looks at access.
+		if resp.IsRefusal(replies[0]) || resp.HasCode(replies[0], "ERR wrong number") {
+			refusal = replies[0]
+		}
+		c.spoiled = c.spoiled || c.noReset && resp.FirstError(replies[1:]) != nil
+		return err
+	})
+	return refusal, err
+}
+
+// dryRun asks by ACL DRYRUN, which also works for users who may not use MULTI, if the proxy's own user may use it.
+// Valkey judges in the database of the connection that asks.
+func (r *Redis) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
+	if r.noDryRun.Load() {
+		return nil, false
+	}
+	user := "default"
+	if who.Given {
+		user = who.User
+	}
+	args, _ := resp.Args(command, nil)
+	verdict, err := r.Own(who.DB).Do(context.Background(), Args([]string{"ACL", "DRYRUN", user}, args)...).Text()
+	switch {
+	case err != nil:
+		if redis.HasErrorPrefix(err, "NOPERM") || redis.HasErrorPrefix(err, "NOAUTH") || redis.HasErrorPrefix(err, "unknown") {
+			r.noDryRun.Store(true)
+		}
+		return nil, false
+	case verdict == "OK":
+		return nil, true
+	}
+	return redcon.AppendError(nil, "NOPERM "+verdict), true
+}

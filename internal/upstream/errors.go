@@ -1,0 +1,38 @@
+package upstream
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+var (
+	// ErrNotSent means that a command did not reach Redis.
+	ErrNotSent = errors.New("cannot reach Redis, so the command was not sent")
+	// ErrOutcomeUnknown means that a command may or may not have run.
+	ErrOutcomeUnknown = errors.New("lost the connection to Redis, so the command's outcome is unknown")
+	// ErrLogin means that Redis no longer accepts a client's credentials.
+	ErrLogin = errors.New("the client's credentials no longer work")
+	// ErrAbandoned means that the connection's user closed it.
+	ErrAbandoned = errors.New("the connection was closed")
+)
+
+func notSent(cause error) error { return fmt.Errorf("%w: %w", ErrNotSent, cause) }
+
+var lossReplies = [][]byte{
+	bytes.TrimSpace(resp.Error(ErrNotSent)),
+	bytes.TrimSpace(resp.Error(ErrOutcomeUnknown)),
+	bytes.TrimSpace(errPartial),
+}
+
+// IsLoss reports whether reply stands for ErrNotSent or ErrOutcomeUnknown.
+func IsLoss(reply []byte) bool {
+	for _, loss := range lossReplies {
+		if bytes.HasPrefix(reply, loss) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,241 @@
+package upstream
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+const handshakePoolSize = 4
+
+var (
+	resetCommand   = resp.Command("RESET")
+	pingCommand    = resp.Command("PING")
+	multiCommand   = resp.Command("MULTI")
+	discardCommand = resp.Command("DISCARD")
+)
+
+// Handshakes is a few connections on which Redis answers a client's handshake and
+// questions about its rights. Each question has a connection to itself and starts
+// with RESET, so Redis judges it as it would that of a client that has just connected.
+//
+// Only RESET can log a connection out. On a server that lacks it, questions
+// that log in therefore have a second set of connections.
+type Handshakes struct {
+	redis           *Redis
+	idle, idleLogin chan *handshakeConn // nil stands for one that is not yet open
+	noReset         atomic.Bool
+	waiting         singleflight.Group
+}
+
+func newHandshakes(r *Redis) *Handshakes {
+	h := &Handshakes{redis: r, idle: make(chan *handshakeConn, handshakePoolSize), idleLogin: make(chan *handshakeConn, handshakePoolSize)}
+	for range handshakePoolSize {
+		h.idle <- nil
+		h.idleLogin <- nil
+	}
+	return h
+}
+
+// Try returns Redis's reply to a handshake command from a client in the given state. Nobody may change it.
+//
+// Clients that connect in a crowd mostly ask the same. Those that do so before
+// the question is sent share its answer, which is thus never older than they are.
+func (h *Handshakes) Try(identity Identity, labels Labels, command []byte) ([]byte, error) {
+	// No handshake's reply depends on the database, and SELECT would fail beside a busy script.
+	identity.DB = 0
+	g, err := identity.greeting(labels)
+	if err != nil {
+		return nil, err
+	}
+	question := string(bytes.Join(g.commands(), nil)) + string(command)
+	answer, err, _ := h.waiting.Do(question, func() (any, error) {
+		var reply []byte
+		err := h.use(identity.Given || h.logsIn(command), func(c *handshakeConn) (err error) {
+			h.waiting.Forget(question)
+			reply, err = c.try(g, command)
+			return err
+		})
+		return reply, err
+	})
+	return answer.([]byte), err
+}
+
+// MaySelect reports false if Redis refuses identity's user its database.
+func (h *Handshakes) MaySelect(identity Identity) bool {
+	reply, _ := h.Try(identity, Labels{}, resp.Command("SELECT", strconv.Itoa(identity.DB)))
+	return !resp.IsRefusal(reply)
+}
+
+// TryAnonymously returns Redis's reply to any command from a client that has
+// not logged in, when NeedsPassword has said that Redis will refuse it.
+func (h *Handshakes) TryAnonymously(command []byte) (reply []byte, err error) {
+	err = h.use(false, func(c *handshakeConn) error {
+		reply, err = c.try(nil, command)
+		c.spoiled = c.spoiled || !resp.IsError(reply)
+		return err
+	})
+	return reply, err
+}
+
+// NeedsPassword reports whether Redis would, right now, make a new client log in.
+func (h *Handshakes) NeedsPassword() (bool, error) {
+	reply, err := h.Try(Identity{Protocol: 2}, Labels{}, pingCommand)
+	return resp.HasCode(reply, "NOAUTH"), err
+}
+
+func (h *Handshakes) lookUp(raw []byte) (*command.Spec, [][]byte) {
+	args, _ := resp.Args(raw, nil)
+	return h.redis.Commands().Lookup(args), args
+}
+
+func (h *Handshakes) logsIn(raw []byte) bool { return LogsIn(h.lookUp(raw)) }
+
+// LogsIn reports whether a command carries credentials.
+func LogsIn(spec *command.Spec, args [][]byte) bool {
+	for i := 2; spec.Name == "hello" && i < len(args); i += 2 {
+		if resp.Is(args[i], "auth") {
+			return true
+		}
+	}
+	return spec.Name == "auth"
+}
+
+// use lends ask a connection. On a Cluster it calls ask again if the node turns out to be down.
+func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
+	idle := h.idle
+	if logsIn && h.noReset.Load() {
+		idle = h.idleLogin
+	}
+	var c *handshakeConn
+	select {
+	case c = <-idle:
+	case <-time.After(h.redis.patience):
+		return notSent(fmt.Errorf("no answer within %v", h.redis.patience))
+	}
+	defer func() { idle <- c }()
+	for {
+		home := h.redis.home()
+		if c != nil && (c.Dead() || c.node != home.node || c.noReset && !logsIn && !c.isAnonymous()) {
+			c.Close()
+			c = nil
+		}
+		if c == nil {
+			c = &handshakeConn{pool: h, Conn: h.redis.OpenUnchecked(home.node, Identity{Protocol: 2}, nil)}
+		}
+		stop := context.AfterFunc(home.left, c.Close)
+		err := ask(c)
+		stop()
+		failed := c.Dead()
+		if c.spoiled || c.noReset && logsIn && idle == h.idle {
+			c.Close()
+		}
+		if err == nil || !failed || h.redis.cluster == nil || h.redis.cluster.home.find() == home.node {
+			return err
+		}
+	}
+}
+
+// handshakeConn is a connection of Handshakes.
+type handshakeConn struct {
+	*Conn
+	pool    *Handshakes
+	used    bool
+	noReset bool // the server has no RESET
+	spoiled bool // the connection must not be used again
+}
+
+// isAnonymous reports whether a connection that has never logged in has the rights of a new one.
+// One that was opened while no password was needed stays logged in after one is set.
+func (c *handshakeConn) isAnonymous() bool {
+	if replies, _ := c.Do(pingCommand); resp.HasCode(replies[0], "NOAUTH") {
+		return true
+	}
+	// Any password is right for a user that needs none.
+	replies, _ := c.Do(resp.Command("AUTH", "default", rand.Text()))
+	return !resp.IsError(replies[0])
+}
+
+// try runs command as a new client would that has sent g.
+func (c *handshakeConn) try(g greeting, command []byte) ([]byte, error) {
+	return c.begin(g, command, c.undo)
+}
+
+// begin is try with a choice of what follows command. That may depend on whether the server has RESET.
+func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [][]byte) [][]byte) ([]byte, error) {
+	commands := append(g.commands(), command)
+	// Redis 8 sends no reply to a wrong password while an earlier reply is waiting to be written.
+	together := c.used && !c.noReset && !c.pool.logsIn(commands[0])
+	if !together && !c.noReset {
+		replies, err := c.Do(resetCommand)
+		if err == nil {
+			err = c.wasReset(replies[0])
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	c.used = true
+
+	var before [][]byte
+	if together {
+		before = [][]byte{resetCommand}
+	}
+	replies, err := c.Do(slices.Concat(before, commands, follow(commands))...)
+	if err == nil && together {
+		err, replies = c.wasReset(replies[0]), replies[1:]
+	}
+	for i := 0; err == nil && i < len(g); i++ {
+		err = g[i].check(replies[i])
+	}
+	reply, undone := replies[len(g)], resp.FirstError(replies[len(commands):])
+	if err != nil && c.noReset || resp.HasCode(reply, "ERR Protocol error") || undone != nil && !resp.HasCode(undone, "NOAUTH") {
+		c.spoiled = true
+	}
+	return reply, err
+}
+
+func (c *handshakeConn) wasReset(reply []byte) error {
+	switch {
+	case !resp.IsError(reply):
+	case c.used:
+		c.spoiled = true
+		return errors.New("cannot check the client: " + string(resp.Text(reply)))
+	default:
+		c.noReset = true
+		c.pool.noReset.Store(true)
+	}
+	return nil
+}
+
+// undo returns the commands that take back what commands leave behind. A client's name must go
+// at once, since CLIENT LIST would show it. The next RESET sees to the rest, if there is one.
+func (c *handshakeConn) undo(commands [][]byte) (undo [][]byte) {
+	var named, selected bool
+	for _, raw := range commands {
+		spec, args := c.pool.lookUp(raw)
+		named = named || spec.Name == "client|setname" || spec.Name == "hello" && (c.noReset || len(args) > 2)
+		selected = selected || spec.Name == "select"
+	}
+	if named && !c.noReset {
+		return [][]byte{resetCommand}
+	}
+	if named {
+		undo = append(undo, resp.Command("HELLO", "2", "SETNAME", ""))
+	}
+	if selected && c.noReset {
+		undo = append(undo, resp.Command("SELECT", "0"))
+	}
+	return undo
+}

@@ -1,0 +1,211 @@
+package upstream
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+const (
+	// linger keeps an unused shared connection open for clients that connect once per request.
+	linger = 3 * time.Second
+	// maxSpares bounds the spare connections for reads, and those for other commands.
+	maxSpares = 4
+	// spareLinger is how long a spare stays open after the last stall.
+	spareLinger = 10 * time.Second
+)
+
+type sharedKey struct {
+	node     string
+	identity Identity
+	index    int
+}
+
+// sharedConn is the connection that clients of one Identity share. When it is lost, the next command dials again.
+//
+// Redis can stall one connection and serve others: CLIENT PAUSE WRITE does so at the first write.
+// Clients with nothing outstanding then use spares, and reads are kept apart from what may stall again.
+// A spare is used only once Redis has answered on it, so nothing moves when the whole server is silent.
+type sharedConn struct {
+	redis *Redis
+	key   sharedKey
+	users atomic.Int32 // changes under Redis.mu
+	idle  *time.Timer  // guarded by Redis.mu
+	main  atomic.Pointer[Conn]
+
+	mu        sync.Mutex
+	spares    map[bool][]*Conn // by whether they are for reads
+	dropSpare *time.Timer
+}
+
+// sharedRoute is one client's use of a sharedConn. While a reply is outstanding it stays on one
+// connection, which keeps the client's commands in order. Once a command has failed there it stays for
+// good, so that all later ones fail too: what has run is always a prefix of what was sent.
+type sharedRoute struct {
+	shared *sharedConn
+
+	mu   sync.Mutex // on a Cluster, readers send the commands that are redirected
+	conn *Conn
+	last uint64 // the number on conn of the last reply that was asked for
+}
+
+func (r *Redis) sharedRoute(key sharedKey) *sharedRoute {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s := r.shared[key]
+	if s == nil {
+		s = &sharedConn{redis: r, key: key}
+		r.shared[key] = s
+	}
+	s.users.Add(1)
+	return &sharedRoute{shared: s}
+}
+
+// Send implements Shared.
+func (sr *sharedRoute) Send(raw []byte, replies int, r Receiver) {
+	sr.mu.Lock()
+	if sr.conn == nil || sr.conn.received.Load() >= sr.last {
+		sr.conn, sr.last = sr.shared.send(raw, replies, r)
+		sr.mu.Unlock()
+		return
+	}
+	conn := sr.conn
+	last, ok := conn.trySend(raw, replies, r)
+	if ok {
+		sr.last = last
+	}
+	sr.mu.Unlock()
+	if !ok {
+		conn.refuse(replies, r)
+	}
+}
+
+// SendRun implements Shared.
+func (sr *sharedRoute) SendRun(run Run, r RunReceiver) { sr.Send(run.Raw, len(run.Commands), r) }
+
+// Flush implements Shared.
+func (sr *sharedRoute) Flush() {
+	sr.mu.Lock()
+	conn := sr.conn
+	sr.mu.Unlock()
+	switch {
+	case conn == nil:
+	case sr.shared.users.Load() > 1:
+		conn.flushTogether()
+	default:
+		conn.Flush()
+	}
+}
+
+func (sr *sharedRoute) failed() bool {
+	sr.mu.Lock()
+	defer sr.mu.Unlock()
+	return sr.conn != nil && sr.conn.Dead() && sr.conn.received.Load() < sr.last
+}
+
+// Release implements Shared.
+func (sr *sharedRoute) Release() {
+	s := sr.shared
+	s.redis.mu.Lock()
+	defer s.redis.mu.Unlock()
+	switch {
+	case s.users.Add(-1) > 0 || s.redis.ctx.Err() != nil:
+	case s.idle == nil:
+		s.idle = time.AfterFunc(linger, s.expire)
+	default:
+		s.idle.Reset(linger)
+	}
+}
+
+func (s *sharedConn) expire() {
+	r := s.redis
+	r.mu.Lock()
+	unused := s.users.Load() == 0 && r.shared[s.key] == s
+	if unused {
+		delete(r.shared, s.key)
+	}
+	r.mu.Unlock()
+	if conn := s.main.Load(); unused && conn != nil {
+		conn.Close()
+		s.dropSpares()
+	}
+}
+
+// send chooses a connection for a client with nothing outstanding. It returns that, and the number of the last reply.
+func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
+	if conn := s.main.Load(); conn != nil && !conn.stalled.Load() {
+		if last, ok := conn.trySend(raw, replies, r); ok {
+			return conn, last
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if main := s.main.Load(); main != nil && !main.Dead() {
+		spares := s.spares[onlyReads(s.redis.Commands(), raw)]
+		for _, conn := range append(slices.Clone(spares), main) {
+			if conn != main && (!conn.ready.Load() || conn.stalled.Load()) {
+				continue
+			}
+			if last, ok := conn.trySend(raw, replies, r); ok {
+				return conn, last
+			}
+		}
+	}
+	conn := s.newConn()
+	last, _ := conn.trySend(raw, replies, r)
+	s.main.Store(conn)
+	s.redis.start(conn)
+	return conn, last
+}
+
+func onlyReads(table *command.Table, raw []byte) bool {
+	for args := [][]byte(nil); len(raw) > 0; {
+		if args, raw = resp.Args(raw, args); !table.Lookup(args).OnlyReads() {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *sharedConn) newConn() *Conn {
+	conn := s.redis.newConn(s.key.node, s.key.identity, nil)
+	conn.onStall = s.openSpares
+	return conn
+}
+
+// openSpares sees to it that a spare of each kind is working, or on its way.
+func (s *sharedConn) openSpares() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.spares == nil {
+		s.spares, s.dropSpare = map[bool][]*Conn{}, time.AfterFunc(spareLinger, s.dropSpares)
+	}
+	s.dropSpare.Reset(spareLinger)
+	for _, reads := range []bool{true, false} {
+		spares := slices.DeleteFunc(s.spares[reads], (*Conn).Dead)
+		if len(spares) < maxSpares && !slices.ContainsFunc(spares, func(c *Conn) bool { return !c.stalled.Load() }) {
+			conn := s.newConn()
+			conn.spare, conn.extra = true, greeting{{command: pingCommand, optional: true}}
+			s.redis.start(conn)
+			spares = append(spares, conn)
+		}
+		s.spares[reads] = spares
+	}
+}
+
+func (s *sharedConn) dropSpares() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	main := s.main.Load()
+	needed := main.stalled.Load() && !main.Dead()
+	for reads, spares := range s.spares {
+		s.spares[reads] = slices.DeleteFunc(spares, func(c *Conn) bool { return c.Dead() || !needed && c.closeIfIdle() })
+		if len(s.spares[reads]) > 0 {
+			s.dropSpare.Reset(spareLinger)
+		}
+	}
+}

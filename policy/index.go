@@ -1,0 +1,84 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+)
+
+// Indexed returns a copy of c whose Match sees Rules as they are now, after a program has added, removed or changed some.
+// The copies of the rules are named and numbered anew.
+func (c *Config) Indexed() (*Config, error) {
+	next := *c
+	next.index, next.Rules, next.Sources = trie{}, nil, map[string]*Source{}
+	maps.Copy(next.Sources, c.Sources)
+	for i, given := range c.Rules {
+		if err := next.adopt(given); err != nil {
+			return nil, fmt.Errorf("Rules[%d] %w", i, err)
+		}
+	}
+	next.nameRules()
+	var problems []error
+	for _, r := range next.Rules {
+		if by := next.index.shadow(r); by != nil {
+			problems = append(problems, fmt.Errorf("Rules[%d] can never match, as Rules[%d] takes all its keys", r.Index, by.Index))
+		}
+		for _, t := range r.AlsoInvalidate {
+			reached, _ := next.reach(r, t)
+			r.reaches = append(r.reaches, reached...)
+		}
+	}
+	cycles(next.Rules, func(chain []*Rule) {
+		problems = append(problems, fmt.Errorf("Rules[%d] is in a cycle of also_invalidate", chain[0].Index))
+	})
+	if len(problems) > 0 {
+		return nil, problems[0]
+	}
+	return &next, nil
+}
+
+// adopt appends a copy of a rule. A source that only the rule knows comes with it.
+func (c *Config) adopt(given *Rule) error {
+	if given == nil || !given.complete() {
+		return errors.New("lacks its Kind, or the settings that its Kind requires: take it from Parse")
+	}
+	r := *given
+	r.Index, r.reaches = len(c.Rules), nil
+	for _, source := range r.sources() {
+		if c.Sources[source.Name] == nil {
+			c.Sources[source.Name] = source
+		}
+	}
+	c.Rules = append(c.Rules, &r)
+	c.index.insert(&r)
+	return nil
+}
+
+func (r *Rule) complete() bool {
+	switch r.Kind {
+	case Bypass, CacheAside:
+		return true
+	case ReadThrough:
+		return r.Load != nil && r.Load.Source != nil && r.TTL > 0
+	case Locking:
+		return r.Lock != nil
+	case Limiting:
+		return r.Limit != nil
+	case Stocking:
+		return r.Stock != nil
+	}
+	return false
+}
+
+func (r *Rule) sources() (sources []*Source) {
+	if r.Load != nil {
+		sources = append(sources, r.Load.Source)
+	}
+	if record := r.Record(); record != nil {
+		sources = append(sources, record.Source)
+	}
+	for _, trigger := range r.InvalidateOn {
+		sources = append(sources, trigger.Source)
+	}
+	return sources
+}

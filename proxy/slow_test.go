@@ -1,0 +1,232 @@
+package proxy_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+func TestEveryoneWaitsOutAnotherClientsScript(t *testing.T) {
+	t.Parallel()
+	server := testenv.NewRedis(t, "--busy-reply-threshold", "60000")
+	p := proxytest.Start(t, proxytest.On(server)+echoRule, echoLoaders)
+	shared, private, uploading, missing := p.Dial(), p.Dial(), p.Dial(), p.Dial()
+	for _, c := range []*proxytest.Conn{shared, private, uploading, missing} {
+		c.Must("SET k v", "OK")
+	}
+	private.Must("WATCH k", "OK")
+
+	server.Block(t, 6500*time.Millisecond)
+	newcomer := p.Dial()
+	newcomer.Pipeline("HELLO 3", "SELECT 1", "INCR n")
+	shared.Pipeline("INCR n")
+	private.Pipeline("GET k")
+	missing.Pipeline("GET {b}echo:7")
+	// It is more than the sockets hold, so Redis's window stays shut.
+	uploading.Send("SET", "large", strings.Repeat("v", 20<<20))
+	newcomer.Expect("[server *", "OK", "1")
+	shared.Expect("1")
+	private.Expect("v")
+	missing.Expect("7")
+	uploading.Expect("OK")
+}
+
+func TestAPausedWriterDelaysNoReader(t *testing.T) {
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		p, node := proxytest.Start(t, store.Config), store.Primaries[0]
+		var clients []*proxytest.Conn
+		for range 24 {
+			c := p.Dial()
+			c.Must("SET b v", "OK")
+			clients = append(clients, c)
+		}
+		before := p.Metric("cacheproxy_redis_connections")
+		resume := stallWrites(t, store)
+		// Four in a row reach every shared connection.
+		for _, writer := range clients[:4] {
+			writer.Pipeline("INCR {b}n")
+		}
+		stalled := awaitStalled(t, p, node)
+
+		// Writers who come later must not stall the readers' new connection.
+		for i, writer := range clients[4:14] {
+			writer.Pipeline("INCR {b}n")
+			clients[14+i].Must("GET b", "v")
+		}
+		p.Dial().Must("GET b", "v")
+		if now := p.Metric("cacheproxy_redis_connections"); now > before+8*stalled {
+			t.Errorf("%d connections became %d", before, now)
+		}
+		resume()
+		for _, writer := range clients[:14] {
+			if _, err := strconv.Atoi(writer.Receive()); err != nil {
+				t.Errorf("a writer got no count: %v", err)
+			}
+		}
+		clients[0].Must("GET {b}n", "14")
+	})
+}
+
+// awaitStalled waits until the proxy has working spares for its connections that are paused, and returns how many those are.
+func awaitStalled(t *testing.T, p *proxytest.Proxy, node *testenv.Redis) (stalled int) {
+	testenv.Eventually(t, "the spares are ready", func() bool {
+		stalled = info(t, node, "blocked_clients")
+		return stalled > 0 && p.Metric("cacheproxy_redis_spare_connections") >= 2*stalled
+	})
+	return stalled
+}
+
+func TestOnlyTheClientWithLargeRepliesIsEvicted(t *testing.T) {
+	p, server := relay(t, "", "--maxmemory-clients", "20mb")
+	direct := proxytest.Dial(t, server.Addr)
+	direct.Send("SET", "large", strings.Repeat("v", 1<<20+1))
+	direct.Expect("OK")
+	bystander := p.Dial()
+	bystander.Must("SET k v", "OK")
+	shared := idOfConnectionThatRan(t, server, "set")
+
+	wide := p.Dial()
+	wide.Must("MGET "+strings.Repeat("large ", 40), unknownOutcome)
+	// One that has had a large reply is kept apart, however few keys it names.
+	known := p.Dial()
+	known.Must("STRLEN large", "1048577")
+	known.Must("GET large", "v*")
+	known.Must("EVAL return(string.rep(redis.call('get',KEYS[1]),40)) 1 large", unknownOutcome)
+
+	if evicted := info(t, server, "evicted_clients"); evicted != 2 {
+		t.Errorf("Redis evicted %d connections", evicted)
+	}
+	bystander.Must("GET k", "v")
+	if !strings.Contains(server.Client().ClientList(t.Context()).Val(), shared) {
+		t.Error("the shared connection was evicted")
+	}
+}
+
+// idOfConnectionThatRan returns the id field of the newest connection whose last command was name.
+func idOfConnectionThatRan(t *testing.T, server *testenv.Redis, name string) (id string) {
+	for line := range strings.Lines(server.Client().ClientList(t.Context()).Val()) {
+		if strings.Contains(line, " cmd="+name+" ") {
+			id = strings.Fields(line)[0] + " "
+		}
+	}
+	return id
+}
+
+func TestBesideABusyScriptAClientInAnotherDatabaseSeesWhatRedisShows_redisVersions(t *testing.T) {
+	for _, scenario := range []struct{ during, after string }{
+		{"MULTI;SET k v;EXEC", "GET k"},
+		{"MULTI;SET k v", "SET j v;EXEC;MGET k j"},
+		{"MULTI", "SET k v;EXEC;GET k;SELECT 0;GET k"},
+		{"MULTI;DISCARD;GET k;BLPOP k 1;SUBSCRIBE news", "SET k v;SELECT 0;GET k"},
+		{"WATCH k;GET k;UNWATCH;CLIENT GETNAME;AUTH default x", "MULTI;SET k v;EXEC"},
+		{"MULTI;RESET", "SET k v;SELECT 9;GET k"},
+		{"SCRIPT KILL", "SET k v;SELECT 0;GET k"},
+	} {
+		play := func(proxied bool) (replies []string) {
+			p, server := relay(t, "")
+			c := proxytest.Dial(t, map[bool]string{true: p.Addr, false: server.Addr}[proxied])
+			c.Must("SELECT 9", "OK")
+			kill := server.Busy(t)
+			for _, commands := range []string{scenario.during, scenario.after} {
+				for command := range strings.SplitSeq(commands, ";") {
+					replies = append(replies, c.Do(command))
+				}
+				kill()
+			}
+			return replies
+		}
+		if got, want := play(true), play(false); !slices.Equal(got, want) {
+			t.Errorf("%v gave\n%q\nwant\n%q", scenario, got, want)
+		}
+	}
+}
+
+func TestAFrozenPrimaryStopsOnlyItsOwnKeys(t *testing.T) {
+	t.Parallel()
+	p, store := clustered(t)
+	p.Dial().Must("SET a v", "OK")
+	store.Primaries[0].Freeze()
+	defer store.Primaries[0].Thaw()
+	for _, p := range []*proxytest.Proxy{p, proxytest.Start(t, store.Config)} {
+		c := p.Dial()
+		c.Pipeline("HELLO 3", "CLIENT MAINT_NOTIFICATIONS ON", "INFO server", "PING", "GET a")
+		c.Expect("[server *", "-ERR unknown subcommand*", "*# Server*", "PONG", "v")
+		if status, body := p.Get("/readyz/redis"); status != http.StatusOK {
+			t.Errorf("/readyz/redis is %d: %s", status, body)
+		}
+	}
+}
+
+func TestAFailoverEndsTheWaitForAFrozenPrimary(t *testing.T) {
+	t.Parallel()
+	for name, start := range map[string]func(testing.TB) *testenv.Topology{
+		"sentinel": func(t testing.TB) *testenv.Topology { return testenv.NewSentinel(t, "") },
+		"cluster":  testenv.NewCluster,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			store := proxytest.StoreOf(t, start(t))
+			p := proxytest.Start(t, store.Config+echoRule, echoLoaders)
+			writer, blocked := p.Dial(), p.Dial()
+			writer.Must("GET {b}echo:1", "1")
+			blocked.Pipeline("BLPOP {b}jobs 0")
+			awaitInfo(t, store.Primaries[0], "blocked_clients", 1)
+			store.Primaries[0].Freeze()
+			// The test's patience is half of the proxy's.
+			writer.Must("INCR b", "-ERR cacheproxy: *no longer the primary")
+			blocked.Expect("-ERR cacheproxy: *no longer the primary")
+			testenv.Eventually(t, "the successor serves", func() bool { return writer.Do("GET {b}echo:2") == "2" })
+		})
+	}
+}
+
+func TestASubscriberThatStopsReadingIsDroppedAtRedissLimit(t *testing.T) {
+	p, server := relay(t, "")
+	stuck, reading := p.Dial(), p.Dial()
+	stuck.Must("SUBSCRIBE news", "[subscribe news 1]")
+	reading.Must("SUBSCRIBE news", "[subscribe news 1]")
+	message, most := strings.Repeat("m", 100_000), 0
+	for listeners, published := int64(2), 0; listeners == 2; published += len(message) {
+		if published > 100<<20 {
+			t.Fatal("the subscriber is still connected after 100 MB")
+		}
+		listeners = server.Client().Publish(t.Context(), "news", message).Val()
+		if frame, _ := reading.Frame(); !bytes.Contains(frame, []byte(message)) {
+			t.Fatalf("the other subscriber got %.50q", frame)
+		}
+		if published%(20*len(message)) == 0 {
+			most = max(most, p.Metric("cacheproxy_buffered_bytes"))
+		}
+	}
+	if most > 2<<20 {
+		t.Errorf("the proxy held %d bytes", most)
+	}
+	testenv.Eventually(t, "the proxy has dropped it", func() bool { return p.Metric("cacheproxy_clients ") == 1 })
+	_, _ = io.Copy(io.Discard, stuck.Conn)
+	reading.Must("PING", "[pong ]")
+}
+
+func TestASubscriberThatFallsBehindCatchesUp(t *testing.T) {
+	const messages = 200
+	p, server := relay(t, "")
+	c := p.Dial()
+	c.Must("SUBSCRIBE news", "[subscribe news 1]")
+	padding := strings.Repeat("m", 100_000)
+	for i := range messages {
+		server.Client().Publish(t.Context(), "news", fmt.Sprint(i, padding))
+	}
+	c.Pipeline("PING")
+	for i := range messages {
+		c.Expect(fmt.Sprint("[message news ", i, padding, "]"))
+	}
+	c.Expect("[pong ]")
+}

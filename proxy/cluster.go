@@ -20,7 +20,7 @@ func (c *client) asOneNode() bool {
 	spec := c.cmd.Spec
 	if c.mayBlock {
 		// What is behind a blocking command must not run on another node meanwhile.
-		c.Settle()
+		c.drain()
 	}
 	if c.mayBlock = spec.Is(command.Blocking); c.stopped.Load() {
 		return true

@@ -331,9 +331,13 @@ func TestNothingRunsBehindAMultiThatTheClusterCouldNotCheck(t *testing.T) {
 	c := p.Dial()
 	c.Pipeline(append([]string{"MULTI", "EXEC"}, slices.Repeat([]string{"GET c"}, 300)...)...)
 	c.Expect(append([]string{"OK", "[]"}, slices.Repeat([]string{"nil"}, 300)...)...)
-	store.Primaries[0].Freeze()
-	defer store.Primaries[0].Thaw()
+	for _, primary := range store.Primaries {
+		primary.Freeze()
+	}
 	c.Pipeline("MULTI", "INCR c", "DISCARD")
 	c.Expect(ownError, proxytest.Closed)
+	for _, primary := range store.Primaries {
+		primary.Thaw()
+	}
 	proxytest.Dial(t, store.Primaries[1].Addr).Must("EXISTS c", "0")
 }

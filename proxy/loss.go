@@ -74,7 +74,7 @@ func (c *client) checkSilence() {
 // recoverFromLoss prepares for the first input after a loss. It reports false if the client must be closed instead.
 func (c *client) recoverFromLoss() bool {
 	if !c.writeLost.Load() {
-		c.Settle()
+		c.drain()
 	}
 	if c.writeLost.Load() {
 		c.stop()

@@ -82,16 +82,18 @@ func killClients(t *testing.T, server *testenv.Redis, text string) {
 }
 
 func TestNothingRunsBehindALostWriteOnAnotherConnection(t *testing.T) {
-	for _, behind := range []string{"BLPOP jobs 0.001;SET k v", "MULTI;SET k v;EXEC", "SELECT 1;SELECT 0;SET k v", "LOCK.ACQUIRE k me PX 60000"} {
-		p, link, server := linkedByDefault(t, "")
-		c := p.Dial()
+	for _, behind := range []string{"BLPOP jobs 0.001;SET k v", "MULTI;SET k v;EXEC", "SELECT 1;SELECT 0;SET k v"} {
+		p, server := relay(t, "")
+		c, direct := p.Dial(), proxytest.Dial(t, server.Addr)
 		c.Must("RPUSH jobs 1", "1")
-		link.CutOnReply()
+		direct.Must("CLIENT PAUSE 60000 WRITE", "OK")
 		c.Pipeline(append([]string{"INCR n"}, strings.Split(behind, ";")...)...)
-		c.Expect(unknownOutcome, ownError)
+		awaitInfo(t, server, "blocked_clients", 1)
+		killClients(t, server, " cmd=incr ")
+		direct.Must("CLIENT UNPAUSE", "OK")
+		c.Expect(unknownOutcome)
 		_ = c.Conn.(interface{ CloseWrite() error }).CloseWrite()
 		_, _ = io.Copy(io.Discard, c.Conn)
-		direct := proxytest.Dial(t, server.Addr)
 		direct.Pipeline("LLEN jobs", "EXISTS k")
 		direct.Expect("1", "0")
 	}

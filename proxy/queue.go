@@ -339,7 +339,14 @@ func (c *client) Defer() feature.Call {
 }
 
 // Settle implements feature.Client.
-func (c *client) Settle() { c.await(func() bool { return c.inflight == 0 }) }
+func (c *client) Settle() error {
+	if c.drain(); c.writeLost.Load() {
+		return errBehindLoss
+	}
+	return nil
+}
+
+func (c *client) drain() { c.await(func() bool { return c.inflight == 0 }) }
 
 // AwaitKey implements feature.Client.
 func (c *client) AwaitKey(key feature.Key) {

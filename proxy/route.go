@@ -84,7 +84,7 @@ func (c *client) connect(size int) {
 		c.goPrivate()
 	case c.private != nil && !c.pinned && !c.private.attached.Load():
 		if c.shareable++; c.shareable >= backToSharing {
-			c.Settle()
+			c.drain()
 			if c.shareable = 0; !c.bulky.Load() {
 				c.dropPrivate()
 			}
@@ -99,13 +99,13 @@ func (c *client) isWide(cmd *feature.Command) bool {
 func (c *client) goPrivate() {
 	c.shareable = 0
 	if c.private == nil {
-		c.Settle()
+		c.drain()
 		c.private = c.openPrivate(*c.identity, c.labels)
 	}
 }
 
 func (c *client) dropPrivate() {
-	c.Settle()
+	c.drain()
 	c.private.Close()
 	c.private, c.pinned, c.unfenced = nil, false, true
 }
@@ -171,7 +171,7 @@ func (c *client) become(identity *upstream.Identity) {
 		c.private.Become(*identity, c.labels)
 	}
 	if *identity != *c.identity {
-		c.Settle()
+		c.drain()
 		c.releaseShared()
 		c.identity = identity
 		c.mu.Lock()
@@ -205,7 +205,7 @@ func (c *client) Do(commands ...[]byte) [][]byte {
 		return resp.Split(c.roundTrip(raw, len(commands), c.send))
 	}
 	// An EXEC on the private connection would end the client's WATCH.
-	c.Settle()
+	c.drain()
 	if c.cmd.Spec.Is(command.Shared) && len(raw) <= maxSharedRequest {
 		return resp.Split(c.roundTrip(raw, len(commands), c.sendShared))
 	}
@@ -232,7 +232,7 @@ func (c *client) ask(raw []byte) []byte {
 func (c *client) roundTrip(raw []byte, replies int, send func(*call, []byte, int)) []byte {
 	var kept keeper
 	send(c.expect(feature.Request{Raw: raw, Extra: replies - 1, Hook: &kept}, true), raw, replies)
-	c.Settle()
+	c.drain()
 	return kept.replies
 }
 

@@ -198,7 +198,7 @@ func (c *client) exec() {
 	}
 
 	// Only commands that Redis has accepted from this client may load or invalidate anything.
-	c.Settle()
+	c.drain()
 	if failure == nil && !tx.failed.Load() {
 		failure = tx.prepare()
 	}

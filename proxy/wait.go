@@ -25,7 +25,7 @@ func (c *client) wait() {
 		commands = append(commands, resp.Command("SET", key, "", "PX", "1000"), resp.Command("DEL", key), c.cmd.Raw)
 	}
 
-	c.Settle()
+	c.drain()
 	if redis.Refusal(c.identity, commands[0]) == nil && redis.Refusal(c.identity, commands[1]) == nil {
 		c.unfenced = false
 	} else if refusal := redis.Refusal(c.identity, c.cmd.Raw); refusal != nil {

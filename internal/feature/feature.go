@@ -98,8 +98,9 @@ type Client interface {
 	// later ones, and returns their replies. They may form one MULTI … EXEC.
 	// It is not for use inside MULTI.
 	Do(commands ...[]byte) [][]byte
-	// Settle waits until Redis has answered all that the client has sent.
-	Settle()
+	// Settle waits until Redis has answered all that the client has sent. It fails if a
+	// write was lost meanwhile, and the command must then change nothing by any other way.
+	Settle() error
 	// AwaitKey waits until the client's earlier requests with that Key have their final replies.
 	AwaitKey(key Key)
 	// Writing reports whether a command that may change key is still unanswered.

@@ -104,7 +104,7 @@ func (h *hook) Replied(call feature.Call, reply []byte) []byte {
 
 // Ask returns Redis's reply while the client's later commands wait. It is not for use inside MULTI.
 func (r Runner) Ask(c feature.Client, request Request) []byte {
-	return r.run(c.Identity(), request, func() []byte { return c.Do(request.Raw)[0] }, c.Settle)
+	return r.run(c.Identity(), request, func() []byte { return c.Do(request.Raw)[0] }, func() { _ = c.Settle() })
 }
 
 // Apart is Ask outside the order of any client's commands. Any goroutine may call it.

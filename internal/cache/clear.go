@@ -64,7 +64,7 @@ func (w *sweep) add(r *policy.Rule) {
 func (w *sweep) run(ctx context.Context) error {
 	// A SCAN costs Redis the same whatever it matches, so all the rules share one.
 	pattern := globSpecials.ReplaceAllString(commonPrefix(w.prefixes), `\$0`) + "*"
-	if err := w.deleteMatching(ctx, command.ReservedPrefix+"*}"+pattern, ownerOf); err != nil {
+	if err := w.deleteMatching(ctx, command.CompanionGlob(pattern), ownerOf); err != nil {
 		return err
 	}
 	return w.deleteMatching(ctx, pattern, func(name string) []byte { return []byte(name) })

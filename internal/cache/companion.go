@@ -1,13 +1,8 @@
 package cache
 
 import (
-	"bytes"
-
 	"github.com/cacheproxy/cacheproxy/internal/command"
 )
-
-// companionPrefix starts every name that companion gives. A change to such a key may end a negative entry.
-const companionPrefix = command.ReservedPrefix + "{"
 
 // companion names the key that holds key's lease or negative marker.
 func companion(key []byte) string { return command.Companion("", key) }
@@ -17,7 +12,7 @@ func lateRecord(key []byte) string { return command.Companion("late", key) }
 
 // ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
 func ownerOf(name string) []byte {
-	_, key, _ := bytes.Cut([]byte(name), []byte("}"))
+	_, key, _ := command.CompanionOwner(name)
 	if name == companion(key) || name == lateRecord(key) {
 		return key
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -20,15 +21,15 @@ func (s *ruleset) startCopies() {
 	for _, r := range s.rules {
 		if r != nil && r.Local > 0 {
 			if prefixes = append(prefixes, r.Prefix); r.NegativeTTL > 0 {
-				prefixes = append(prefixes, companionPrefix)
+				prefixes = append(prefixes, command.CompanionPrefixes("")...)
 			}
 		}
 	}
 	var copies *local.Copies
 	if prefixes != nil {
 		copies = local.New(s.redis, s.log, s.config.LocalMemory, prefixes, func(name []byte) []byte {
-			if bytes.HasPrefix(name, []byte(companionPrefix)) {
-				return name[bytes.IndexByte(name, '}')+1:]
+			if _, key, ok := command.CompanionOwner(string(name)); ok {
+				return key
 			}
 			return name
 		})

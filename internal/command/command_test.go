@@ -95,8 +95,8 @@ func TestACompanionIsInItsKeysSlot(t *testing.T) {
 
 // Other proxies, and later versions, must find the same keys.
 func TestCompanionNamesAreFixed(t *testing.T) {
-	got := fmt.Sprint(command.Companion("", []byte("user:42")), " ", command.Companion("late", []byte("{0}x")))
-	if want := "__cp:{7486}user:42 __cp:late{0}{0}x"; got != want {
+	got := fmt.Sprint(command.Companion("", []byte("user:42")), " ", command.CompanionV1("late", []byte("{0}x")), " ", command.Companion("late", []byte("{0}x")))
+	if want := "__cp:{7486}user:42 __cp:late{0}{0}x __cp:late@16of:{0}x"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

@@ -20,37 +20,79 @@ func Slot(key []byte) int {
 			key = key[open+1 : open+1+n]
 		}
 	}
-	var crc uint16
-	for _, c := range key {
-		crc = crc<<8 ^ crcTable[byte(crc>>8)^c]
-	}
-	return int(crc % Slots)
+	return int(crc16(0, key) % Slots)
 }
 
-// Companion names a key of the proxy's own that lies in the same slot as key,
-// whatever bytes key holds: __cp:KIND{N}KEY. kind tells a key's companions
-// apart and holds no braces. The names are stored in Redis: they must not change.
+func crc16(crc uint16, text []byte) uint16 {
+	for _, c := range text {
+		crc = crc<<8 ^ crcTable[byte(crc>>8)^c]
+	}
+	return crc
+}
+
+// Companion names a key of the proxy's own that lies in the same slot as key, whatever bytes key holds.
+// kind tells a key's companions apart, and holds no brace or @. The names are stored in Redis: they must not change.
+//
+// Servers disagree about which braces enclose a hash tag: Redis Cloud's standard hashing reads up to the last }.
+// So a key with a } gets no further braces. Its companion is __cp:KIND@SALT:KEY, which has the same tag as the key
+// by any reading. If it has none, both are hashed whole, and the salt sees to it that they hash alike.
+// The companion of any other key is __cp:KIND{N}KEY.
 func Companion(kind string, key []byte) string {
+	if bytes.IndexByte(key, '}') < 0 {
+		return CompanionV1(kind, key)
+	}
+	return withZeroCRC(ReservedPrefix+kind+"@") + string(key)
+}
+
+// CompanionV1 is the name that format version 1 gave to every companion.
+func CompanionV1(kind string, key []byte) string {
 	return ReservedPrefix + kind + SlotTag(Slot(key)) + string(key)
 }
 
-// CompanionOwner undoes Companion. It reports false for a name that Companion does not give.
+// withZeroCRC appends the smallest number, two letters and a colon with which the CRC of the whole is zero.
+// That is a CRC's starting value, so whatever follows hashes as it would alone.
+func withZeroCRC(head string) string {
+	isLetter := func(c byte) bool { return 'a' <= c|0x20 && c|0x20 <= 'z' }
+	start := crc16(0, []byte(head))
+	for n := 0; ; n++ {
+		number := strconv.Itoa(n)
+		pair := crc16(start, []byte(number)) ^ zeroBeforeColon
+		if first, second := byte(pair>>8), byte(pair); isLetter(first) && isLetter(second) {
+			return head + number + string([]byte{first, second, ':'})
+		}
+	}
+}
+
+// zeroBeforeColon is the two bytes that, followed by a colon, have a CRC of zero.
+// XORed with any other CRC, they do the same behind the text that has it.
+const zeroBeforeColon = 0x7daf
+
+// CompanionOwner undoes Companion and CompanionV1. It reports false for a name that neither gives.
 func CompanionOwner(name string) (kind string, key []byte, ok bool) {
-	head, rest, _ := strings.Cut(name, "}")
-	kind, _, _ = strings.Cut(strings.TrimPrefix(head, ReservedPrefix), "{")
-	key = []byte(rest)
-	if name != Companion(kind, key) {
+	rest := strings.TrimPrefix(name, ReservedPrefix)
+	end := strings.IndexAny(rest, "{@")
+	if end < 0 {
+		return "", nil, false
+	}
+	naming, closer := CompanionV1, "}"
+	if rest[end] == '@' {
+		naming, closer = Companion, ":"
+	}
+	_, owner, _ := strings.Cut(rest[end:], closer)
+	if kind, key = rest[:end], []byte(owner); name != naming(kind, key) {
 		return "", nil, false
 	}
 	return kind, key, true
 }
 
 // CompanionPrefixes returns the texts with which the names of one kind of companion start, and those of no other kind.
-func CompanionPrefixes(kind string) []string { return []string{ReservedPrefix + kind + "{"} }
+func CompanionPrefixes(kind string) []string {
+	return []string{ReservedPrefix + kind + "{", ReservedPrefix + kind + "@"}
+}
 
 // CompanionGlob returns a Redis glob for the companions, of any kind, of the keys that match keyGlob.
 // It may match other names too, so check each with CompanionOwner.
-func CompanionGlob(keyGlob string) string { return ReservedPrefix + "*}" + keyGlob }
+func CompanionGlob(keyGlob string) string { return ReservedPrefix + "*[}:]" + keyGlob }
 
 // SlotTag returns {N}, where N is the smallest decimal number that hashes to slot.
 func SlotTag(slot int) string { return "{" + strconv.Itoa(int(slotNumbers()[slot])) + "}" }

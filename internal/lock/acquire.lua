@@ -3,6 +3,9 @@
 if holder ~= owner and (holder or ARGV[3] == '0') then
   return holder and -1 - redis.call('PTTL', key) or -1
 end
+if not grantInReach then
+  redis.call('GET', grant) -- No token can be given without it, and this raises the reason.
+end
 if token then
   asks = '2'
 else

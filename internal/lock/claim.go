@@ -7,8 +7,8 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
@@ -52,20 +52,20 @@ func (r *rule) newClaim(c feature.Client, args [][]byte, acquires bool) (_ *clai
 		case resp.Is(option, "watchdog") && !k.watched && acquires:
 			k.watched = true
 		default:
-			failure = recipe.ErrSyntax
+			failure = script.ErrSyntax
 		}
 	}
 	return k, failure
 }
 
 func duration(option string, arg []byte, least int64) (_ time.Duration, failure []byte) {
-	millis, failure := recipe.Number(option, arg, least, maxMillis)
+	millis, failure := script.Number(option, arg, least, maxMillis)
 	return time.Duration(millis) * time.Millisecond, failure
 }
 
 // send answers the command. Where conclude waits for replicas, so do the client's later commands.
-func (k *claim) send(c feature.Client, request recipe.Request, conclude func(reply []byte) []byte) {
-	if k.Replicas > 0 && !recipe.InMulti(c) {
+func (k *claim) send(c feature.Client, request script.Request, conclude func(reply []byte) []byte) {
+	if k.Replicas > 0 && !script.InMulti(c) {
 		c.Reply(conclude(k.runner.Ask(c, request)))
 		return
 	}
@@ -76,7 +76,7 @@ func (r *rule) acquire(c feature.Client, args [][]byte) (failure []byte) {
 	k, failure := r.newClaim(c, args, true)
 	switch {
 	case failure != nil:
-	case k.patience > 0 && !recipe.InMulti(c):
+	case k.patience > 0 && !script.InMulti(c):
 		c.Reply(k.wait(c))
 	default:
 		k.send(c, k.attempt(true), func(reply []byte) []byte { return k.answer(k.confirm(reply)) })
@@ -85,12 +85,12 @@ func (r *rule) acquire(c feature.Client, args [][]byte) (failure []byte) {
 }
 
 // attempt asks for the lock. Out of turn, it gets it only if the owner holds it already.
-func (k *claim) attempt(inTurn bool) recipe.Request {
+func (k *claim) attempt(inTurn bool) script.Request {
 	turn := "0"
 	if inTurn {
 		turn = "1"
 	}
-	return k.acquiring.Eval(k.keys(), k.owner, recipe.Millis(k.lease), turn)
+	return k.eval(acquiring, k.owner, script.Millis(k.lease), turn)
 }
 
 // tokenIn returns the token in the reply to an attempt, if it holds one.
@@ -129,13 +129,13 @@ func (k *claim) answer(reply []byte) []byte {
 	return reply
 }
 
-func (k *claim) renewal(token int64, maxHold time.Duration) recipe.Request {
-	return k.renewing.Eval(k.keys(), k.owner, recipe.Millis(k.lease), strconv.FormatInt(token, 10), recipe.Millis(maxHold))
+func (k *claim) renewal(token int64, maxHold time.Duration) script.Request {
+	return k.eval(renewing, k.owner, script.Millis(k.lease), strconv.FormatInt(token, 10), script.Millis(maxHold))
 }
 
 // abandon frees a lock whose token the client will not get. If that fails, the lease ends it.
 func (k *claim) abandon(token int64) {
-	k.released(k.runner.Apart(k.identity, k.releasing.Eval(k.keys(), k.owner, k.channel(), strconv.FormatInt(token, 10))), forAnyone)
+	k.released(k.runner.AskAs(k.identity, k.eval(releasing, k.owner, k.channel(), strconv.FormatInt(token, 10))), forAnyone)
 }
 
 func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
@@ -143,7 +143,7 @@ func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
 	if failure != nil {
 		return failure
 	}
-	request := k.extending.Eval(k.keys(), k.owner, recipe.Millis(k.lease))
+	request := k.eval(extending, k.owner, script.Millis(k.lease))
 	k.send(c, request, func(reply []byte) []byte {
 		switch extended, ok := resp.Int(reply); {
 		case !ok:
@@ -169,7 +169,7 @@ func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
 	if kind == inTurn {
 		announceOn = ""
 	}
-	k.runner.Send(c, k.releasing.Eval(k.keys(), k.owner, announceOn), func(reply []byte) []byte {
+	k.runner.Send(c, k.eval(releasing, k.owner, announceOn), func(reply []byte) []byte {
 		switch freed := k.released(reply, kind); {
 		case resp.IsError(reply):
 			return reply

@@ -12,7 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -32,19 +32,38 @@ var (
 	releaseLua string
 )
 
+var (
+	acquiring = newScript("lock.acquire", "GET SET", "PTTL PEXPIRETIME PEXPIREAT", acquireLua)
+	extending = newScript("lock.extend", "GET SET", "PEXPIREAT", extendLua)
+	renewing  = newScript("lock.renew", "GET SET", "PEXPIRETIME PEXPIREAT", renewLua)
+	releasing = newScript("lock.release", "GET DEL", "DEL", releaseLua)
+	settingNX = script.NewCommand("SETNX")
+)
+
+func newScript(name, plain, calls, body string) *script.Action {
+	return script.New(name, plain, "TIME GET SET "+calls, script.Commit, script.Clock, stateLua, body)
+}
+
+// Needs returns the commands that a lock rule needs of Redis.
+func Needs(settings *policy.Lock) []string {
+	needs := script.Calls(acquiring, extending, renewing, releasing)
+	if settings.Replicas > 0 {
+		needs = append(needs, "WAIT")
+	}
+	return needs
+}
+
 // Locks is the feature. What outlives a change of rules lives here.
 type Locks struct {
 	redis       *upstream.Redis
-	runner      recipe.Runner
+	runner      *script.Runner
 	vigil       *wire.Vigil
 	log         *slog.Logger
 	lastWarning stats.Throttle
 	metrics     *metrics
 	tasks       *feature.Tasks
 
-	acquiring, extending, renewing, releasing, settingNX *recipe.Action
-
-	rules     atomic.Pointer[recipe.Rules[rule]]
+	rules     atomic.Pointer[script.Rules[rule]]
 	ruled     atomic.Bool // there is a lock rule
 	queues    *queues
 	watchdogs watchdogs
@@ -59,22 +78,14 @@ type rule struct {
 
 // New returns the feature with no rules.
 func New(env feature.Env) *Locks {
-	script := func(body string, plain ...string) *recipe.Action {
-		return recipe.NewScript(plain, recipe.Commit, recipe.Clock, stateLua, body)
-	}
 	tasks := feature.NewTasks()
 	return &Locks{
 		redis:     env.Redis,
-		runner:    recipe.Runner{Redis: env.Redis},
+		runner:    script.NewRunner(env),
 		vigil:     env.Vigil,
 		log:       env.Log,
 		metrics:   newMetrics(env.Metrics),
 		tasks:     tasks,
-		acquiring: script(acquireLua, "GET", "SET"),
-		extending: script(extendLua, "GET", "SET"),
-		renewing:  script(renewLua, "GET", "SET"),
-		releasing: script(releaseLua, "GET", "DEL"),
-		settingNX: recipe.NewAction("SETNX"),
 		queues:    newQueues(env.Redis, tasks),
 		watchdogs: watchdogs{running: map[name]*watchdog{}},
 		spares:    spares{idle: map[stripe][]*upstream.Conn{}},
@@ -84,7 +95,7 @@ func New(env feature.Env) *Locks {
 // Configure implements feature.Feature.
 func (l *Locks) Configure(cfg *policy.Config, _ *backend.Sources) {
 	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics.forRule(r.Name)} }
-	l.rules.Store(recipe.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
+	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
 	l.ruled.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))
 }
 
@@ -94,7 +105,7 @@ func (l *Locks) Close() {
 	l.spares.close()
 }
 
-var commands = []recipe.Command[rule]{
+var commands = []script.Command[rule]{
 	{Name: "lock.acquire", Least: 3, Most: 8, Run: (*rule).acquire},
 	{Name: "lock.extend", Least: 3, Most: 5, Run: (*rule).extend},
 	{Name: "lock.release", Least: 3, Most: 3, Run: (*rule).release},
@@ -113,21 +124,20 @@ func (l *Locks) Handle(c feature.Client, cmd *feature.Command) bool {
 	return l.queues.any() && l.followRelease(c, cmd)
 }
 
-// warn logs at most once a second. It names neither key nor owner, which may be secrets.
-func (l *Locks) warn(message string, cause []byte) {
-	if l.lastWarning.Allow() {
-		l.log.Warn(message, "error", string(cause))
-	}
-}
-
 // name is a lock's key with its database.
 type name struct {
 	db  int
 	key string
 }
 
-// keys returns the lock's key and its grant's.
-func (n name) keys() []string { return []string{n.key, command.Companion("lock", []byte(n.key))} }
+// eval returns the request that runs one of the lock scripts.
+func (n name) eval(action *script.Action, args ...string) script.Request {
+	grant, oldGrant := command.Companion("lock", []byte(n.key)), command.CompanionV1("lock", []byte(n.key))
+	if oldGrant == grant {
+		oldGrant = ""
+	}
+	return action.Eval([]string{n.key, grant}, append(args, oldGrant)...)
+}
 
 // channel is where the lock's releases are announced.
 func (n name) channel() string {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 )
 
 // limitSetNX gives the rule's TTL to a lock that would be taken with none, and so outlive a holder that crashes.
@@ -21,15 +21,15 @@ func (l *Locks) limitSetNX(c feature.Client, cmd *feature.Command) bool {
 	if r == nil {
 		return false
 	}
-	expiry := [][]byte{[]byte("PX"), []byte(recipe.Millis(r.TTL))}
+	expiry := [][]byte{[]byte("PX"), []byte(script.Millis(r.TTL))}
 	if isSet {
-		relay(c, resp.AppendCommand(nil, slices.Concat(args, expiry)...), nil)
+		script.Relay(c, resp.AppendCommand(nil, slices.Concat(args, expiry)...), func(reply []byte) []byte { return reply })
 		return true
 	}
 
 	set := slices.Concat([][]byte{[]byte("SET"), args[1], args[2], []byte("NX")}, expiry)
-	request := recipe.Request{Action: l.settingNX, Key: string(args[1]), Raw: resp.AppendCommand(nil, set...)}
-	if recipe.InMulti(c) && !l.runner.Direct(c.Identity(), request) {
+	request := script.Request{Action: settingNX, Key: string(args[1]), Raw: resp.AppendCommand(nil, set...)}
+	if script.InMulti(c) && !l.runner.Direct(c.Identity(), request) {
 		return false
 	}
 	l.runner.Send(c, request, func(reply []byte) []byte {
@@ -76,29 +76,11 @@ func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
 			return false // The cache must have this command. The waiters' recheck finds what it did.
 		}
 	}
-	relay(c, cmd.Raw, func() {
+	script.Relay(c, cmd.Raw, func(reply []byte) []byte {
 		for _, channel := range channels {
 			l.queues.wake(channel, anyToken)
 		}
+		return reply
 	})
 	return true
-}
-
-// afterwards is a hook that leaves the reply as it is.
-type afterwards func()
-
-func (then afterwards) Replied(_ feature.Call, reply []byte) []byte {
-	if then != nil {
-		then()
-	}
-	return reply
-}
-
-// relay sends raw in place of the client's command, inside MULTI too.
-func relay(c feature.Client, raw []byte, then afterwards) {
-	if recipe.InMulti(c) {
-		c.Queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return then.Replied(nil, reply) }})
-		return
-	}
-	c.Relay(feature.Request{Raw: raw, Hook: then})
 }

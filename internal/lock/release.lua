@@ -4,8 +4,7 @@
 if holder ~= owner or ARGV[3] and (token ~= tonumber(ARGV[3]) or asks ~= '1') then
   return 0
 end
--- DEL comes first, since it also works when Redis is out of memory.
-commit({{'DEL', key}, token and keep(digits, now) or nil})
+write({'DEL', key}, digits, now)
 if ARGV[2] == '' or not redis.acl_check_cmd('PUBLISH', ARGV[2], '') then
   return token or 1
 end

@@ -8,15 +8,15 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 // replicate waits until the rule's replicas have the lock. WAIT covers only
 // its own connection's writes, so the lock is first written again there, by a
 // request that answers 0 if the owner does not hold it on that server.
-func (k *claim) replicate(rewrite recipe.Request) (err error) {
+func (k *claim) replicate(rewrite script.Request) (err error) {
 	defer func() {
 		if err != nil {
 			k.stats.unreplicated.Inc()
@@ -24,9 +24,8 @@ func (k *claim) replicate(rewrite recipe.Request) (err error) {
 	}()
 	at := stripe{k.db, command.Slot([]byte(k.key)) / slotsPerStripe}
 	conn := k.spares.take(at)
-	if conn == nil || writeOn(conn, rewrite) != nil { // A spare may lead to a node that no longer has the key.
-		conn = k.redis.OpenFor([]byte(k.key), k.redis.OwnIdentity(k.db, 2))
-		if err := writeOn(conn, rewrite); err != nil {
+	if conn == nil || confirmWrite(conn, do(conn, rewrite.Raw)[0]) != nil { // A spare may lead to a node that no longer has the key.
+		if conn, err = k.writeOnNew(rewrite); err != nil {
 			return err
 		}
 	}
@@ -34,7 +33,7 @@ func (k *claim) replicate(rewrite recipe.Request) (err error) {
 
 	// Half the lease is left for the holder, and the connection times out at redis.timeout.
 	patience := max(min(k.lease, k.redis.Timeout())/2, time.Millisecond)
-	replies, _ := conn.Do(resp.Command("WAIT", strconv.Itoa(k.Replicas), recipe.Millis(patience)))
+	replies := do(conn, resp.Command("WAIT", strconv.Itoa(k.Replicas), script.Millis(patience)))
 	switch have, ok := resp.Int(replies[0]); {
 	case !ok:
 		return errors.New(string(resp.Text(replies[0])))
@@ -44,10 +43,32 @@ func (k *claim) replicate(rewrite recipe.Request) (err error) {
 	return nil
 }
 
-// writeOn closes conn if it fails.
-func writeOn(conn *upstream.Conn, rewrite recipe.Request) error {
-	replies, _ := conn.Do(rewrite.Raw)
-	held, ok := resp.Int(replies[0])
+// writeOnNew sends rewrite on a new connection to the node that has the lock, and returns that connection.
+func (k *claim) writeOnNew(rewrite script.Request) (*upstream.Conn, error) {
+	own, node := k.redis.OwnIdentity(k.db, 2), k.redis.PrimaryOf([]byte(k.key))
+	conn := k.redis.Open(node, own, nil)
+	reply := do(conn, rewrite.Raw)[0]
+	if _, redirected := k.redis.Redirection(node, reply); redirected {
+		reply = k.runner.InMovingSlot(rewrite.Raw, func(to string, commands ...[]byte) [][]byte {
+			if to != node {
+				conn.Close()
+				node, conn = to, k.redis.Open(to, own, nil)
+			}
+			return do(conn, commands...)
+		})
+	}
+	return conn, confirmWrite(conn, reply)
+}
+
+// do returns the replies to commands. One that is lost is an error reply.
+func do(conn *upstream.Conn, commands ...[]byte) [][]byte {
+	replies, _ := conn.Do(commands...)
+	return replies
+}
+
+// confirmWrite closes conn, unless reply says that the lock was written on it.
+func confirmWrite(conn *upstream.Conn, reply []byte) error {
+	held, ok := resp.Int(reply)
 	if held != notHeld {
 		return nil
 	}
@@ -55,7 +76,7 @@ func writeOn(conn *upstream.Conn, rewrite recipe.Request) error {
 	if ok {
 		return errors.New("it was lost before any replica had it")
 	}
-	return errors.New(string(resp.Text(replies[0])))
+	return errors.New(string(resp.Text(reply)))
 }
 
 const (

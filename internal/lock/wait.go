@@ -4,8 +4,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
@@ -50,7 +50,7 @@ func busy(reply []byte) bool {
 }
 
 // tryEarly is a waiter's first attempt, for which others may be ahead of it.
-func (k *claim) tryEarly(c feature.Client, w *waiter, attempt recipe.Request) []byte {
+func (k *claim) tryEarly(c feature.Client, w *waiter, attempt script.Request) []byte {
 	if wake.Happened(w.first) {
 		return k.try(c, w, attempt)
 	}
@@ -62,7 +62,7 @@ func (k *claim) tryEarly(c feature.Client, w *waiter, attempt recipe.Request) []
 }
 
 // try is an attempt by the first waiter. It leaves word of when the next is due, for whoever is first by then.
-func (k *claim) try(c feature.Client, w *waiter, attempt recipe.Request) []byte {
+func (k *claim) try(c feature.Client, w *waiter, attempt script.Request) []byte {
 	// The attempt will see every release that has been announced so far.
 	wake.Happened(w.queue.released)
 	w.queue.heard.Store(0)

@@ -78,10 +78,11 @@ func (k *claim) keepAlive(ctx context.Context, token int64) {
 		case <-ctx.Done():
 			return
 		}
-		reply := k.runner.Apart(k.identity, request)
+		reply := k.runner.AskAs(k.identity, request)
 		switch outcome, ok := resp.Int(reply); {
 		case !ok:
-			k.warn("cannot renew a lock", resp.Text(reply))
+			// The key and the owner may be secrets, so the warning names neither.
+			k.lastWarning.Warn(k.log, "cannot renew a lock", "error", string(resp.Text(reply)))
 			if resp.IsRefusal(reply) || resp.HasCode(reply, "WRONGTYPE") || time.Since(began) > k.MaxHold {
 				return
 			}

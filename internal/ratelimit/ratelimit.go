@@ -11,8 +11,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -27,17 +27,26 @@ var (
 	bucketLua string
 )
 
+var scripts = map[policy.Algorithm]*script.Action{
+	policy.Fixed:  script.New("rate.fixed", "INCRBY", "TYPE LINDEX GET PTTL INCRBY SET PEXPIRE", stateLua, fixedLua),
+	policy.Bucket: script.New("rate.bucket", "INCRBY", "TIME TYPE LINDEX GET SET", script.Clock, stateLua, bucketLua),
+	policy.Sliding: script.New("rate.sliding", "INCRBY", "TIME TYPE LINDEX GET LLEN RPUSH LTRIM LSET PEXPIREAT DEL",
+		script.Commit, script.Clock, stateLua, slidingLua),
+}
+
+// Needs returns the commands that a limit rule needs of Redis.
+func Needs(limit *policy.Limit) []string { return script.Calls(scripts[limit.Algorithm]) }
+
 // Limits is the feature.
 type Limits struct {
-	runner  recipe.Runner
-	scripts map[policy.Algorithm]*recipe.Action
-	takes   *prometheus.CounterVec
-	rules   atomic.Pointer[recipe.Rules[rule]]
+	runner *script.Runner
+	takes  *prometheus.CounterVec
+	rules  atomic.Pointer[script.Rules[rule]]
 }
 
 type rule struct {
-	runner          recipe.Runner
-	script          *recipe.Action
+	runner          *script.Runner
+	action          *script.Action
 	settings        []string // the script's arguments behind the units
 	burst           int64
 	allowed, denied prometheus.Counter
@@ -45,14 +54,8 @@ type rule struct {
 
 // New returns the feature with no rules.
 func New(env feature.Env) *Limits {
-	plain := []string{"INCRBY"}
 	return &Limits{
-		runner: recipe.Runner{Redis: env.Redis},
-		scripts: map[policy.Algorithm]*recipe.Action{
-			policy.Fixed:   recipe.NewScript(plain, stateLua, fixedLua),
-			policy.Sliding: recipe.NewScript(plain, recipe.Commit, recipe.Clock, stateLua, slidingLua),
-			policy.Bucket:  recipe.NewScript(plain, recipe.Clock, stateLua, bucketLua),
-		},
+		runner: script.NewRunner(env),
 		takes: promauto.With(env.Metrics).NewCounterVec(prometheus.CounterOpts{
 			Name: "cacheproxy_rate_takes_total", Help: "RATE.TAKE commands, by whether they were allowed or denied.",
 		}, []string{"rule", "outcome"}),
@@ -61,15 +64,15 @@ func New(env feature.Env) *Limits {
 
 // Configure implements feature.Feature.
 func (l *Limits) Configure(cfg *policy.Config, _ *backend.Sources) {
-	l.rules.Store(recipe.NewRules(cfg, policy.Limiting, l.newRule, nil))
+	l.rules.Store(script.NewRules(cfg, policy.Limiting, l.newRule, nil))
 }
 
 func (l *Limits) newRule(settings *policy.Rule) *rule {
 	limit := settings.Limit
 	r := &rule{
 		runner:   l.runner,
-		script:   l.scripts[limit.Algorithm],
-		settings: []string{strconv.Itoa(limit.Burst), recipe.Millis(limit.Per)},
+		action:   scripts[limit.Algorithm],
+		settings: []string{strconv.Itoa(limit.Burst), script.Millis(limit.Per)},
 		burst:    int64(limit.Burst),
 		allowed:  l.takes.WithLabelValues(settings.Name, "allowed"),
 		denied:   l.takes.WithLabelValues(settings.Name, "denied"),
@@ -84,7 +87,7 @@ func (l *Limits) newRule(settings *policy.Rule) *rule {
 // Close implements feature.Feature.
 func (*Limits) Close() {}
 
-var commands = []recipe.Command[rule]{{Name: "rate.take", Least: 2, Most: 3, Run: (*rule).take}}
+var commands = []script.Command[rule]{{Name: "rate.take", Least: 2, Most: 3, Run: (*rule).take}}
 
 // Handle implements feature.Feature.
 func (l *Limits) Handle(c feature.Client, cmd *feature.Command) bool {
@@ -95,12 +98,12 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 	units := "1"
 	if len(args) == 3 {
 		// No wait would make room for more than the limit.
-		if _, failure := recipe.Number("units", args[2], 1, r.burst); failure != nil {
+		if _, failure := script.Number("units", args[2], 1, r.burst); failure != nil {
 			return failure
 		}
 		units = string(args[2])
 	}
-	r.runner.Send(c, r.script.Eval([]string{string(args[1])}, append([]string{units}, r.settings...)...), r.count)
+	r.runner.Send(c, r.action.Eval([]string{string(args[1])}, append([]string{units}, r.settings...)...), r.count)
 	return nil
 }
 

@@ -18,17 +18,18 @@ for i = 4, #ARGV, 3 do
   end
 end
 
-local holder = redis.call('GET', lease)
+local holder = peek(lease)
 if redis.call('XLEN', sales) == 0 then
-  redis.call('DEL', sales, lease)
+  redis.call('DEL', sales)
+  redis.pcall('DEL', lease)
   return {}
 elseif holder and holder ~= writer then
   return false
 elseif ARGV[2] == '0' then
-  redis.call('DEL', lease)
+  redis.pcall('DEL', lease)
   return {}
 end
--- The lease only saves work. Out of memory, going on without it is what makes room.
+-- The lease only saves work, so the writer goes on if Redis is full or the lease is out of reach.
 redis.pcall('SET', lease, writer, 'PX', ARGV[2])
 local words = {}
 for _, entry in ipairs(redis.call('XRANGE', sales, '-', '+', 'COUNT', ARGV[3])) do

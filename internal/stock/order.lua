@@ -1,10 +1,22 @@
--- ARGV[3]: the units. ARGV[4]: how long the order is remembered.
+-- ARGV[4]: the units. ARGV[5]: how long the order is remembered.
 -- Returns the units left, or the answer to an earlier take in an array, or else what the key holds.
+local units = ARGV[4]
 if answer then
   return {tonumber(answer)}
-elseif not fit or left < tonumber(ARGV[3]) then
+elseif not fit or left < tonumber(units) then
   return text
 end
-left = left - ARGV[3]
-sell(ARGV[3], order ~= '' and {'SET', KEYS[2], string.format('%.0f %s', left, ARGV[3]), 'PX', ARGV[4]} or nil)
+left = left - units
+-- DECRBY comes first, so that a full Redis refuses the take.
+local writes = {{'DECRBY', KEYS[1], units}}
+if order ~= '' then
+  table.insert(writes, {'HSET', orders, order, string.format('%.0f %s %.0f', left, units, now + ARGV[5])})
+  -- Each new order checks four others, so the hash stops growing once a quarter of it has lapsed.
+  for _, write in ipairs(forgetLapsed(orders, 4)) do
+    if write[3] ~= order then
+      table.insert(writes, write)
+    end
+  end
+end
+sell(writes, units)
 return left

@@ -6,6 +6,11 @@ elseif not fit then
 elseif left + held >= 2 ^ 53 then
   return {err = 'ERR increment or decrement would overflow'}
 end
--- The order stays on record, so that a late retry of its take takes nothing.
-sell('-' .. held, {'SET', KEYS[2], answer .. ' 0', 'KEEPTTL'})
+sell({
+  -- No order has the empty ID, so this deletes nothing. As the first write, it lets a full Redis accept the others.
+  {'HDEL', orders, ''},
+  {'DECRBY', KEYS[1], '-' .. held},
+  -- The order stays on record, so that a late retry of its take takes nothing.
+  {'HSET', orders, order, answer .. ' 0 ' .. deadline},
+}, '-' .. held)
 return left + held

@@ -3,7 +3,6 @@ package stock
 
 import (
 	_ "embed"
-	"strconv"
 	"sync/atomic"
 
 	"github.com/google/uuid"
@@ -12,8 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -26,15 +25,35 @@ var (
 	orderLua string
 	//go:embed return.lua
 	returnLua string
+	//go:embed orders.lua
+	ordersLua string
+
+	taking    = script.New("stock.take", "DECRBY", "GET DECRBY", takeLua)
+	ordering  = newBookScript("stock.order", "HRANDFIELD", orderLua)
+	returning = newBookScript("stock.return", "", returnLua)
 )
+
+func newBookScript(name, calls, body string) *script.Action {
+	return script.New(name, "DECRBY", "TIME GET PEXPIRETIME DECRBY HGET HSET HDEL XLEN XADD "+calls, script.Commit, script.Clock, ordersLua, bookLua, body)
+}
+
+// Needs returns the commands that a stock rule needs of Redis.
+func Needs(settings *policy.Stock) []string {
+	needs := append(script.Calls(taking, ordering, returning, trimming, migrating), "SCAN")
+	if settings.Record != nil {
+		needs = append(needs, script.Calls(batching)...)
+	}
+	return needs
+}
 
 // Stock is the feature. What outlives a change of rules lives here.
 type Stock struct {
-	runner                      recipe.Runner
-	taking, ordering, returning *recipe.Action
-	metrics                     *metrics
-	writer                      *writer
-	rules                       atomic.Pointer[recipe.Rules[rule]]
+	runner  *script.Runner
+	tasks   *feature.Tasks
+	orders  *orderSweeper
+	metrics *metrics
+	writer  *writer
+	rules   atomic.Pointer[script.Rules[rule]]
 }
 
 type rule struct {
@@ -48,14 +67,9 @@ type rule struct {
 
 // New returns the feature with no rules.
 func New(env feature.Env) *Stock {
-	plain := []string{"DECRBY"}
-	s := &Stock{
-		runner:    recipe.Runner{Redis: env.Redis},
-		taking:    recipe.NewScript(plain, takeLua),
-		ordering:  recipe.NewScript(plain, recipe.Commit, bookLua, orderLua),
-		returning: recipe.NewScript(plain, recipe.Commit, bookLua, returnLua),
-	}
-	s.writer = newWriter(env, &s.rules)
+	s := &Stock{runner: script.NewRunner(env), tasks: feature.NewTasks()}
+	s.orders = &orderSweeper{redis: env.Redis, runner: s.runner, log: env.Log, tasks: s.tasks, rules: &s.rules}
+	s.writer = newWriter(env, s.runner, s.tasks, &s.rules)
 	s.metrics = newMetrics(env.Metrics, s.writer.backlog)
 	return s
 }
@@ -64,24 +78,29 @@ func New(env feature.Env) *Stock {
 func (s *Stock) Configure(cfg *policy.Config, sources *backend.Sources) {
 	records := false
 	build := func(settings *policy.Rule) *rule {
-		r := &rule{Stock: s, name: settings.Name, remember: recipe.Millis(settings.Stock.RememberIDs)}
+		r := &rule{Stock: s, name: settings.Name, remember: script.Millis(settings.Stock.RememberIDs)}
 		if record := settings.Record(); record != nil {
 			records = true
-			r.recorder, r.lease = sources.Recorder(settings), recipe.Millis(batchTime+record.Source.Timeout)
+			r.recorder, r.lease = sources.Recorder(settings), script.Millis(batchTime+record.Source.Timeout)
 		}
 		r.stats = s.metrics.forRule(r.name, r.recorder != nil)
 		return r
 	}
-	s.rules.Store(recipe.NewRules(cfg, policy.Stocking, build, build(&policy.Rule{Stock: &policy.DefaultStock})))
+	s.rules.Store(script.NewRules(cfg, policy.Stocking, build, build(&policy.Rule{Stock: &policy.DefaultStock})))
 	if records {
 		s.writer.start()
+	}
+	for _, settings := range cfg.Rules {
+		if settings.Kind == policy.Stocking {
+			s.orders.watch(settings.DB)
+		}
 	}
 }
 
 // Close implements feature.Feature. Sales that have not reached SQL stay in Redis for another proxy.
-func (s *Stock) Close() { s.writer.tasks.Close() }
+func (s *Stock) Close() { s.tasks.Close() }
 
-var commands = []recipe.Command[rule]{
+var commands = []script.Command[rule]{
 	{Name: "stock.take", Least: 3, Most: 5, Run: (*rule).take},
 	{Name: "stock.return", Least: 4, Most: 4, Run: (*rule).giveBack},
 }
@@ -92,13 +111,13 @@ func (s *Stock) Handle(c feature.Client, cmd *feature.Command) bool {
 }
 
 func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
-	if _, failure := recipe.Number("units", args[2], 1, recipe.MaxExact); failure != nil {
+	if _, failure := script.Number("units", args[2], 1, script.MaxExact); failure != nil {
 		return failure
 	}
 	key, units := args[1], string(args[2])
 	if len(args) == 3 && r.recorder == nil {
 		protocol := c.Identity().Protocol
-		r.runner.Send(c, r.taking.Eval([]string{string(key)}, units), func(reply []byte) []byte {
+		r.runner.Send(c, taking.Eval([]string{string(key)}, units), func(reply []byte) []byte {
 			return r.conclude(reply, protocol, r.stats.taken)
 		})
 		return nil
@@ -109,16 +128,15 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 			return failure
 		}
 	}
-	r.book(c, r.ordering, key, r.stats.taken, order, units, r.remember)
-	return nil
+	return r.book(c, ordering, key, r.stats.taken, order, units, r.remember)
 }
 
 func (r *rule) giveBack(c feature.Client, args [][]byte) (failure []byte) {
 	order, failure := orderIn(args[2:])
-	if failure == nil {
-		r.book(c, r.returning, args[1], r.stats.returns, order)
+	if failure != nil {
+		return failure
 	}
-	return failure
+	return r.book(c, returning, args[1], r.stats.returns, order)
 }
 
 var errNoOrder = resp.Errorf("the ID is empty: give a value that no other order uses")
@@ -126,7 +144,7 @@ var errNoOrder = resp.Errorf("the ID is empty: give a value that no other order 
 func orderIn(option [][]byte) (order string, failure []byte) {
 	switch {
 	case len(option) != 2 || !resp.Is(option[0], "id"):
-		return "", recipe.ErrSyntax
+		return "", script.ErrSyntax
 	case len(option[1]) == 0:
 		return "", errNoOrder
 	}
@@ -134,21 +152,27 @@ func orderIn(option [][]byte) (order string, failure []byte) {
 }
 
 // book runs a script that may remember an order and record a sale.
-func (r *rule) book(c feature.Client, script *recipe.Action, key []byte, sales prometheus.Counter, order string, more ...string) {
+func (r *rule) book(c feature.Client, action *script.Action, key []byte, sales prometheus.Counter, order string, more ...string) (failure []byte) {
 	identity := c.Identity()
-	at, event := ledger{identity.DB, string(key)}, ""
+	at, event := stockKey{identity.DB, string(key)}, ""
+	if failure := r.orders.migrateBefore(at, order); failure != nil {
+		return failure
+	}
 	if r.recorder != nil {
 		event = uuid.Must(uuid.NewV7()).String()
 	}
-	// The length tells where the key ends and the order begins, whatever bytes they hold.
-	orderKey := command.Companion("order", key) + ":" + order + ":" + strconv.Itoa(len(order))
-	request := script.Eval([]string{at.key, orderKey, at.companion(salesKind)}, append([]string{order, event}, more...)...)
+	keys := []string{at.key, command.Companion(ordersKind, key), command.Companion(salesKind, key)}
+	request := action.Eval(keys, append([]string{order, event, oldOrderKey(at.key, order)}, more...)...)
 	r.runner.Send(c, request, func(reply []byte) []byte {
 		if r.recorder != nil && (isSale(reply) || resp.IsOwnError(reply)) {
 			r.writer.notify(at)
 		}
+		if order != "" && !resp.IsError(reply) {
+			r.orders.watch(at.db) // The key may be under no rule.
+		}
 		return r.conclude(reply, identity.Protocol, sales)
 	})
+	return nil
 }
 
 func isSale(reply []byte) bool { return reply[0] == ':' }
@@ -169,7 +193,7 @@ func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []
 	case resp.IsNull(reply):
 		return errUnset
 	case reply[0] != '*':
-		if left, ok := resp.Int(reply); !ok || left > recipe.MaxExact || left < -recipe.MaxExact {
+		if left, ok := resp.Int(reply); !ok || left > script.MaxExact || left < -script.MaxExact {
 			return errUnfit
 		}
 		r.stats.short.Inc()

@@ -2,6 +2,7 @@ package stock_test
 
 import (
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -55,14 +56,18 @@ func TestAnOrderTakesAndReturnsOnce(t *testing.T) {
 		if reply, _ := c.Frame(); string(reply) != ":4\r\n" {
 			t.Errorf("a repeated answer is %q", reply)
 		}
-		keys := ownKeys(t, store, "*")
-		for _, key := range keys {
-			if ttl := store.Direct.TTL(t.Context(), key).Val(); ttl < 23*time.Hour || ttl > 24*time.Hour {
-				t.Errorf("%s lives for %v", key, ttl)
+		var orders []string
+		for _, key := range ownKeys(t, store, "*") {
+			orders = append(orders, store.Direct.HVals(t.Context(), key).Val()...)
+		}
+		for _, order := range orders {
+			deadline, _ := strconv.ParseInt(strings.Fields(order)[2], 10, 64)
+			if life := time.Until(time.UnixMilli(deadline)); life < 23*time.Hour || life > 24*time.Hour {
+				t.Errorf("the order %q lives for %v", order, life)
 			}
 		}
-		if len(keys) != 4 {
-			t.Errorf("four orders left %v", keys)
+		if keys := ownKeys(t, store, "*"); len(orders) != 4 || len(keys) != 3 {
+			t.Errorf("four orders on three keys left %v in %v", orders, keys)
 		}
 		for series, want := range map[string]int{
 			`takes_total{outcome="taken"`: 5, `takes_total{outcome="short"`: 3, `takes_total{outcome="repeated"`: 4, "returns_total": 1,

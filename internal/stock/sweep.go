@@ -1,24 +1,23 @@
 package stock
 
 import (
-	"context"
-	"strings"
 	"sync/atomic"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 )
 
 const (
-	// A sweep reads every key's name, so the pause after it grows with the number of keys.
 	leastSweepPause = 2 * time.Second
 	pausePerScan    = 50 * time.Millisecond
-	keysPerScan     = 1000
 
-	salesPattern = command.ReservedPrefix + salesKind + "{*"
+	salesGlob = command.ReservedPrefix + salesKind + "*"
 )
+
+// sweepPause is the least pause after a sweep. That reads every key's name, so the pause grows with the number of SCANs.
+func sweepPause(scans int64) time.Duration {
+	return max(leastSweepPause, time.Duration(scans)*pausePerScan)
+}
 
 // sweepForever finds sales that no living proxy has been told of.
 func (w *writer) sweepForever() {
@@ -26,14 +25,16 @@ func (w *writer) sweepForever() {
 	for {
 		var scans atomic.Int64
 		for db := range w.recordingDatabases() {
-			err := w.redis.EachPrimary(ctx, db, func(ctx context.Context, node *redis.Client) error {
-				return w.sweep(ctx, node, db, &scans)
+			err := w.redis.Scan(ctx, db, salesGlob, func(names []string) error {
+				scans.Add(1)
+				w.found(db, names)
+				return nil
 			})
 			if err != nil && ctx.Err() == nil {
-				w.warn("cannot look for unrecorded sales", "error", err)
+				w.warnings.Warn(w.log, "cannot look for unrecorded sales", "error", err)
 			}
 		}
-		if !w.tasks.Sleep(max(leastSweepPause, time.Duration(scans.Load())*pausePerScan)) {
+		if !w.tasks.Sleep(sweepPause(scans.Load())) {
 			return
 		}
 	}
@@ -49,20 +50,15 @@ func (w *writer) recordingDatabases() map[int]bool {
 	return databases
 }
 
-func (w *writer) sweep(ctx context.Context, node *redis.Client, db int, scans *atomic.Int64) error {
-	for cursor := uint64(0); ; {
-		names, next, err := node.Scan(ctx, cursor, salesPattern, keysPerScan).Result()
-		scans.Add(1)
-		for _, name := range names {
-			_, key, _ := strings.Cut(name, "}")
-			if l := (ledger{db, key}); w.ruleFor(l) != nil {
-				w.notify(l)
-			} else {
-				w.warn("Redis holds unrecorded sales of a key that has no rule with record", "db", db)
-			}
-		}
-		if cursor = next; cursor == 0 || err != nil {
-			return err
+func (w *writer) found(db int, names []string) {
+	for _, name := range names {
+		kind, key, _ := command.CompanionOwner(name)
+		switch at := (stockKey{db, string(key)}); {
+		case kind != salesKind:
+		case w.ruleFor(at) != nil:
+			w.notify(at)
+		default:
+			w.warnings.Warn(w.log, "Redis holds unrecorded sales of a key that has no rule with record", "db", db)
 		}
 	}
 }

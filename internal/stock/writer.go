@@ -6,27 +6,30 @@ import (
 	_ "embed"
 	"errors"
 	"log/slog"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/recipe"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 var (
 	//go:embed batch.lua
-	batchLua    string
-	batchScript = redis.NewScript(recipe.Commit + batchLua)
+	batchLua string
+	batching = script.New("stock.batch", "", "GET SET DEL XRANGE XDEL XLEN XADD", script.Commit, batchLua)
+
+	errLeased = errors.New("another proxy is writing the key's sales")
 )
 
 const (
@@ -41,42 +44,46 @@ const (
 	salesKind = "sales"
 )
 
-// ledger stands for the sales of one key.
-type ledger struct {
+// stockKey is a key with its database.
+type stockKey struct {
 	db  int
 	key string
 }
 
-func (l ledger) companion(kind string) string { return command.Companion(kind, []byte(l.key)) }
+// salesKeys reslots the keys for batch.lua, by one of the two ways of naming a companion.
+func salesKeys(key string, naming func(kind string, key []byte) string) []string {
+	return []string{naming(salesKind, []byte(key)), naming("writer", []byte(key)), naming("rejected", []byte(key))}
+}
 
 // writer moves sales from Redis to SQL. A sale leaves Redis only after SQL has committed it.
 type writer struct {
-	redis       *upstream.Redis
-	log         *slog.Logger
-	lastWarning stats.Throttle
-	rules       *atomic.Pointer[recipe.Rules[rule]]
-	tasks       *feature.Tasks
-	id          string // in the leases that it holds
-	turns       *semaphore.Weighted
-	sweeping    sync.Once
+	redis    *upstream.Redis
+	runner   *script.Runner
+	log      *slog.Logger
+	warnings stats.Throttle
+	rules    *atomic.Pointer[script.Rules[rule]]
+	tasks    *feature.Tasks
+	id       string // in the leases that it holds
+	slots    *semaphore.Weighted
+	sweeping sync.Once
 
 	mu sync.Mutex
-	// active has an entry for each ledger that a goroutine is emptying: true if there may be sales that it has not seen.
-	active map[ledger]bool
+	// active has an entry for each key whose sales a goroutine is writing: true if there may be sales that it has not seen.
+	active map[stockKey]bool
 }
 
-func newWriter(env feature.Env, rules *atomic.Pointer[recipe.Rules[rule]]) *writer {
+func newWriter(env feature.Env, runner *script.Runner, tasks *feature.Tasks, rules *atomic.Pointer[script.Rules[rule]]) *writer {
 	return &writer{
-		redis: env.Redis, log: env.Log, rules: rules, tasks: feature.NewTasks(),
-		id: rand.Text(), turns: semaphore.NewWeighted(parallelKeys), active: map[ledger]bool{},
+		redis: env.Redis, runner: runner, log: env.Log, rules: rules, tasks: tasks,
+		id: rand.Text(), slots: semaphore.NewWeighted(parallelKeys), active: map[stockKey]bool{},
 	}
 }
 
 func (w *writer) start() { w.sweeping.Do(func() { w.tasks.Go(w.sweepForever) }) }
 
-// ruleFor returns the rule that records a ledger's sales, or nil.
-func (w *writer) ruleFor(l ledger) *rule {
-	if r := w.rules.Load().Match(l.db, []byte(l.key)); r != nil && r.recorder != nil {
+// ruleFor reslots the rule that records a key's sales, or nil.
+func (w *writer) ruleFor(at stockKey) *rule {
+	if r := w.rules.Load().Match(at.db, []byte(at.key)); r != nil && r.recorder != nil {
 		return r
 	}
 	return nil
@@ -88,79 +95,84 @@ func (w *writer) backlog() float64 {
 	return float64(len(w.active))
 }
 
-// notify sees to it that a ledger is emptied. It does not block.
-func (w *writer) notify(l ledger) {
+// notify sees to it that a key's sales are written. It does not block.
+func (w *writer) notify(at stockKey) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if _, active := w.active[l]; !active {
-		w.tasks.Go(func() { w.empty(l) })
+	if _, active := w.active[at]; !active {
+		w.tasks.Go(func() { w.empty(at) })
 	}
-	w.active[l] = true
+	w.active[at] = true
 }
 
-// again reports whether to look at a ledger once more. If not, its goroutine must end.
-func (w *writer) again(l ledger, emptied bool) bool {
+// again reports whether to look at a key's sales once more. If not, its goroutine must end.
+func (w *writer) again(at stockKey, emptied bool) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if emptied && !w.active[l] {
-		delete(w.active, l)
+	if emptied && !w.active[at] {
+		delete(w.active, at)
 		return false
 	}
-	w.active[l] = false
+	w.active[at] = false
 	return true
 }
 
-func (w *writer) empty(l ledger) {
+func (w *writer) empty(at stockKey) {
 	ctx := w.tasks.Context()
-	for emptied := false; w.again(l, emptied); {
-		if w.turns.Acquire(ctx, 1) != nil {
+	for emptied := false; w.again(at, emptied); {
+		if w.slots.Acquire(ctx, 1) != nil {
 			return
 		}
 		var err error
-		emptied, err = w.turn(ctx, l)
-		w.turns.Release(1)
+		emptied, err = w.write(ctx, at)
+		w.slots.Release(1)
 		if err != nil && !w.tasks.Sleep(retryPause) {
 			return
 		}
 	}
 }
 
-// turn writes for about batchTime, so that one busy key keeps no other waiting.
-func (w *writer) turn(ctx context.Context, l ledger) (emptied bool, err error) {
-	r := w.ruleFor(l)
+// write records sales for about batchTime, so that one busy key keeps no other waiting.
+func (w *writer) write(ctx context.Context, at stockKey) (emptied bool, err error) {
+	r := w.ruleFor(at)
 	if r == nil {
 		return true, nil // The sweep reports these.
 	}
+	keys := salesKeys(at.key, command.Companion)
+	// Format 1 gave some keys' streams another name. Sales that wait there are the older ones.
+	if old := salesKeys(at.key, command.CompanionV1); old[0] != keys[0] {
+		if emptied, err := w.writeStream(ctx, r, at, old); !emptied {
+			return false, err
+		}
+	}
+	return w.writeStream(ctx, r, at, keys)
+}
+
+func (w *writer) writeStream(ctx context.Context, r *rule, at stockKey, keys []string) (emptied bool, err error) {
 	end := time.Now().Add(batchTime)
-	sales, err := w.exchange(ctx, l, r.lease, nil)
+	sales, err := w.exchange(ctx, at, keys, r.lease, nil)
 	for len(sales) > 0 && err == nil {
 		var seen []string
 		seen, err = r.record(ctx, sales, end)
 		if err != nil || time.Now().After(end) {
-			// Even at shutdown: what is not trimmed gets written again, and a lease keeps other proxies waiting.
+			// This runs at shutdown too: a sale that is not trimmed is written again, and a lease keeps other proxies waiting.
 			last, cancel := context.WithTimeout(context.WithoutCancel(ctx), batchTime)
 			defer cancel()
-			_, trimErr := w.exchange(last, l, "0", seen)
+			_, trimErr := w.exchange(last, at, keys, "0", seen)
 			return false, w.failed(r, errors.Join(err, trimErr))
 		}
-		sales, err = w.exchange(ctx, l, r.lease, seen)
+		sales, err = w.exchange(ctx, at, keys, r.lease, seen)
 	}
 	return err == nil, w.failed(r, err)
 }
 
 // failed counts and logs err, unless it only says that another proxy is at work.
 func (w *writer) failed(r *rule, err error) error {
-	if err != nil && !errors.Is(err, redis.Nil) && w.tasks.Context().Err() == nil {
+	if err != nil && !errors.Is(err, errLeased) && w.tasks.Context().Err() == nil {
 		r.stats.failures.Inc()
-		w.warn("cannot record sales; they stay in Redis", "rule", r.name, "error", err)
+		w.warnings.Warn(w.log, "cannot record sales; they stay in Redis", "rule", r.name, "error", err)
 	}
 	return err
-}
-
-func (w *writer) warn(message string, attributes ...any) {
-	if w.lastWarning.Allow() {
-		w.log.Warn(message, attributes...)
-	}
 }
 
 // entry is a sale in its stream.
@@ -169,7 +181,7 @@ type entry struct {
 	backend.Sale
 }
 
-// record writes sales until one fails or end has passed. It returns the arguments that trim those that SQL has seen.
+// record writes sales until one fails or end has passed. It reslots the arguments that trim those that SQL has seen.
 func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen []string, _ error) {
 	for _, sale := range sales {
 		cause := ""
@@ -180,7 +192,7 @@ func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen [
 			cause = err.Error()
 			r.stats.rejected.Inc()
 			// The cause may quote the row, so it goes with the row and not to the log.
-			r.writer.warn("SQL rejected a sale, which is set aside", "rule", r.name, "event", sale.Event)
+			r.writer.warnings.Warn(r.writer.log, "SQL rejected a sale, which is set aside", "rule", r.name, "event", sale.Event)
 		default:
 			return seen, err
 		}
@@ -191,18 +203,24 @@ func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen [
 	return seen, nil
 }
 
-// exchange trims the sales that were seen and returns the next. Its error is redis.Nil if another proxy has the lease.
-func (w *writer) exchange(ctx context.Context, l ledger, lease string, seen []string) ([]entry, error) {
-	keys := []string{l.companion(salesKind), l.companion("writer"), l.companion("rejected")}
-	args := upstream.Args(append([]string{w.id, lease, strconv.Itoa(batchSize)}, seen...), nil)
-	words, err := batchScript.Run(ctx, w.redis.Own(l.db), keys, args...).StringSlice()
+// exchange trims the sales that were seen, and returns the next ones.
+func (w *writer) exchange(ctx context.Context, at stockKey, keys []string, lease string, seen []string) ([]entry, error) {
+	request := batching.Eval(keys, append([]string{w.id, lease, strconv.Itoa(batchSize)}, seen...)...)
+	replies, err := w.runner.Own(ctx, at.db, request.Raw)
+	if err != nil {
+		return nil, err
+	}
+	if resp.IsNull(replies[0]) {
+		return nil, errLeased
+	}
 	var sales []entry
-	for ; len(words) >= 4; words = words[4:] {
-		sale := entry{words[0], backend.Sale{Key: l.key, Event: words[1], Order: words[2]}}
+	for words := range slices.Chunk(resp.Elements(replies[0]), 4) {
+		text := func(i int) string { return string(resp.Text(words[i])) }
+		sale := entry{text(0), backend.Sale{Key: at.key, Event: text(1), Order: text(2)}}
 		millis, _, _ := strings.Cut(sale.id, "-")
 		sale.At, _ = strconv.ParseInt(millis, 10, 64)
-		sale.Units, _ = strconv.ParseInt(words[3], 10, 64)
+		sale.Units, _ = resp.Int(words[3])
 		sales = append(sales, sale)
 	}
-	return sales, err
+	return sales, nil
 }

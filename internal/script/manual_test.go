@@ -1,4 +1,4 @@
-package recipe_test
+package script_test
 
 import (
 	"regexp"

@@ -1,0 +1,66 @@
+package command_test
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+var keysWithBraces = rapid.SliceOf(rapid.OneOf(rapid.SampledFrom([]byte("{}{}a:@")), rapid.Byte()))
+
+// Redis Cloud's standard hashing takes a tag up to the last }, even an empty one. It is tried from the first { and from the last.
+func TestACompanionIsInItsKeysSlotWhenATagEndsAtTheLastBrace(t *testing.T) {
+	redis := testenv.NewRedis(t, "--cluster-enabled", "yes").Client()
+	for _, pattern := range []string{`(?s)\{(.*)\}`, `(?s).*\{(.*)\}`} {
+		tagged := regexp.MustCompile(pattern)
+		slot := func(name string) uint16 {
+			if tag := tagged.FindStringSubmatch(name); tag != nil {
+				name = tag[1]
+			}
+			var crc uint16
+			for _, c := range []byte(name) {
+				crc ^= uint16(c) << 8
+				for range 8 {
+					crc = crc<<1 ^ crc>>15*0x1021
+				}
+			}
+			return crc % command.Slots
+		}
+		if got, want := slot("a{user}b"), redis.ClusterKeySlot(t.Context(), "user").Val(); int64(got) != want {
+			t.Fatalf("the model gives slot %d, and Redis %d", got, want)
+		}
+		rapid.Check(t, func(rt *rapid.T) {
+			key, kind := keysWithBraces.Draw(rt, "key"), rapid.StringMatching(`[a-zA-Z:]*`).Draw(rt, "kind")
+			if name := command.Companion(kind, key); slot(name) != slot(string(key)) {
+				rt.Fatalf("%q is in slot %d, and its key in %d", name, slot(name), slot(string(key)))
+			}
+		})
+	}
+}
+
+func TestACompanionIsFoundByItsNameItsPrefixesAndItsGlob(t *testing.T) {
+	redis := testenv.NewRedis(t).Client()
+	rapid.Check(t, func(rt *rapid.T) {
+		key := append([]byte("u:"), keysWithBraces.Draw(rt, "key")...)
+		kind := rapid.SampledFrom([]string{"", "late", "stage:X"}).Draw(rt, "kind")
+		for _, name := range []string{command.Companion(kind, key), command.CompanionV1(kind, key)} {
+			if gotKind, gotKey, ok := command.CompanionOwner(name); !ok || gotKind != kind || string(gotKey) != string(key) {
+				rt.Fatalf("%q gives %q, %q, %v", name, gotKind, gotKey, ok)
+			}
+			if !slices.ContainsFunc(command.CompanionPrefixes(kind), func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
+				rt.Fatalf("%q has none of the prefixes", name)
+			}
+			redis.FlushAll(t.Context())
+			redis.Set(t.Context(), name, "", 0)
+			if len(redis.Keys(t.Context(), command.CompanionGlob("u:*")).Val()) != 1 {
+				rt.Fatalf("the glob misses %q", name)
+			}
+		}
+	})
+}

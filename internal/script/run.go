@@ -1,0 +1,156 @@
+package script
+
+import (
+	"context"
+	"errors"
+	"regexp"
+	"slices"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/acl"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// Runner sends a request in one of two ways. It goes directly, as the client, if the client's user may run
+// the script and touch the proxy's keys. Otherwise it goes on the proxy's own credentials, each time that
+// Redis has said that the user may run the action's plain commands.
+type Runner struct {
+	redis *upstream.Redis
+	acl   *acl.Checker
+}
+
+// NewRunner returns a Runner. Those of one Env are interchangeable.
+func NewRunner(env feature.Env) *Runner {
+	r := &Runner{env.Redis, env.ACL}
+	env.Redis.SetTryAgainHandler(r.onTryAgain)
+	return r
+}
+
+// Direct reports whether the request would go as the client. The way is chosen beforehand, because by the
+// time of a refusal the client's later commands have run. If Redis cannot be asked, only the direct way is open.
+func (r *Runner) Direct(who *upstream.Identity, request Request) bool {
+	return acl.Denied != r.acl.Recall(who, request.Action.name, func() (plain, extra [][]byte) {
+		return request.examples(request.Action.plain), append(request.examples(request.Action.calls), request.Raw)
+	})
+}
+
+// Send answers the client's command with what conclude makes of Redis's reply.
+// conclude may block only inside MULTI, where it is not called unless the transaction ran.
+func (r *Runner) Send(c feature.Client, request Request, conclude func(reply []byte) []byte) {
+	who, inMulti := c.Identity(), InMulti(c)
+	switch direct := r.Direct(who, request); {
+	case direct:
+		Relay(c, request.Raw, func(reply []byte) []byte { return conclude(r.received(who, request.Action, reply)) })
+	case inMulti:
+		refusal := r.checkPlain(who, request)
+		if refusal == nil {
+			refusal = errNotInMulti
+		}
+		c.Reply(refusal)
+	default:
+		c.Settle()
+		c.Reply(conclude(r.onBehalf(who, request)))
+	}
+}
+
+var errNotInMulti = resp.Errorf("inside MULTI this command needs a user who may run its script, on keys under __cp: too")
+
+// Relay sends raw in place of the client's command, inside MULTI too, and answers with what conclude makes of the reply.
+func Relay(c feature.Client, raw []byte, conclude func(reply []byte) []byte) {
+	if !InMulti(c) {
+		c.Relay(feature.Request{Raw: raw, Hook: hook(conclude)})
+		return
+	}
+	c.Queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte {
+		if reply == nil {
+			return nil
+		}
+		return conclude(reply)
+	}})
+}
+
+type hook func(reply []byte) []byte
+
+func (h hook) Replied(_ feature.Call, reply []byte) []byte { return h(reply) }
+
+// Ask returns Redis's reply while the client's later commands wait. It is not for use inside MULTI.
+func (r *Runner) Ask(c feature.Client, request Request) []byte {
+	return r.run(c.Identity(), request, func() []byte { return c.Do(request.Raw)[0] }, c.Settle)
+}
+
+// AskAs is Ask outside the order of any client's commands. Any goroutine may call it.
+func (r *Runner) AskAs(who *upstream.Identity, request Request) []byte {
+	return r.run(who, request, func() []byte { return r.redis.Do(*who, request.Raw)[0] }, func() {})
+}
+
+// Own runs commands that are the proxy's own work, once each. It returns their replies, and the first error among them.
+func (r *Runner) Own(ctx context.Context, db int, commands ...[]byte) ([][]byte, error) {
+	if len(commands) == 0 {
+		return nil, nil
+	}
+	done := make(chan [][]byte, 1)
+	go func() { done <- r.redis.Do(r.redis.OwnIdentity(db, 2), commands...) }()
+	select {
+	case replies := <-done:
+		if failure := resp.FirstError(replies); failure != nil {
+			return replies, errors.New(string(resp.Text(tidy(failure))))
+		}
+		return replies, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, settle func()) []byte {
+	if r.Direct(who, request) {
+		// A refused script has changed nothing, and nothing has been sent behind it, so the other way is still open.
+		if reply := r.received(who, request.Action, direct()); !resp.IsRefusal(reply) {
+			return reply
+		}
+	}
+	settle()
+	return r.onBehalf(who, request)
+}
+
+func (r *Runner) checkPlain(who *upstream.Identity, request Request) (refusal []byte) {
+	return r.acl.Check(who, request.examples(request.Action.plain)...)
+}
+
+func (r *Runner) onBehalf(who *upstream.Identity, request Request) []byte {
+	if refusal := r.checkPlain(who, request); refusal != nil {
+		return refusal
+	}
+	reply := tidy(r.redis.Do(r.redis.OwnIdentity(who.DB, who.Protocol), request.Raw)[0])
+	if resp.IsRefusal(reply) {
+		return resp.Errorf("Redis refused the proxy's own command: %s", resp.Text(reply))
+	}
+	return reply
+}
+
+// received tidies the reply to a direct request. After a refusal, the way is chosen afresh.
+func (r *Runner) received(who *upstream.Identity, action *Action, reply []byte) []byte {
+	if reply = tidy(reply); resp.IsRefusal(reply) {
+		r.acl.Forget(who, action.name)
+	}
+	return reply
+}
+
+// scriptRefusals is how Redis 7.0, and later versions, start a refusal inside a script.
+var scriptRefusals = []string{"ERR The user executing the script", "ERR ACL failure in script"}
+
+var scriptPlace = regexp.MustCompile(` script: ([0-9a-f]{40}, )?on @user_script:\d+\.$`)
+
+// tidy makes a script's error read like a command's.
+func tidy(reply []byte) []byte {
+	if !resp.IsError(reply) {
+		return reply
+	}
+	text := scriptPlace.ReplaceAll(resp.Text(reply), nil)
+	if slices.ContainsFunc(scriptRefusals, func(start string) bool { return resp.HasCode(reply, start) }) {
+		return redcon.AppendError(nil, "NOPERM"+string(text[len("ERR"):]))
+	}
+	return redcon.AppendError(nil, string(text))
+}

@@ -1,0 +1,161 @@
+package stock
+
+import (
+	"context"
+	_ "embed"
+	"log/slog"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+var (
+	//go:embed trim.lua
+	trimLua string
+	//go:embed migrate.lua
+	migrateLua string
+
+	trimming  = script.New("stock.trim", "", "TIME HRANDFIELD HDEL", script.Commit, script.Clock, ordersLua, trimLua)
+	migrating = script.New("stock.migrate", "", "TIME GET PEXPIRETIME HGET DEL HSET", script.Commit, script.Clock, ordersLua, migrateLua)
+)
+
+const (
+	ordersKind = "orders"
+	// oldOrderKind starts the names of format 1, which had a key with an expiry for each order.
+	oldOrderKind = "order"
+	// ordersGlob matches both.
+	ordersGlob = command.ReservedPrefix + "order*"
+
+	// A key's orders are checked so many at a time, until at most a tenth of those have lapsed.
+	trimSample = 200
+	// longestOrderPause is the pause between sweeps, unless orders are remembered for less.
+	longestOrderPause = 10 * time.Minute
+)
+
+// orderSweeper deletes the lapsed orders that no later take does, and moves those of format 1 out of eviction's reach.
+type orderSweeper struct {
+	redis    *upstream.Redis
+	runner   *script.Runner
+	log      *slog.Logger
+	warnings stats.Throttle
+	tasks    *feature.Tasks
+	rules    *atomic.Pointer[script.Rules[rule]]
+	// migrated has an entry for each database that is being swept: true once a sweep has left no order in format 1.
+	migrated sync.Map
+}
+
+// watch starts sweeping a database, unless that has begun. It does not block.
+func (s *orderSweeper) watch(db int) {
+	if _, begun := s.migrated.LoadOrStore(db, false); !begun {
+		s.tasks.Go(func() { s.sweepForever(db) })
+	}
+}
+
+func (s *orderSweeper) sweepForever(db int) {
+	ctx := s.tasks.Context()
+	for afterFailure := leastSweepPause; ; {
+		var scans atomic.Int64
+		err := s.redis.Scan(ctx, db, ordersGlob, func(names []string) error {
+			scans.Add(1)
+			return s.sweep(ctx, db, names)
+		})
+		pause := s.interval()
+		if err == nil {
+			s.migrated.Store(db, true)
+		} else if ctx.Err() == nil {
+			s.warnings.Warn(s.log, "cannot sweep remembered orders", "db", db, "error", err)
+			pause = min(pause, afterFailure)
+			afterFailure = 2 * pause
+		}
+		if !s.tasks.Sleep(max(pause, sweepPause(scans.Load()))) {
+			return
+		}
+	}
+}
+
+func (s *orderSweeper) interval() time.Duration {
+	interval := longestOrderPause
+	for _, r := range s.rules.Load().Config.Rules {
+		if r.Kind == policy.Stocking {
+			interval = min(interval, r.Stock.RememberIDs)
+		}
+	}
+	return interval
+}
+
+func (s *orderSweeper) sweep(ctx context.Context, db int, names []string) error {
+	var migrations, trims [][]byte
+	for _, name := range names {
+		if key, order, ok := parseOldOrderKey(name); ok {
+			migrations = append(migrations, migration(key, order))
+		} else if kind, _, _ := command.CompanionOwner(name); kind == ordersKind {
+			trims = append(trims, trimming.Eval([]string{name}, strconv.Itoa(trimSample)).Raw)
+		}
+	}
+	for len(trims) > 0 {
+		replies, err := s.runner.Own(ctx, db, trims...)
+		if err != nil {
+			return err
+		}
+		var again [][]byte
+		for i, reply := range replies {
+			if lapsed, _ := resp.Int(reply); lapsed > trimSample/10 {
+				again = append(again, trims[i])
+			}
+		}
+		trims = again
+	}
+	_, err := s.runner.Own(ctx, db, migrations...)
+	return err
+}
+
+// migrateBefore prepares for a take or a return. Its script finds an order of format 1 by itself, but not one that
+// lies on the other node of a moving slot. So on a Cluster the order is moved first, until a sweep has moved them all.
+func (s *orderSweeper) migrateBefore(at stockKey, order string) (failure []byte) {
+	if !s.redis.Clustered() || order == "" {
+		return nil
+	}
+	if done, _ := s.migrated.Load(at.db); done == true {
+		return nil
+	}
+	own := s.redis.OwnIdentity(at.db, 2)
+	reply := s.redis.Do(own, resp.Command("EXISTS", oldOrderKey(at.key, order)))[0]
+	if n, _ := resp.Int(reply); n == 1 {
+		reply = s.redis.Do(own, migration(at.key, order))[0]
+	}
+	// The proxy's own user may have no right to keys. The script is then all that there is.
+	if resp.IsError(reply) && !resp.IsRefusal(reply) {
+		return reply
+	}
+	return nil
+}
+
+func migration(key, order string) []byte {
+	return migrating.Eval([]string{key, command.Companion(ordersKind, []byte(key)), oldOrderKey(key, order)}, order).Raw
+}
+
+// oldOrderKey ends with the ID's length, which tells where the ID begins whatever bytes it holds.
+func oldOrderKey(key, order string) string {
+	return command.CompanionV1(oldOrderKind, []byte(key)) + ":" + order + ":" + strconv.Itoa(len(order))
+}
+
+func parseOldOrderKey(name string) (key, order string, ok bool) {
+	end := strings.LastIndexByte(name, ':')
+	length, _ := strconv.Atoi(name[end+1:])
+	if length < 1 || length >= end {
+		return "", "", false
+	}
+	_, owner, _ := command.CompanionOwner(name[:end-length-1])
+	key, order = string(owner), name[end-length:end]
+	return key, order, name == oldOrderKey(key, order)
+}

@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/ratelimit"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
+	"github.com/cacheproxy/cacheproxy/internal/servercheck"
 	"github.com/cacheproxy/cacheproxy/internal/stock"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -20,6 +21,7 @@ func newFeatures(cfg *policy.Config, env feature.Env) []feature.Feature {
 		ratelimit.New(env),
 		lock.New(env),
 		cache.New(env),
+		servercheck.NewMonitor(env),
 	}
 	if cfg.Admin == "" {
 		return features // Nobody could ask for a sample.

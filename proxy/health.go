@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/servercheck"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -35,6 +36,9 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 		for _, node := range p.redis.Primaries() {
 			findings = append(findings, Finding{Name: "redis primary " + node, Err: p.redis.PingPrimary(node)})
 		}
+	}
+	if findings[0].Err == nil {
+		findings = append(findings, servercheck.Check(ctx, p.redis, cfg)...)
 	}
 	for _, rule := range cfg.Rules {
 		source := sourceOf(rule)

@@ -22,10 +22,13 @@ func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {
 	fmt.Fprintf(out, "ok    %s\n", c.Config)
 	failed := false
 	for _, finding := range proxy.Check(ctx, cfg, proxy.Options{}) {
-		if finding.Err != nil {
+		switch {
+		case finding.Err != nil:
 			failed = true
 			fmt.Fprintf(out, "FAIL  %s: %v\n", finding.Name, finding.Err)
-		} else {
+		case finding.Warning != "":
+			fmt.Fprintf(out, "warn  %s: %s\n", finding.Name, finding.Warning)
+		default:
 			fmt.Fprintf(out, "ok    %s\n", finding.Name)
 		}
 	}

@@ -105,6 +105,9 @@ func TestCheck(t *testing.T) {
 	check(strings.Replace(good, password, password+"-wrong", 1)).exits(1, "FAIL  redis: *WRONGPASS")
 	check(strings.Replace(good, "ttl: 5m", "ttl: 5, hodl: 1s", 1)).exits(1, "cacheproxy.yaml:4*ttl", "cacheproxy.yaml:4*hodl")
 
+	evicting := proxytest.On(testenv.NewRedis(t, "--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru"))
+	check(evicting).exits(0, "ok    commands", "warn  eviction: maxmemory-policy volatile-lru")
+
 	closed := password + "@" + testenv.NewPort(t).Addr
 	check(fmt.Sprintf("redis: {url: 'redis://:%s'}\nsources: {a: {url: 'postgres://app:%[1]s/shop'}, b: {url: 'mysql://app:%[1]s/shop'}}", closed)).
 		exits(1, "FAIL  redis: *refused", "FAIL  source a: *", "FAIL  source b: *refused")

@@ -33,6 +33,8 @@ type Feature interface {
 type Check struct {
 	Name string
 	Err  error
+	// Warning names a risk that does not stop the proxy from working. It is mostly empty.
+	Warning string
 }
 
 // Env is what a feature is built from.

@@ -20,7 +20,9 @@ const (
 // wait returns the reply to LOCK.ACQUIRE with WAIT. As behind BLPOP, the
 // client's later commands wait too: they are what the lock is to protect.
 func (k *claim) wait(c feature.Client) []byte {
-	c.Settle()
+	if err := c.Settle(); err != nil {
+		return resp.Error(err)
+	}
 	began := time.Now()
 	deadline := time.NewTimer(k.patience)
 	defer deadline.Stop()

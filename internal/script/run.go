@@ -51,8 +51,7 @@ func (r *Runner) Send(c feature.Client, request Request, conclude func(reply []b
 		}
 		c.Reply(refusal)
 	default:
-		c.Settle()
-		c.Reply(conclude(r.onBehalf(who, request)))
+		c.Reply(conclude(r.onBehalf(who, request, c.Settle)))
 	}
 }
 
@@ -83,7 +82,7 @@ func (r *Runner) Ask(c feature.Client, request Request) []byte {
 
 // AskAs is Ask outside the order of any client's commands. Any goroutine may call it.
 func (r *Runner) AskAs(who *upstream.Identity, request Request) []byte {
-	return r.run(who, request, func() []byte { return r.redis.Do(*who, request.Raw)[0] }, func() {})
+	return r.run(who, request, func() []byte { return r.redis.Do(*who, request.Raw)[0] }, func() error { return nil })
 }
 
 // Own runs commands that are the proxy's own work, once each. It returns their replies, and the first error among them.
@@ -104,22 +103,25 @@ func (r *Runner) Own(ctx context.Context, db int, commands ...[]byte) ([][]byte,
 	}
 }
 
-func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, settle func()) []byte {
+func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, settle func() error) []byte {
 	if r.Direct(who, request) {
 		// A refused script has changed nothing, and nothing has been sent behind it, so the other way is still open.
 		if reply := r.received(who, request.Action, direct()); !resp.IsRefusal(reply) {
 			return reply
 		}
 	}
-	settle()
-	return r.onBehalf(who, request)
+	return r.onBehalf(who, request, settle)
 }
 
 func (r *Runner) checkPlain(who *upstream.Identity, request Request) (refusal []byte) {
 	return r.acl.Check(who, request.examples(request.Action.plain)...)
 }
 
-func (r *Runner) onBehalf(who *upstream.Identity, request Request) []byte {
+// onBehalf uses another connection than the client's, so settle must first confirm that its earlier commands have run.
+func (r *Runner) onBehalf(who *upstream.Identity, request Request, settle func() error) []byte {
+	if err := settle(); err != nil {
+		return resp.Error(err)
+	}
 	if refusal := r.checkPlain(who, request); refusal != nil {
 		return refusal
 	}

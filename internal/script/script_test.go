@@ -207,3 +207,32 @@ func TestACommandWhoseReplyIsLostIsNotSentAgain(t *testing.T) {
 		c.Must("GET stock", "8")
 	}
 }
+
+func TestNoCommandRunsBehindALostWrite(t *testing.T) {
+	for _, rights := range []string{"~* +@all", "~* +@all -eval"} {
+		for _, command := range []string{"STOCK.TAKE stock 1 ID o", "LOCK.ACQUIRE lock a WAIT 1000", "RATE.TAKE my:rate"} {
+			store := proxytest.Standalone(t)
+			c := login(t, store, proxytest.Start(t, store.Config+rules), "shop", rights)
+			c.Must("SET stock 10", "OK")
+			before := contents(t, store)
+			store.OnPrimaries(t, "CLIENT PAUSE 60000 WRITE")
+			c.Pipeline("INCR n", command)
+			testenv.Eventually(t, "INCR waits in Redis", func() bool {
+				for line := range strings.Lines(store.Direct.ClientList(t.Context()).Val()) {
+					if strings.Contains(line, " cmd=incr ") {
+						return store.Direct.ClientKillByFilter(t.Context(), "ID", strings.TrimPrefix(strings.Fields(line)[0], "id=")).Val() == 1
+					}
+				}
+				return false
+			})
+			store.OnPrimaries(t, "CLIENT UNPAUSE")
+			c.Expect("-ERR cacheproxy: *outcome is unknown*")
+			if reply := c.Receive(); reply != proxytest.Closed && reply[0] != '-' {
+				t.Errorf("with %s, %s gave %s", rights, command, reply)
+			}
+			if after := contents(t, store); !slices.Equal(after, before) {
+				t.Errorf("with %s, %s left %v", rights, command, after)
+			}
+		}
+	}
+}

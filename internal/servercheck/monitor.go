@@ -1,0 +1,132 @@
+package servercheck
+
+import (
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Redis announces no change of its settings, so it is asked again after these pauses.
+const (
+	checkPause     = time.Minute
+	unreachedPause = 5 * time.Second
+)
+
+var evictableMetric = prometheus.NewDesc("cacheproxy_redis_evictable",
+	"1 if a primary with this maxmemory-policy can evict this data: locks or sales.", []string{"data", "policy"}, nil)
+
+// Monitor repeats the check while the proxy serves. It logs each new finding, and keeps a metric.
+type Monitor struct {
+	redis    *upstream.Redis
+	log      *slog.Logger
+	tasks    *feature.Tasks
+	start    sync.Once
+	reloaded chan struct{}
+	config   atomic.Pointer[policy.Config]
+	servers  atomic.Pointer[[]server]
+}
+
+// NewMonitor returns a Monitor that begins with its first configuration.
+func NewMonitor(env feature.Env) *Monitor {
+	m := &Monitor{redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1)}
+	m.servers.Store(&[]server{{policy: unknownPolicy}})
+	env.Metrics.MustRegister(m)
+	return m
+}
+
+// Configure implements feature.Feature.
+func (m *Monitor) Configure(cfg *policy.Config, _ *backend.Sources) {
+	m.config.Store(cfg)
+	wake.Signal(m.reloaded)
+	m.start.Do(func() { m.tasks.Go(m.run) })
+}
+
+// Handle implements feature.Feature.
+func (*Monitor) Handle(feature.Client, *feature.Command) bool { return false }
+
+// Close implements feature.Feature.
+func (m *Monitor) Close() { m.tasks.Close() }
+
+func (m *Monitor) run() {
+	ctx := m.tasks.Context()
+	logged := map[string]finding{}
+	for pause := checkPause; ; {
+		select {
+		case <-m.reloaded:
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
+		}
+		cfg := m.config.Load()
+		servers := askAll(ctx, m.redis, cfg)
+		pause = checkPause
+		for _, s := range servers {
+			if s.unreached != nil {
+				pause = unreachedPause
+				continue
+			}
+			for _, check := range s.checks(cfg) {
+				if f := findingOf(check, cfg); logged[check.Name] != f {
+					logged[check.Name] = f
+					m.report(check.Name, f)
+				}
+			}
+		}
+		m.servers.Store(&servers)
+	}
+}
+
+// finding is a line for the log. Its zero value is for a check that found nothing.
+type finding struct {
+	level         slog.Level
+	message, text string
+}
+
+func findingOf(check feature.Check, cfg *policy.Config) finding {
+	switch {
+	case check.Err != nil:
+		return finding{slog.LevelError, "Redis lacks what a rule needs", check.Err.Error()}
+	case check.Warning == "":
+		return finding{}
+	case keepsState(cfg):
+		return finding{slog.LevelWarn, "Redis may evict locks or stock", check.Warning}
+	}
+	// Locks and stock need no rule, so they may be in use all the same.
+	return finding{slog.LevelInfo, "Redis may evict locks or stock", check.Warning}
+}
+
+func (m *Monitor) report(name string, f finding) {
+	if f != (finding{}) {
+		m.log.Log(m.tasks.Context(), f.level, f.message, "check", name, "finding", f.text)
+	}
+}
+
+// Describe implements prometheus.Collector.
+func (*Monitor) Describe(descriptions chan<- *prometheus.Desc) { descriptions <- evictableMetric }
+
+// Collect implements prometheus.Collector.
+func (m *Monitor) Collect(metrics chan<- prometheus.Metric) {
+	type series struct{ data, policy string }
+	evictable := map[series]float64{}
+	for _, s := range *m.servers.Load() {
+		for data, evicts := range map[string]bool{"locks": s.evictsLocks(), "sales": s.evictsSales()} {
+			at, value := series{data, s.policy}, 0.0
+			if evicts {
+				value = 1
+			}
+			evictable[at] = max(evictable[at], value)
+		}
+	}
+	for at, value := range evictable {
+		metrics <- prometheus.MustNewConstMetric(evictableMetric, prometheus.GaugeValue, value, at.data, at.policy)
+	}
+}

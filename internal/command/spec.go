@@ -57,6 +57,7 @@ type Spec struct {
 	Type  Type
 	Role  Role
 
+	meaning
 	keys        []keyRange
 	subcommands index // the empty name stands for any other
 	unblocked   *Spec // the same command without the option BLOCK

@@ -58,7 +58,10 @@ func newTable(specs map[string]*Spec) *Table {
 		named(name).Role = role
 	}
 	// Redis's key specifications cannot express where SORT stores.
-	named("sort").keys = []keyRange{{start: 1, step: 1}, {access: Overwrites, keyword: "store", start: -2, step: 1}}
+	named("sort").keys = meanings()["sort"].keys
+	for name, spec := range specs {
+		spec.meaning = meanings()[name].meaning
+	}
 
 	commands, families := map[string]*Spec{}, map[*Spec]map[string]*Spec{}
 	for name, spec := range specs {
@@ -90,7 +93,7 @@ func newTable(specs map[string]*Spec) *Table {
 	}
 	for _, name := range []string{"xread", "xreadgroup"} {
 		if spec := specs[name]; spec != nil {
-			spec.unblocked = &Spec{Name: name, Flags: spec.Flags&^Blocking | Shared, keys: spec.keys}
+			spec.unblocked = &Spec{Name: name, Flags: spec.Flags&^Blocking | Shared, keys: spec.keys, meaning: spec.meaning}
 		}
 	}
 	return &Table{newIndex(commands)}

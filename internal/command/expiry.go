@@ -1,0 +1,134 @@
+package command
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// LongestTTL keeps the arithmetic from overflowing. A longer TTL is not understood.
+const LongestTTL = 100 * 365 * 24 * time.Hour
+
+// ttlForm is one way to write a TTL.
+type ttlForm struct {
+	unit     time.Duration // 0 for no TTL
+	absolute bool
+	precise  string // the command or option that says the same in milliseconds
+}
+
+var (
+	seconds          = ttlForm{time.Second, false, "PX"}
+	milliseconds     = ttlForm{time.Millisecond, false, "PX"}
+	unixSeconds      = ttlForm{time.Second, true, "PXAT"}
+	unixMilliseconds = ttlForm{time.Millisecond, true, "PXAT"}
+
+	ttlOptions = map[string]ttlForm{"ex": seconds, "px": milliseconds, "exat": unixSeconds, "pxat": unixMilliseconds}
+)
+
+func (f ttlForm) named(precise string) ttlForm { return ttlForm{f.unit, f.absolute, precise} }
+
+// Expiry is where and how a command gives a TTL. Its methods take that command's arguments.
+type Expiry struct {
+	form   ttlForm
+	word   int // index of the command's name or option that sets the unit
+	number int // index of the number
+	// irregular is for a command with two TTLs or too few arguments. Another word would change what Redis makes of it.
+	irregular bool
+}
+
+// Expiry finds the TTL in a command. For HGETEX and HSETEX that is the TTL of fields.
+func (s *Spec) Expiry(args [][]byte) (found Expiry, timed bool) {
+	if s.ttl.unit != 0 {
+		return Expiry{form: s.ttl, number: 2, irregular: s.op == Replace && len(args) != 4}, true
+	}
+	for at, word := range s.Options(args) {
+		if form, ok := ttlOptions[word]; ok {
+			found, timed = Expiry{form, at, at + 1, timed}, true // Redis takes the last.
+		}
+	}
+	return found, timed
+}
+
+// Life returns how long from now the command lets its key live, which may be negative.
+func (e Expiry) Life(args [][]byte) (time.Duration, bool) {
+	if e.form.unit == 0 || e.number >= len(args) {
+		return 0, false
+	}
+	n, ok := resp.ParseInt(args[e.number])
+	if !ok || n > int64(2*LongestTTL/e.form.unit) {
+		return 0, false
+	}
+	life := time.Duration(max(n, 0)) * e.form.unit
+	if e.form.absolute {
+		life -= time.Duration(time.Now().UnixNano())
+	}
+	return life, life <= LongestTTL
+}
+
+// Absolute reports whether the TTL is given as a point in time.
+func (e Expiry) Absolute() bool { return e.form.absolute }
+
+// Deletes reports whether the command may remove its key at once. Redis's clock may be ahead of the proxy's.
+func (e Expiry) Deletes(args [][]byte) bool {
+	life, ok := e.Life(args)
+	return ok && (life <= 0 || e.form.absolute && life <= time.Second)
+}
+
+// Renames reports whether With needs another command to be precise, as SETEX needs PSETEX.
+func (e Expiry) Renames() bool { return e.word == 0 && e.form.unit != time.Millisecond }
+
+// With returns the command with another life, in milliseconds if precise.
+func (e Expiry) With(args [][]byte, life time.Duration, precise bool) [][]byte {
+	args = slices.Clone(args)
+	if e.form.absolute {
+		life += time.Duration(time.Now().UnixNano())
+	}
+	unit := e.form.unit
+	if precise && !e.irregular {
+		args[e.word], unit = []byte(e.form.precise), time.Millisecond
+	}
+	n := (life + unit/2) / unit
+	args[e.number] = strconv.AppendInt(nil, int64(max(n, 1)), 10)
+	return args
+}
+
+// WithoutExpiry takes the options that set or remove a TTL out of a GETEX or an INCREX.
+// It reports false if Redis may refuse them, since it might accept what is left.
+func (s *Spec) WithoutExpiry(args [][]byte) (rest [][]byte, ok bool) {
+	var only string
+	var drop []int
+	for at, word := range s.Options(args) {
+		switch _, timed := ttlOptions[word]; {
+		case word == "enx" && s.op == Increment:
+			drop = append(drop, at)
+		case !timed && word != "persist":
+			if s.op != Increment {
+				return nil, false
+			}
+		case only != "" && (only != word || s.op == Increment): // GETEX accepts one option many times.
+			return nil, false
+		case timed:
+			only, drop = word, append(drop, at, at+1)
+		default:
+			only, drop = word, append(drop, at)
+		}
+	}
+	if expiry, timed := s.Expiry(args); timed {
+		if expiry.number == len(args) {
+			return nil, false
+		}
+		if n, ok := resp.ParseInt(args[expiry.number]); !ok || n <= 0 {
+			return nil, false
+		}
+	} else if s.Option(args, "enx") != 0 {
+		return nil, false
+	}
+	for at, arg := range args {
+		if !slices.Contains(drop, at) {
+			rest = append(rest, arg)
+		}
+	}
+	return rest, true
+}

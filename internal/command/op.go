@@ -1,0 +1,178 @@
+package command
+
+import (
+	"iter"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// Op is what a command does to a key, in the terms that a cache needs.
+type Op uint8
+
+// The reads come first, then the writes, then the commands that name no key.
+const (
+	Unlisted  Op = iota // the table lacks the command, so a write may have done anything
+	Read                // any read that is not named below
+	GetValue            // answers a whole string, so nil proves that the key is absent
+	GetValues           // the same for each of several keys
+	GetField
+	GetFields
+	GetHash
+	GetRank // answers 0 for a member that is there
+	Exists
+
+	Replace   // stores a whole value
+	SetFields // stores fields of a hash
+	Modify    // changes a part of a value
+	Increment
+	Delete
+	MayDelete // deletes on a condition, as a lock's release does
+	Expire
+	Persist
+	ExpireFields // makes a hash lose fields later
+	RunScript
+
+	ListKeys
+	ScanKeys
+	RandomKey
+	Flush // removes or replaces keys wholesale
+	ChangeRights
+)
+
+// Reads reports whether op is a read of a key.
+func (op Op) Reads() bool { return Read <= op && op <= Exists }
+
+// meaning is what a server's reply to COMMAND does not say about a command.
+type meaning struct {
+	op         Op
+	repeatable bool
+	ifAbsent   bool
+	hiddenKeys bool
+	optionsAt  int     // index of the first option; 0 if none matters
+	databaseAt int     // index of the database that the key moves to
+	ttl        ttlForm // of the second argument, if that is a TTL
+	increment  incrementForm
+}
+
+// behindKeys is the optionsAt of a command whose options follow a counted list of keys.
+const behindKeys = -1
+
+// Op returns what the command does, whatever its arguments are.
+func (s *Spec) Op() Op { return s.op }
+
+// OpOn returns what the command does, with these arguments, to a key that it accesses in this way.
+func (s *Spec) OpOn(args [][]byte, access Access) Op {
+	switch {
+	case !s.Is(Write):
+		return s.op
+	case access == Reads:
+		return Read
+	case s.op == Unlisted:
+		return Unlisted
+	}
+	expiry, timed := s.Expiry(args)
+	switch {
+	case timed && s.Type == Hash:
+		return ExpireFields
+	case timed && expiry.Deletes(args) && (s.op == Expire || s.op == GetValue):
+		return MayDelete
+	case access == Overwrites:
+		return Replace
+	case s.op == Delete && s.optionsAt > 0 && len(args) > s.optionsAt:
+		return MayDelete
+	case s.increment.result != "" && s.op == Modify && s.Option(args, "incr") != 0:
+		return Increment
+	}
+	return s.op
+}
+
+// OnlyReads reports whether it makes no difference to anyone else that the command has run.
+func (s *Spec) OnlyReads() bool {
+	return s.Flags&(Shared|Write|Script) == Shared && !strings.HasSuffix(s.Name, "publish")
+}
+
+// Repeatable reports whether a read's reply depends on nothing but its key's value, and is worth keeping.
+func (s *Spec) Repeatable() bool { return s.repeatable }
+
+// HidesKeys reports whether a write can reach keys that its key positions do not show.
+func (s *Spec) HidesKeys() bool { return s.hiddenKeys }
+
+// IfAbsent reports whether a write stores only a key that is not there, as one that takes a lock does.
+func (s *Spec) IfAbsent(args [][]byte) bool {
+	return s.ifAbsent || s.op == Replace && s.Option(args, "nx") != 0
+}
+
+// MayRenew reports whether a write is of a kind that gives a lock more time.
+func (s *Spec) MayRenew(args [][]byte) bool {
+	for _, word := range s.Options(args) {
+		if s.op == Replace && (word == "xx" || strings.HasPrefix(word, "if")) {
+			return true
+		}
+	}
+	return s.op == Expire || s.op == GetValue
+}
+
+// Arrival returns the key that MOVE or COPY creates in a database that it names.
+func (s *Spec) Arrival(args [][]byte) (db int, key []byte, ok bool) {
+	keyAt, dbAt := 1, s.databaseAt
+	for at, word := range s.Options(args) {
+		if word == "db" {
+			keyAt, dbAt = 2, at+1
+		}
+	}
+	if dbAt == 0 || dbAt >= len(args) {
+		return 0, nil, false
+	}
+	n, ok := resp.ParseInt(args[dbAt])
+	return int(n), args[keyAt], ok
+}
+
+// optionsWithValue are the options, of the commands that have an optionsAt, that take the next argument.
+var optionsWithValue = byName(map[bool]string{
+	true: "ex px exat pxat ifeq ifne ifdeq ifdne byint byfloat lbound ubound db match count type slot",
+})
+
+// sortedSetOptions are ZADD's. Any other word there is its first score.
+var sortedSetOptions = byName(map[bool]string{true: "nx xx gt lt ch incr"})
+
+// Options yields the index and lower-case name of each option.
+func (s *Spec) Options(args [][]byte) iter.Seq2[int, string] {
+	return func(yield func(int, string) bool) {
+		at := s.optionsAt
+		if at == behindKeys {
+			at = 0
+			for key := range s.Keys(args) {
+				at = key + 2
+			}
+		}
+		for ; at > 0 && at < len(args); at++ {
+			word, _, _ := strings.Cut(strings.ToLower(string(args[at])), "\x00") // Redis reads no further.
+			if s.Type == SortedSet && !sortedSetOptions[word] || !yield(at, word) {
+				return
+			}
+			switch {
+			case optionsWithValue[word]:
+				at++
+			case word == "fields" && at+1 < len(args):
+				// Redis 8 also takes options behind the fields, each of which has a value in a command that stores.
+				count, _ := resp.ParseInt(args[at+1])
+				width := 1
+				if s.op == SetFields {
+					width = 2
+				}
+				at += 1 + width*int(min(max(count, 0), int64(len(args))))
+			}
+		}
+	}
+}
+
+// Option returns the index of an option, or 0. Of several it returns the last, which is the one that Redis takes.
+func (s *Spec) Option(args [][]byte, want string) (index int) {
+	for at, word := range s.Options(args) {
+		if word == want {
+			index = at
+		}
+	}
+	return index
+}

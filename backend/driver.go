@@ -2,150 +2,85 @@ package backend
 
 import (
 	"context"
-	"database/sql/driver"
 	"errors"
-	"fmt"
-	"io"
+	"strings"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// sqlDriverConn is what both the MySQL and the SQLite driver's connections can do.
-type sqlDriverConn interface {
-	driver.Conn
-	driver.ConnPrepareContext
-	driver.QueryerContext
-	driver.Validator
+// CloseTimeout is how long a database gets to confirm that an abandoned statement has ended.
+const CloseTimeout = 2 * time.Second
+
+// A Driver is all that the proxy knows of one kind of database. Neither method connects.
+type Driver interface {
+	// Dialer returns the way to connect to a source, or what is wrong with its URL.
+	Dialer(source *policy.Source) (Dialer, error)
+	// Feed returns the feed of a source's changes, or nil if this kind of database has none.
+	Feed(source *policy.Source, triggers []Trigger) Feed
 }
 
-// driverConn is the part of a connection that is the same for every database/sql driver.
-type driverConn struct {
-	conn       sqlDriverConn
-	statements map[string]driver.Stmt // by SQL
-	// toCell converts a value that is not NULL, given the name of its column's type.
-	toCell func(value driver.Value, typeName string) cell
-	// abandon disposes of rows that will not be read to their end.
-	abandon func(driver.Rows)
+// A Dialer opens a connection. It is called from many goroutines at once.
+type Dialer func(ctx context.Context) (Conn, error)
+
+// A Conn is a connection to a database. One goroutine uses it at a time.
+type Conn interface {
+	// Query runs a statement and gives its columns and rows to into. It stops at into's first error.
+	// An error that comes of the statement's values, or of the rows that they find, is an [ErrRejected].
+	Query(ctx context.Context, s Statement, into RowSink) error
+	// Prepare checks a statement without running it. It gives into the columns, if the database tells them.
+	Prepare(ctx context.Context, s Statement, into RowSink) error
+	Ping(ctx context.Context) error
+	// Usable is false once the connection is lost, or was left in the middle of a statement.
+	Usable() bool
+	// Close also ends a statement that is still running. It takes at most [CloseTimeout].
+	Close()
 }
 
-func connect(ctx context.Context, connector driver.Connector) (driverConn, error) {
-	conn, err := connector.Connect(ctx)
-	if err != nil {
-		return driverConn{}, err
-	}
-	return driverConn{conn: conn.(sqlDriverConn), statements: map[string]driver.Stmt{}}, nil
+// A RowSink takes the answer to a statement.
+type RowSink interface {
+	// SetColumns comes before the rows. It may come again, if the columns turn out to have changed.
+	SetColumns(names []string) error
+	// AddRow keeps neither the cells nor their bytes. It may overwrite the cells.
+	AddRow(cells []Cell) error
+	// HasRows reports whether AddRow has been called, after which the statement cannot be tried again.
+	HasRows() bool
 }
 
-func (c *driverConn) query(ctx context.Context, s statement, into sink) (err error) {
-	values := make([]driver.NamedValue, len(s.args))
-	for i, arg := range s.args {
-		values[i].Ordinal = i + 1
-		switch {
-		case arg == policy.Arg{}:
-		case arg.Type == policy.Int:
-			values[i].Value = arg.Int
-		default:
-			values[i].Value = arg.Text
+// Statement is a query and what to bind to it.
+type Statement struct {
+	Query policy.Query
+	// Args has a value for each placeholder. One whose Text is empty is NULL.
+	Args []policy.Arg
+	// Batch says that the query's only :name stands for the list of all Args.
+	Batch bool
+	// Write says that the statement stores its values. It is given up for good after an [ErrRejected],
+	// so a driver must be sure of that verdict.
+	Write bool
+}
+
+// SQL spells the statement with a database's placeholders, which count from 1.
+func (s Statement) SQL(placeholder func(n int) string) string {
+	sql, _ := s.Query.Bind(func(n int, _ string) string {
+		if !s.Batch {
+			return placeholder(n)
 		}
-	}
-	sql := s.sql(questionMark)
-	prepared, ok := c.statements[sql]
-	if !ok {
-		if prepared, err = c.conn.PrepareContext(ctx, sql); err != nil {
-			return err
+		list := make([]string, len(s.Args))
+		for i := range list {
+			list[i] = placeholder(i + 1)
 		}
-		c.statements[sql] = prepared
-	}
-	rows, err := prepared.(driver.StmtQueryContext).QueryContext(ctx, values)
-	if err != nil {
-		delete(c.statements, sql) // the statement itself may be what is out of date
-		_ = prepared.Close()
-		return err
-	}
-	if err := c.read(rows, into); err != nil {
-		c.abandon(rows)
-		return err
-	}
-	return rows.Close()
+		return strings.Join(list, ",")
+	})
+	return sql
 }
 
-func (c *driverConn) read(rows driver.Rows, into sink) error {
-	columns := rows.Columns()
-	if err := into.setColumns(columns); err != nil {
-		return err
-	}
-	types := make([]string, len(columns))
-	for i := range types {
-		types[i] = rows.(driver.RowsColumnTypeDatabaseTypeName).ColumnTypeDatabaseTypeName(i)
-	}
-	values, cells := make([]driver.Value, len(columns)), make([]cell, len(columns))
-	for {
-		if err := rows.Next(values); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		for i, value := range values {
-			if cells[i] = (cell{}); value != nil {
-				cells[i] = c.toCell(value, types[i])
-			}
-		}
-		if err := into.addRow(cells); err != nil {
-			return err
-		}
-	}
-}
+// ErrRejected marks an error that comes of one key or its rows, and says nothing of the source's health.
+// Such an error does not count towards opening a circuit breaker.
+var ErrRejected = errors.New("rejected")
 
-func (c *driverConn) check(ctx context.Context, q policy.Query, _ sink) error {
-	prepared, err := c.conn.PrepareContext(ctx, nullStatement(q).sql(questionMark))
-	if err != nil {
-		return err
-	}
-	return prepared.Close()
-}
+// Reject returns an error that reads like err, and is also an [ErrRejected].
+func Reject(err error) error { return rejection{err} }
 
-func columnsByRunning(ctx context.Context, conn connection, q policy.Query) ([]string, error) {
-	var names columnNames
-	err := conn.query(ctx, nullStatement(q), &names)
-	return names, err
-}
+type rejection struct{ error }
 
-// columnNames is a sink that drops the rows.
-type columnNames []string
-
-func (c *columnNames) setColumns(names []string) error { *c = names; return nil }
-func (*columnNames) addRow([]cell) error               { return nil }
-func (*columnNames) hasRows() bool                     { return false }
-
-// queryText runs a statement of our own, and returns its first value, or "" if it has no row.
-func (c *driverConn) queryText(ctx context.Context, sql string) (string, error) {
-	rows, err := c.conn.QueryContext(ctx, sql, nil)
-	if err != nil {
-		return "", err
-	}
-	defer rows.Close()
-	values := make([]driver.Value, 1)
-	if err := rows.Next(values); errors.Is(err, io.EOF) {
-		return "", nil
-	} else if err != nil {
-		return "", err
-	}
-	return string(plainCell(values[0]).bytes), nil
-}
-
-// plainCell converts a value whose Go type says all there is to know.
-func plainCell(value driver.Value) cell {
-	switch v := value.(type) {
-	case int64:
-		return intCell(v)
-	case bool:
-		return boolCell(v)
-	case float32:
-		return floatCell(v)
-	case float64:
-		return floatCell(v)
-	case []byte:
-		return cell{binaryKind, v}
-	}
-	return cell{textKind, fmt.Append(nil, value)}
-}
+func (r rejection) Unwrap() []error { return []error{r.error, ErrRejected} }

@@ -11,8 +11,10 @@ import (
 var (
 	// ErrFollowed says that another member of the group has the feed's stream.
 	ErrFollowed = errors.New("another proxy follows the feed")
-	// ErrFeedChanged ends a stream whose tables have been altered. The next stream deals with that.
-	ErrFeedChanged = errors.New("the followed tables have been altered")
+	// ErrReopen ends a stream for a cause that the next stream deals with, such as an altered table.
+	ErrReopen = errors.New("the stream must be opened again")
+	// ErrNoRoom says that the database has no room for one more stream.
+	ErrNoRoom = errors.New("no room for another stream")
 )
 
 // A Feed reports which keys a source's commits outdate, by the rules' invalidate_on.
@@ -48,6 +50,9 @@ type Changes struct {
 	Reached Position
 	// HeldSince is the commit time of the oldest change that readers cannot see yet, or zero.
 	HeldSince time.Time
+	// CaughtUp is the latest time, by this host's clock, before which the stream is known to have read every
+	// commit. It moves about once a second while the stream keeps up. It is zero until the first such time.
+	CaughtUp time.Time
 }
 
 // Change outdates a key, or every key of a rule.
@@ -57,24 +62,8 @@ type Change struct {
 	Committed time.Time
 }
 
-// trigger is one entry of a rule's invalidate_on.
-type trigger struct {
+// Trigger is one entry of a rule's invalidate_on.
+type Trigger struct {
 	policy.Trigger
-	rule *policy.Rule
-}
-
-// Feeds returns the feed of each source that an invalidate_on names, by the source's name.
-// A feed connects when it is first used.
-func Feeds(cfg *policy.Config) map[string]Feed {
-	triggers := map[*policy.Source][]trigger{}
-	for _, rule := range cfg.Rules {
-		for _, t := range rule.InvalidateOn {
-			triggers[t.Source] = append(triggers[t.Source], trigger{t, rule})
-		}
-	}
-	feeds := map[string]Feed{}
-	for source, list := range triggers {
-		feeds[source.Name] = newPostgresFeed(source, list)
-	}
-	return feeds
+	Rule *policy.Rule
 }

@@ -1,5 +1,5 @@
-// Package backend loads the values of read-through keys from what stands behind the proxy: a SQL
-// database, or a [Loader] of the program that embeds the proxy.
+// Package backend is the contract between the proxy and what stands behind it: a [Loader] of the program that
+// embeds the proxy, or a database's [Driver] and [Feed]. The drivers are in its subpackages, and it imports none.
 package backend
 
 import (

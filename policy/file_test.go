@@ -86,15 +86,15 @@ func TestEverySettingIsRead(t *testing.T) {
 		TLS: RedisTLS{CA: "/etc/cp/rca.pem", Cert: "/etc/cp/rc.pem", Key: "/etc/cp/rk.pem"},
 	})
 	equal(t, c.Limits, Limits{3 << 29, 2048, 7, 100, 8, 9, 3 << 20, 1 << 30})
-	shop := &Source{"shop", "sqlite:/etc/cp/data/shop.db", SQLite, 4, 250 * time.Millisecond}
-	geo := &Source{"geo", "", Custom, 16, 4 * time.Second}
+	shop := &Source{"shop", "sqlite:/etc/cp/data/shop.db", SQLite, 4, 250 * time.Millisecond, false}
+	geo := &Source{"geo", "", Custom, 16, 4 * time.Second, false}
 	equal(t, c.Sources, map[string]*Source{"shop": shop, "geo": geo})
 	equal(t, c.Rules, []*Rule{
 		{
 			Name: "user:<id:int>", Line: 26, Prefix: "user:", DB: 1, Kind: ReadThrough,
 			Params: Params{true, "<id:int>", "", []param{{"id", Int, []byte{}}}},
 			TTL:    168 * time.Hour, Jitter: Jitter{Fixed: time.Hour}, NegativeTTL: 5 * time.Second, NegativeValue: new("null"),
-			Load: &Load{Source: shop, Query: Query{"SELECT name -- :not\nFROM users WHERE id = :id\n", []mark{{42, "id"}}}, As: Raw},
+			Load: &Load{Source: shop, Query: Query{"SELECT name -- :not\nFROM users WHERE id = :id\n", []mark{{42, "id"}}, dialects[SQLite], 45, "select"}, As: Raw},
 		},
 		{
 			Name: "010", Index: 1, Line: 39, Prefix: "010", Params: Params{written: true}, DB: 3, Kind: ReadThrough,

@@ -51,6 +51,14 @@ type Arg struct {
 // String returns the pattern as written.
 func (p Params) String() string { return p.pattern }
 
+// TypeOf returns the type of a parameter, or Text if there is none of that name.
+func (p Params) TypeOf(name string) ParamType {
+	if i := p.index(name); i >= 0 {
+		return p.params[i].typ
+	}
+	return Text
+}
+
 func (p Params) has(name string) bool { return p.index(name) >= 0 }
 
 func (p Params) index(name string) int {

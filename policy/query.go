@@ -11,7 +11,10 @@ import (
 type Query struct {
 	SQL string // as written
 
-	marks []mark
+	marks   []mark
+	dialect *dialect
+	end     int // of the last token, but for a semicolon
+	verb    string
 }
 
 // mark is one :name, with the offset of its colon.
@@ -76,9 +79,9 @@ var dollarTag = regexp.MustCompile(`^\$([\pL_][\pL\d_]*)?\$`)
 const unclosed = -1
 
 func parseQuery(sql string, driver Driver) (Query, error) {
-	d, q := dialects[driver], Query{SQL: sql}
+	d, q := dialects[driver], Query{SQL: sql, dialect: dialects[driver]}
 	var brackets int
-	var begun, ended bool
+	var ended bool
 	for at, n := 0, 0; at < len(sql); at += n {
 		rest := sql[at:]
 		if n = d.blankLength(rest); n > 0 {
@@ -110,9 +113,12 @@ func parseQuery(sql string, driver Driver) (Query, error) {
 			n += wordLength(rest[1:])
 			q.marks = append(q.marks, mark{at, rest[1:n]})
 		}
-		begun = true
+		if q.end == 0 {
+			q.verb = strings.ToLower(rest[:n])
+		}
+		q.end = at + n
 	}
-	if !begun {
+	if q.end == 0 {
 		return Query{}, errors.New("holds no statement: write one, such as SELECT name FROM users WHERE id = :id")
 	}
 	return q, nil
@@ -121,18 +127,18 @@ func parseQuery(sql string, driver Driver) (Query, error) {
 // fillsInList reports whether m stands as IN (:name), and not after NOT.
 func (q Query) fillsInList(m mark, driver Driver) bool {
 	d := dialects[driver]
-	before := " " + strings.Join(d.tokens(q.SQL[:m.at]), " ")
+	before := " " + strings.ToLower(strings.Join(d.tokens(q.SQL[:m.at]), " "))
 	after := d.tokens(q.SQL[m.at+len(":")+len(m.name):])
 	return strings.HasSuffix(before, " in (") && !strings.HasSuffix(before, " not in (") && len(after) > 0 && after[0] == ")"
 }
 
-// tokens splits SQL that parseQuery has accepted, in lower case.
+// tokens splits SQL that parseQuery has accepted.
 func (d *dialect) tokens(sql string) []string {
 	var tokens []string
 	for n := 0; sql != ""; sql = sql[n:] {
 		if n = d.blankLength(sql); n == 0 {
 			n = d.tokenLength(sql)
-			tokens = append(tokens, strings.ToLower(sql[:n]))
+			tokens = append(tokens, sql[:n])
 		}
 	}
 	return tokens

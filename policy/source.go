@@ -1,10 +1,6 @@
 package policy
 
-import (
-	"errors"
-	"strings"
-	"time"
-)
+import "time"
 
 const defaultMaxConcurrent = 16
 
@@ -15,6 +11,8 @@ type Source struct {
 	Driver        Driver
 	MaxConcurrent int
 	Timeout       time.Duration // queueing included
+	// AllowUnlimitedWAL lets invalidate_on create a replication slot that nothing keeps from filling the disk.
+	AllowUnlimitedWAL bool
 }
 
 // Driver is the kind of a source.
@@ -50,39 +48,6 @@ func (c *Config) readSource(name string, from setting) {
 		}
 		read(s.get("max_concurrent"), &source.MaxConcurrent, intFrom(1))
 		read(s.get("timeout"), &source.Timeout, parseDuration)
+		read(s.get("allow_unlimited_wal"), &source.AllowUnlimitedWAL, parseBool)
 	})
-}
-
-// sourceAddress is what a source's URL says.
-type sourceAddress struct {
-	url    string
-	driver Driver
-}
-
-var serverDrivers = map[string]Driver{"postgres": Postgres, "postgresql": Postgres, "mysql": MySQL}
-
-func (r *reader) parseSourceURL(s string) (sourceAddress, error) {
-	s = strings.TrimSpace(s)
-	scheme, rest, _ := strings.Cut(s, ":")
-	scheme = strings.ToLower(scheme)
-	if scheme == "sqlite" {
-		return r.parseSQLite(rest)
-	}
-	driver, known := serverDrivers[scheme]
-	if !known || !strings.HasPrefix(rest, "//") {
-		return sourceAddress{}, errors.New("is not a database URL: write postgres://user:password@host/db, mysql://user:password@host/db or sqlite:path")
-	}
-	_, err := parseURL(s)
-	return sourceAddress{scheme + ":" + rest, driver}, err
-}
-
-func (r *reader) parseSQLite(rest string) (sourceAddress, error) {
-	path := strings.TrimPrefix(rest, "//")
-	if strings.Contains(path, "?") {
-		return sourceAddress{}, errors.New("takes no options for SQLite: end it before the ?")
-	}
-	if path == "" || path == ":memory:" || strings.HasPrefix(path, "file:") {
-		return sourceAddress{}, errors.New("names no database file: write sqlite:path, such as sqlite:shop.db")
-	}
-	return sourceAddress{"sqlite:" + r.resolve(path), SQLite}, nil
 }

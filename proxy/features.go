@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache"
+	"github.com/cacheproxy/cacheproxy/internal/changefeed"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/ratelimit"
@@ -16,11 +17,13 @@ import (
 // newFeatures lists the features in the order in which they are offered each command.
 // The cache comes after the other rules, since it takes any command that it does not know for a write.
 func newFeatures(cfg *policy.Config, env feature.Env) []feature.Feature {
+	caches := cache.New(env)
 	features := []feature.Feature{
 		stock.New(env),
 		ratelimit.New(env),
 		lock.New(env),
-		cache.New(env),
+		caches,
+		changefeed.New(env, func() changefeed.Invalidator { return caches.Invalidator() }), // configured after the cache
 		servercheck.NewMonitor(env),
 	}
 	if cfg.Admin == "" {

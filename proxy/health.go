@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/servercheck"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -47,7 +46,7 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.current.Load().sources.Prepare(ctx, rule)})
 		}
 	}
-	feeds := backend.Feeds(cfg)
+	feeds := p.current.Load().sources.Feeds()
 	for _, name := range slices.Sorted(maps.Keys(feeds)) {
 		findings = append(findings, Finding{Name: "feed " + name, Err: feeds[name].Verify(ctx)})
 		feeds[name].Close()

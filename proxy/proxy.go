@@ -20,6 +20,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -46,12 +47,11 @@ type Proxy struct {
 	vigil    *wire.Vigil
 	redis    *upstream.Redis
 	features []feature.Feature
-	loaders  map[string]backend.Loader
+	sources  *source.Registry
 
 	started   *policy.Config // has the settings that need a restart
 	current   atomic.Pointer[generation]
-	reloading sync.Mutex     // also keeps close apart from Reload
-	retiring  *feature.Tasks // sources that a reload has replaced
+	reloading sync.Mutex // also keeps close apart from Reload
 
 	limits         resp.RequestLimits
 	strangerLimits resp.RequestLimits // for a client that has yet to log in
@@ -93,9 +93,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 		log:      cmp.Or(options.Logger, slog.Default()),
 		epoch:    time.Now(),
 		registry: prometheus.NewRegistry(),
-		loaders:  options.Loaders,
 		started:  cfg,
-		retiring: feature.NewTasks(),
 		limits:   resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
 		strangerLimits: resp.RequestLimits{
 			Size:      min(limits.RequestSize, limits.RequestSizeBeforeAuth),
@@ -104,6 +102,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 		},
 		clients: map[*client]struct{}{},
 	}
+	p.sources = source.NewRegistry(options.Loaders, p.log)
 	defer func() {
 		if err != nil {
 			p.close()
@@ -115,6 +114,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	if err != nil {
 		return nil, err
 	}
+	p.sources.Activate(first.sources)
 	p.current.Store(first)
 	if p.watcher, err = wire.NewWatcher(); err != nil {
 		return nil, err
@@ -241,10 +241,7 @@ func (p *Proxy) close() {
 		for _, f := range p.features {
 			f.Close()
 		}
-		p.retiring.Close()
-		if g := p.current.Load(); g != nil {
-			_ = g.sources.Close()
-		}
+		p.sources.Close()
 		if p.redis != nil {
 			p.redis.Close()
 		}

@@ -3,16 +3,15 @@ package proxy
 import (
 	"crypto/tls"
 	"fmt"
-	"time"
 
-	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // generation is the part of a configuration that Reload replaces. It never changes.
 type generation struct {
 	config  *policy.Config
-	sources *backend.Sources
+	sources *source.Set
 	tls     *tls.Config // nil for plain connections
 }
 
@@ -26,7 +25,7 @@ func (p *Proxy) newGeneration(cfg *policy.Config) (_ *generation, err error) {
 			return nil, fmt.Errorf("tls: %w", err)
 		}
 	}
-	if g.sources, err = backend.Open(cfg, p.loaders); err != nil {
+	if g.sources, err = p.sources.Open(cfg); err != nil {
 		return nil, err
 	}
 	return g, nil
@@ -71,21 +70,12 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 		return err
 	}
 	if err := p.redis.Reload(cfg.Redis); err != nil {
-		_ = next.sources.Close()
 		return err
 	}
-	old := p.current.Swap(next)
+	p.sources.Activate(next.sources)
+	p.current.Store(next)
 	for _, f := range p.features {
 		f.Configure(cfg, next.sources)
 	}
-	p.retiring.Go(func() {
-		// Reads that began under the old rules still get their rows, which can take three rounds.
-		var longest time.Duration
-		for _, source := range old.config.Sources {
-			longest = max(longest, source.Timeout)
-		}
-		p.retiring.Sleep(3 * longest)
-		_ = old.sources.Close()
-	})
 	return nil
 }

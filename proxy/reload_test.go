@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -121,4 +122,61 @@ func TestShutdownFinishesCommandsInFlightAndGivesUpItsLeases(t *testing.T) {
 	}
 	stuck.Expect(proxytest.Closed)
 	proxytest.Dial(t, server.Addr).Must("KEYS *", "[word:1]")
+}
+
+func TestMaxConcurrentAndThePoolOutlastReloads(t *testing.T) {
+	server, db := testenv.NewRedis(t), testenv.NewPostgres(t)
+	probe := db.Probe(t)
+	config := strings.Replace(answering(server, db, probe, "row"), "timeout: 20s", "timeout: 20s, max_concurrent: 2", 1)
+	sessions := func() (pids string) {
+		const query = "SELECT coalesce(string_agg(pid::text, ' ' ORDER BY pid), '') FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'cacheproxy'"
+		if err := db.DB.QueryRow(query).Scan(&pids); err != nil {
+			t.Fatal(err)
+		}
+		return pids
+	}
+	p := proxytest.Start(t, config)
+	c := p.Dial()
+	mustReload := func(yaml string) {
+		if err := reload(p, yaml); err != nil {
+			t.Fatal(err)
+		}
+	}
+
+	probe.Pause()
+	c.Pipeline("GET word:1", "GET word:2")
+	probe.AwaitPaused(2)
+	first := sessions()
+	for round := 1; round <= 3; round++ {
+		mustReload(config)
+		c.Pipeline(fmt.Sprintf("GET word:%d1", round), fmt.Sprintf("GET word:%d2", round))
+		testenv.Eventually(t, "the loads to wait or run", func() bool { return p.Metric("cacheproxy_source_queued")+probe.Paused() == 2+2*round })
+		if n := probe.Paused(); n != 2 {
+			t.Fatalf("%d queries run at once after %d reloads", n, round)
+		}
+	}
+	probe.Resume()
+	c.Expect("row", "row", "row", "row", "row", "row", "row", "row")
+	if now := sessions(); now != first || p.Metric("cacheproxy_source_queries_total") != 8 {
+		t.Errorf("the sessions were %s, and are %s, after %d queries", first, now, p.Metric("cacheproxy_source_queries_total"))
+	}
+
+	mustReload(strings.Replace(config, "max_concurrent: 2", "max_concurrent: 3", 1))
+	probe.Pause()
+	c.Pipeline("GET word:3", "GET word:4", "GET word:5")
+	probe.AwaitPaused(3)
+	probe.Resume()
+	c.Expect("row", "row", "row")
+
+	mustReload(proxytest.On(server))
+	testenv.Eventually(t, "the removed source's sessions to end", func() bool { return sessions() == "" })
+}
+
+func TestALoadersPanicGoesToTheLoggerOfTheOptions(t *testing.T) {
+	p := proxytest.Start(t, proxytest.On(testenv.NewRedis(t))+"sources: {code: {custom: true}}\nrules: [{prefix: 'k:', params: '<id:int>', ttl: 1m, load: {source: code}}]",
+		proxytest.Loaders{"code": backend.LoaderFunc(func(context.Context, backend.Request) (backend.Value, error) { panic("boom") })})
+	p.Dial().Must("GET k:1", "*panicked: boom")
+	if !proxytest.Matches(p.Log(), "*loader panicked*goroutine*") {
+		t.Errorf("the log has no stack:\n%s", p.Log())
+	}
 }

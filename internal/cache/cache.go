@@ -17,6 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
+	loaders "github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -30,8 +31,6 @@ type Cache struct {
 	tasks   *feature.Tasks
 	rules   atomic.Pointer[ruleset]
 	copies  atomic.Pointer[local.Copies] // nil unless a rule has local
-
-	followers *followers
 }
 
 // ruleset is the cache rules of one configuration.
@@ -72,14 +71,13 @@ type rule struct {
 func New(env feature.Env) *Cache {
 	c := &Cache{
 		redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
-		followers: newFollowers(env.Metrics),
 	}
 	c.registerCopyMetrics(env.Metrics)
 	return c
 }
 
 // Configure implements feature.Feature.
-func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
+func (c *Cache) Configure(cfg *policy.Config, sources *loaders.Set) {
 	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
 	for i, settings := range cfg.Rules {
 		if !settings.Kind.Caches() {
@@ -103,12 +101,10 @@ func (c *Cache) Configure(cfg *policy.Config, sources *backend.Sources) {
 		old.storing.Unlock()
 	}
 	s.startCopies()
-	c.followers.start(s)
 }
 
 // Close implements feature.Feature. Loads that are running give up their leases.
 func (c *Cache) Close() {
-	c.followers.stop()
 	c.setCopies(nil)
 	c.tasks.Close()
 }

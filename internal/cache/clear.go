@@ -41,7 +41,7 @@ func (s *ruleset) clear(ctx context.Context, rules []*policy.Rule) error {
 			return err
 		}
 		for r := range w.rules {
-			s.followers.clears.WithLabelValues(r.Name).Inc()
+			s.metrics.clears.WithLabelValues(r.Name).Inc()
 		}
 	}
 	return nil

@@ -13,7 +13,7 @@ type metrics struct {
 	hits, negativeHits, localHits          *stats.PerRule
 	misses, coalesced, loads, refreshes    *prometheus.CounterVec
 	voided, refused, errors, invalidations *prometheus.CounterVec
-	holds                                  *prometheus.CounterVec
+	holds, clears                          *prometheus.CounterVec
 	holdPaused                             *prometheus.GaugeVec
 	loadTime                               *prometheus.HistogramVec
 }
@@ -45,6 +45,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		errors:        counter("cacheproxy_load_errors_total", "Loads that failed."),
 		invalidations: counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate or invalidate_on."),
 		holds:         counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "outcome"),
+		clears:        counter("cacheproxy_rule_clears_total", "Times that invalidate_on deleted every key of the rule."),
 		holdPaused: factory.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "cacheproxy_hold_paused", Help: "1 while a rule holds nobody because its leases are seldom filled.",
 		}, []string{"rule"}),
@@ -65,6 +66,9 @@ func (m *metrics) forRule(rule *policy.Rule) ruleMetrics {
 		refreshes:     m.refreshes.WithLabelValues(name),
 		invalidations: m.invalidations.WithLabelValues(name),
 		loadTime:      m.loadTime.WithLabelValues(name),
+	}
+	if rule.InvalidateOn != nil {
+		m.clears.WithLabelValues(name)
 	}
 	if rule.Local > 0 {
 		r.localHits = m.localHits.For(name)

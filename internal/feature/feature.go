@@ -9,9 +9,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -20,7 +20,7 @@ import (
 // Feature is one thing that the proxy does beyond relaying.
 type Feature interface {
 	// Configure puts rules in force. It is called before the first Handle.
-	Configure(cfg *policy.Config, sources *backend.Sources)
+	Configure(cfg *policy.Config, sources *source.Set)
 	// Handle sees each command of an admitted client, on that client's
 	// goroutine. It reports whether it has answered, by calling exactly one of
 	// Reply, Relay, RelayScreened, Defer and Queue. To decline it must not allocate or lock.

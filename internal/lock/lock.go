@@ -9,10 +9,10 @@ import (
 	"strconv"
 	"sync/atomic"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -93,7 +93,7 @@ func New(env feature.Env) *Locks {
 }
 
 // Configure implements feature.Feature.
-func (l *Locks) Configure(cfg *policy.Config, _ *backend.Sources) {
+func (l *Locks) Configure(cfg *policy.Config, _ *source.Set) {
 	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics.forRule(r.Name)} }
 	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
 	l.ruled.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))

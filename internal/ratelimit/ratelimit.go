@@ -9,10 +9,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -63,7 +63,7 @@ func New(env feature.Env) *Limits {
 }
 
 // Configure implements feature.Feature.
-func (l *Limits) Configure(cfg *policy.Config, _ *backend.Sources) {
+func (l *Limits) Configure(cfg *policy.Config, _ *source.Set) {
 	l.rules.Store(script.NewRules(cfg, policy.Limiting, l.newRule, nil))
 }
 

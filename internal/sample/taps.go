@@ -7,10 +7,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -23,7 +23,7 @@ type First struct{ *Sampler }
 type Last struct{ *Sampler }
 
 // Configure implements feature.Feature. What is sampled does not depend on the rules.
-func (*Sampler) Configure(*policy.Config, *backend.Sources) {}
+func (*Sampler) Configure(*policy.Config, *source.Set) {}
 
 // Close implements feature.Feature.
 func (s *Sampler) Close() { s.tasks.Close() }

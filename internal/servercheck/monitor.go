@@ -8,8 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -44,7 +44,7 @@ func NewMonitor(env feature.Env) *Monitor {
 }
 
 // Configure implements feature.Feature.
-func (m *Monitor) Configure(cfg *policy.Config, _ *backend.Sources) {
+func (m *Monitor) Configure(cfg *policy.Config, _ *source.Set) {
 	m.config.Store(cfg)
 	wake.Signal(m.reloaded)
 	m.start.Do(func() { m.tasks.Go(m.run) })

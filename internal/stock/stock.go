@@ -8,11 +8,11 @@ import (
 	"github.com/google/uuid"
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -59,9 +59,9 @@ type Stock struct {
 type rule struct {
 	*Stock
 	name     string
-	remember string            // milliseconds
-	recorder *backend.Recorder // nil if sales are not recorded
-	lease    string            // a writer's, in milliseconds
+	remember string           // milliseconds
+	recorder *source.Recorder // nil if sales are not recorded
+	lease    string           // a writer's, in milliseconds
 	stats    ruleMetrics
 }
 
@@ -75,7 +75,7 @@ func New(env feature.Env) *Stock {
 }
 
 // Configure implements feature.Feature.
-func (s *Stock) Configure(cfg *policy.Config, sources *backend.Sources) {
+func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 	records := false
 	build := func(settings *policy.Rule) *rule {
 		r := &rule{Stock: s, name: settings.Name, remember: script.Millis(settings.Stock.RememberIDs)}

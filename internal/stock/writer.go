@@ -20,6 +20,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -178,7 +179,7 @@ func (w *writer) failed(r *rule, err error) error {
 // entry is a sale in its stream.
 type entry struct {
 	id string
-	backend.Sale
+	source.Sale
 }
 
 // record writes sales until one fails or end has passed. It reslots the arguments that trim those that SQL has seen.
@@ -216,7 +217,7 @@ func (w *writer) exchange(ctx context.Context, at stockKey, keys []string, lease
 	var sales []entry
 	for words := range slices.Chunk(resp.Elements(replies[0]), 4) {
 		text := func(i int) string { return string(resp.Text(words[i])) }
-		sale := entry{text(0), backend.Sale{Key: at.key, Event: text(1), Order: text(2)}}
+		sale := entry{text(0), source.Sale{Key: at.key, Event: text(1), Order: text(2)}}
 		millis, _, _ := strings.Cut(sale.id, "-")
 		sale.At, _ = strconv.ParseInt(millis, 10, 64)
 		sale.Units, _ = resp.Int(words[3])

@@ -1,10 +1,12 @@
 package testenv
 
 import (
+	"cmp"
 	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"testing"
@@ -13,6 +15,12 @@ import (
 )
 
 var sharedMariaDB shared[*MariaDB]
+
+// mysqlServer is the path of a mysqld that stands in for MariaDB, or empty.
+var mysqlServer = os.Getenv("CACHEPROXY_MYSQL_SERVER")
+
+// IsMySQL reports whether this package starts MySQL wherever it is asked for MariaDB.
+func IsMySQL() bool { return mysqlServer != "" }
 
 // MariaDB is a running MariaDB. The embedded Database is an empty one named "test".
 type MariaDB struct {
@@ -25,7 +33,7 @@ type MariaDB struct {
 
 // StartMariaDB starts a MariaDB with further arguments, such as "--wait-timeout=1".
 func StartMariaDB(extraArgs ...string) (*MariaDB, error) {
-	s, err := newServer("mariadbd")
+	s, err := newServer(cmp.Or(mysqlServer, "mariadbd"))
 	if err != nil {
 		return nil, err
 	}
@@ -40,7 +48,15 @@ func (m *MariaDB) boot(extraArgs []string) error {
 	s := m.server
 	storage := []string{
 		"--no-defaults", "--datadir=" + s.path("data"), "--tmpdir=" + s.dir, "--skip-name-resolve",
-		"--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync",
+		"--innodb-flush-log-at-trx-commit=0",
+	}
+	installer, installFlag := "mariadb-install-db", "--skip-test-db"
+	if IsMySQL() {
+		installer, installFlag = mysqlServer, "--initialize-insecure"
+		storage = append(storage, "--innodb-redo-log-capacity=8M", "--innodb-flush-method=nosync", "--sync-binlog=0",
+			"--skip-auto-generate-certs", "--loose-mysqlx=off")
+	} else {
+		storage = append(storage, "--innodb-log-file-size=8M", "--debug-no-sync")
 	}
 	s.ping = func() error { return pingSQL(m.open("test")) }
 	s.args = func() []string {
@@ -51,11 +67,12 @@ func (m *MariaDB) boot(extraArgs []string) error {
 		}, extraArgs)
 	}
 	initSQL := "CREATE DATABASE IF NOT EXISTS test;\n" +
-		"GRANT ALL ON *.* TO 'test'@'%' IDENTIFIED BY '" + m.password + "' WITH GRANT OPTION;\n"
+		"CREATE USER IF NOT EXISTS 'test'@'%' IDENTIFIED BY '" + m.password + "';\n" +
+		"GRANT ALL ON *.* TO 'test'@'%' WITH GRANT OPTION;\n"
 	if err := errors.Join(s.dropRoot(), s.writeFile("init.sql", initSQL)); err != nil {
 		return err
 	}
-	err := s.initialize("mariadb-install-db", append(slices.Clone(storage), "--skip-test-db")...)
+	err := s.initialize(installer, append(slices.Clone(storage), installFlag)...)
 	if err != nil {
 		return err
 	}
@@ -64,6 +81,15 @@ func (m *MariaDB) boot(extraArgs []string) error {
 	}
 	m.Database, err = m.open("test")
 	return err
+}
+
+// NewMariaDBServer starts a MariaDB of the test's own, with further arguments.
+func NewMariaDBServer(t testing.TB, extraArgs ...string) *MariaDB {
+	t.Helper()
+	m, err := StartMariaDB(extraArgs...)
+	must(t, err)
+	cleanUp(t, m.Close)
+	return m
 }
 
 // NewMariaDB creates a database on the MariaDB that the test binary shares.

@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strconv"
 	"syscall"
 	"testing"
@@ -29,9 +31,14 @@ type Postgres struct {
 	password string
 }
 
+// postgresProgram is in the folder CACHEPROXY_POSTGRES_BIN, if that is set.
+func postgresProgram(name string) string {
+	return filepath.Join(os.Getenv("CACHEPROXY_POSTGRES_BIN"), name)
+}
+
 // StartPostgres starts a PostgreSQL with further settings, such as "wal_level=replica".
 func StartPostgres(settings ...string) (*Postgres, error) {
-	s, err := newServer("postgres")
+	s, err := newServer(postgresProgram("postgres"))
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +65,7 @@ func (p *Postgres) boot() error {
 	if err := errors.Join(s.dropRoot(), s.writeFile("password", p.password)); err != nil {
 		return err
 	}
-	err := s.initialize("initdb", "--pgdata=data", "--username=postgres", "--pwfile=password",
+	err := s.initialize(postgresProgram("initdb"), "--pgdata=data", "--username=postgres", "--pwfile=password",
 		"--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
 	if err != nil {
 		return err
@@ -83,9 +90,15 @@ func NewPostgresServer(t testing.TB, settings ...string) *Postgres {
 // ends, the database is dropped with its replication slots.
 func NewPostgres(t testing.TB) *Database {
 	t.Helper()
+	return NewPostgresWith(t, "")
+}
+
+// NewPostgresWith is NewPostgres with options of CREATE DATABASE, such as an encoding.
+func NewPostgresWith(t testing.TB, options string) *Database {
+	t.Helper()
 	p := sharedPostgres.get(t, StartPostgres)
 	name := uniqueName("test")
-	p.Exec(t, "CREATE DATABASE "+name)
+	p.Exec(t, "CREATE DATABASE "+name+" "+options)
 	d, err := p.open(name)
 	must(t, err)
 	cleanUp(t, func() error {

@@ -1,0 +1,195 @@
+// Package mysql is the driver for MySQL and MariaDB.
+package mysql
+
+import (
+	"bytes"
+	"context"
+	"database/sql/driver"
+	"fmt"
+	"math/big"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/go-sql-driver/mysql"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/cell"
+	"github.com/cacheproxy/cacheproxy/backend/internal/sqlconn"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Driver implements [backend.Driver].
+type Driver struct{}
+
+// Feed returns nil: the binary log is not read.
+func (Driver) Feed(*policy.Source, []backend.Trigger) backend.Feed { return nil }
+
+// Dialer reads the URL's options, and the files that they name.
+func (Driver) Dialer(source *policy.Source) (backend.Dialer, error) {
+	config, err := parseURL(source.URL)
+	if err != nil {
+		return nil, err
+	}
+	connector, err := mysql.NewConnector(config)
+	if err != nil {
+		return nil, err
+	}
+	zones := new(zoneCache)
+	return func(ctx context.Context) (_ backend.Conn, err error) {
+		c := &conn{connector: connector, location: config.Loc, errors: mysqlErrors}
+		if c.Conn, err = sqlconn.Connect(ctx, connector, c); errorNumber(err) == errUnknownTimeZone {
+			return nil, fmt.Errorf("%w: write an offset such as +02:00, or load the server's time zone tables", err)
+		} else if err != nil {
+			return nil, err
+		}
+		zoneName, err := c.readSession(ctx)
+		if err == nil && config.Params["time_zone"] == "" {
+			c.serverZone, err = zones.get(ctx, c, zoneName)
+		}
+		if err != nil {
+			c.Close()
+			return nil, err
+		}
+		return c, nil
+	}, nil
+}
+
+type conn struct {
+	*sqlconn.Conn
+	connector  driver.Connector
+	errors     errorList
+	location   *time.Location          // the URL's time_zone, or UTC
+	serverZone zone                    // nil if the URL has a time_zone
+	json       map[string]*jsonColumns // by SQL; nil on MySQL, which tells JSON from text by itself
+	// id is the server's number for the connection, and host is the client's address as the server sees it,
+	// in hex. After a restart, or behind a load balancer, the number alone may be someone else's.
+	id, host  string
+	abandoned bool // in the middle of a result
+}
+
+const sessionQuery = `SELECT CONCAT_WS(' ', id, HEX(host), VERSION() LIKE '%MariaDB%', @@time_zone, @@system_time_zone)
+FROM information_schema.processlist WHERE id = CONNECTION_ID()`
+
+func (c *conn) readSession(ctx context.Context) (zoneName string, _ error) {
+	text, err := c.QueryText(ctx, sessionQuery)
+	fields := strings.SplitN(text, " ", 4)
+	if len(fields) < 4 { // a router may hide the session; then it cannot be killed either
+		return "unknown", err
+	}
+	if c.id, c.host = fields[0], fields[1]; fields[2] == "1" {
+		c.errors, c.json = mariaDBErrors, map[string]*jsonColumns{}
+	}
+	return fields[3], nil
+}
+
+func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowSink) error {
+	err := c.query(ctx, s, into)
+	if errorNumber(err) == errNeedsPrepare && !into.HasRows() {
+		err = c.query(ctx, s, into)
+	}
+	if slices.Contains(c.errors.closing, errorNumber(err)) {
+		_ = c.Driver.Close()
+	}
+	return err
+}
+
+func (c *conn) query(ctx context.Context, s backend.Statement, into backend.RowSink) (err error) {
+	sql := s.SQL(sqlconn.Placeholder)
+	if c.json == nil || s.Write || !s.Query.IsSelect() {
+		return c.Run(ctx, sql, s, into)
+	}
+	columns := c.json[sql]
+	if columns == nil || time.Since(columns.found) > jsonColumnsLife {
+		if columns, err = c.findJSONColumns(ctx, s); errorNumber(err) == errParse || errorNumber(err) == errDuplicateColumn {
+			return c.Run(ctx, sql, s, into) // not every query can be a subquery
+		} else if err != nil {
+			return err
+		}
+		c.json[sql] = columns
+	}
+	return c.Run(ctx, sql, s, jsonSink{into, columns})
+}
+
+func (c *conn) Ping(ctx context.Context) error {
+	_, err := c.QueryText(ctx, "SELECT 1")
+	return err
+}
+
+// Usable has the library look at the socket, which is all that its ResetSession does.
+func (c *conn) Usable() bool {
+	return !c.abandoned && c.Driver.ResetSession(context.Background()) == nil
+}
+
+// Abandon does not close the rows, which would read them all and ignore the context meanwhile.
+func (c *conn) Abandon(driver.Rows) { c.abandoned = true }
+
+func (c *conn) Close() {
+	running := c.abandoned || !c.Driver.IsValid()
+	_ = c.Driver.Close()
+	if running && c.id != "" {
+		ctx, cancel := context.WithTimeout(context.Background(), backend.CloseTimeout)
+		defer cancel()
+		c.kill(ctx)
+	}
+}
+
+// kill ends the session from another one, and waits until it is gone. The server does not notice
+// a closed socket before it has rows to send.
+func (c *conn) kill(ctx context.Context) {
+	killer, err := sqlconn.Connect(ctx, c.connector, c)
+	if err != nil {
+		return
+	}
+	defer killer.Driver.Close()
+	find := fmt.Sprintf("SELECT id FROM information_schema.processlist WHERE id = %s AND HEX(host) = '%s'", c.id, c.host)
+	for pause := time.Millisecond; ; pause *= 2 {
+		if found, err := killer.QueryText(ctx, find); err != nil || found == "" {
+			return
+		}
+		_, _ = killer.QueryText(ctx, "KILL "+c.id) // the next look tells whether it worked
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (*conn) ColumnTypeQuery(schema, table, column string) string {
+	in := "DATABASE()"
+	if schema != "" {
+		in = "'" + schema + "'"
+	}
+	return fmt.Sprintf("SELECT column_type FROM information_schema.columns WHERE table_schema = %s AND table_name = '%s' AND column_name = '%s'", in, table, column)
+}
+
+func (c *conn) Cell(value driver.Value, typeName string) backend.Cell {
+	text, ok := value.([]byte)
+	if !ok {
+		return sqlconn.PlainCell(value)
+	}
+	switch typeName {
+	case "BINARY", "VARBINARY", "TINYBLOB", "BLOB", "MEDIUMBLOB", "LONGBLOB", "GEOMETRY", "VECTOR":
+		return cell.Binary(text)
+	case "JSON", "UNSIGNED BIGINT":
+		return cell.JSON(text)
+	case "DECIMAL":
+		for len(text) > 1 && text[0] == '0' && text[1] != '.' { // ZEROFILL
+			text = text[1:]
+		}
+		return cell.JSON(text)
+	case "BIT":
+		return cell.JSON(new(big.Int).SetBytes(text).Append(nil, 10))
+	case "DATE", "DATETIME", "TIMESTAMP":
+		if len(bytes.Trim(text, "0-: .")) == 0 { // the zero date, which stands for none
+			return backend.Cell{}
+		}
+		if typeName == "TIMESTAMP" && c.serverZone != nil {
+			if wall, err := time.Parse(time.DateTime, string(text)); err == nil {
+				return cell.Time(c.serverZone.instant(wall))
+			}
+		}
+		return cell.Timestamp(text, c.location)
+	}
+	return cell.Text(text)
+}

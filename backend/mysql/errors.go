@@ -1,0 +1,83 @@
+package mysql
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/go-sql-driver/mysql"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+)
+
+// Error numbers that MySQL and MariaDB share.
+const (
+	errShuttingDown    = 1053
+	errDuplicateColumn = 1060
+	errParse           = 1064
+	errColumnCount     = 1136 // a mistake in the statement, though its SQLSTATE class is cardinality
+	errUnknownTimeZone = 1298
+	errNeedsPrepare    = 1615
+)
+
+// errorList classes errors whose SQLSTATE says too little. From 1900 on, each server has its own numbers.
+type errorList struct {
+	closing   []uint16 // the server is about to close the connection
+	unhealthy []uint16 // any statement could have failed so, whatever its values
+	badValue  []uint16 // a value cannot be stored or compared
+}
+
+var (
+	sharedErrors = errorList{
+		closing: []uint16{errShuttingDown},
+		// A full disk, a failing engine, no memory, a missing privilege or table, a crashed table, a lock timeout, a quota.
+		unhealthy: []uint16{3, 1021, 1030, 1034, 1041, 1114, 1142, 1143, 1146, 1194, 1195, 1205, 1226, 1290, 1370, errNeedsPrepare},
+		// Too large a row, truncation, characters that the column lacks, a wrong value, a view's check, no partition.
+		badValue: []uint16{1118, 1265, 1267, 1270, 1271, 1300, 1366, 1369, 1411, 1525, 1526, 1591},
+	}
+	mysqlErrors = sharedErrors.with(errorList{
+		closing:   []uint16{3169, 4031},                   // killed, idle for too long
+		unhealthy: []uint16{3024},                         // max_execution_time
+		badValue:  []uint16{3751, 3752, 3819, 3854, 3988}, // functional indexes, CHECK, characters that the column lacks
+	})
+	mariaDBErrors = sharedErrors.with(errorList{
+		closing:  []uint16{1927},                   // killed
+		badValue: []uint16{1918, 1977, 4037, 4038}, // an illegal value or character, broken JSON
+	})
+
+	// SQLSTATE classes: the connection, the login, a deadlock, an interruption.
+	unhealthyClasses = []string{"08", "28", "40", "70"}
+	// SQLSTATE classes: cardinality, data, constraints, a view's check, and what a trigger signals.
+	badValueClasses = []string{"21", "22", "23", "44", "45"}
+)
+
+// Errors from here on are those of a router in front of the server, such as ProxySQL, which could not reach it.
+const firstRouterError, lastRouterError = 9000, 9999
+
+func (l errorList) with(more errorList) errorList {
+	return errorList{slices.Concat(l.closing, more.closing), slices.Concat(l.unhealthy, more.unhealthy), slices.Concat(l.badValue, more.badValue)}
+}
+
+// Rejects blames a read's values for every error that is not known to have another cause, so that no key
+// can open a breaker. It blames a write's only for errors that are known to come of them, so that no sale
+// is set aside over something that an operator can repair.
+func (c *conn) Rejects(err error, s backend.Statement) bool {
+	failure, ok := errors.AsType[*mysql.MySQLError](err)
+	if !ok {
+		return false
+	}
+	number, class := failure.Number, string(failure.SQLState[:2])
+	if s.Write {
+		return slices.Contains(c.errors.badValue, number) || slices.Contains(badValueClasses, class) && number != errColumnCount
+	}
+	return !slices.Contains(unhealthyClasses, class) && string(failure.SQLState[:]) != "HY001" && // out of memory
+		!slices.Contains(c.errors.unhealthy, number) && !slices.Contains(c.errors.closing, number) &&
+		(number < firstRouterError || number > lastRouterError)
+}
+
+// errorNumber is 0 unless err came from the server.
+func errorNumber(err error) uint16 {
+	if failure, ok := errors.AsType[*mysql.MySQLError](err); ok {
+		return failure.Number
+	}
+	return 0
+}

@@ -1,0 +1,152 @@
+package postgres
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+)
+
+// advise ends a problem's text with the SQL that solves it.
+func advise(problem, sql string) error { return errors.New(problem + ": run " + sql + ";") }
+
+// problems returns every reason not to create the feed, one to a line.
+func (f *feed) problems(c *catalog) error {
+	if c.inRecovery {
+		return errors.New("the server is a standby: name a source whose url leads to the primary")
+	}
+	problems := f.serverProblems(c)
+	for _, table := range f.tables {
+		problems = append(problems, f.tableProblems(c, table)...)
+	}
+	// This comes last, because the owner must not be told to publish a table whose writes would then fail.
+	foreign := func(m member) bool { return !m.Owned }
+	if problems == nil && !c.published() && (!c.mayCreate || !c.mayAlter || slices.ContainsFunc(c.toList(), foreign)) {
+		return advise(fmt.Sprintf("role %s may not publish the tables; as their owner, in database %s", c.role, c.database), f.publishSQL(c))
+	}
+	return errors.Join(problems...)
+}
+
+func (f *feed) serverProblems(c *catalog) (problems []error) {
+	const reload = "; SELECT pg_reload_conf()"
+	add := func(problem, setting, onRDS string) {
+		if c.onRDS { // which allows no ALTER SYSTEM
+			problems = append(problems, fmt.Errorf("%s: set %s in the parameter group", problem, onRDS))
+		} else {
+			problems = append(problems, advise(problem, "ALTER SYSTEM SET "+setting))
+		}
+	}
+	if c.walLevel != "logical" {
+		add("wal_level is "+c.walLevel+", and changing it takes a restart", "wal_level = logical", "rds.logical_replication = 1")
+	}
+	if c.walLimit == "-1" && !f.source.AllowUnlimitedWAL {
+		add("max_slot_wal_keep_size is unlimited, so a forgotten slot would fill the disk (to accept that, give the source allow_unlimited_wal: true)",
+			"max_slot_wal_keep_size = '10GB'"+reload, "max_slot_wal_keep_size = 10240")
+	}
+	if c.freeSlots+c.spareSlots == 0 {
+		more := fmt.Sprint("max_replication_slots = ", c.maxSlots+4)
+		add("no replication slot is free, and adding one takes a restart", more, more)
+	}
+	if c.countsAsStandby() {
+		const named = "synchronous_standby_names = 'ANY 1 (replica1, replica2)'"
+		add(fmt.Sprintf("synchronous_standby_names is %q, which takes the feed for a replica; with the replicas' names", c.standbys), named+reload, named)
+	}
+	return problems
+}
+
+var feedAsStandby = regexp.MustCompile(`(?i)(^|[\s,("])(\*|` + feedApplication + `)($|[\s,)"])`)
+
+// countsAsStandby reports whether PostgreSQL would take the feed for a synchronous replica.
+// Commits would then wait for the feed, which waits for them.
+func (c *catalog) countsAsStandby() bool { return feedAsStandby.MatchString(c.standbys) }
+
+func (c *catalog) replicationAdvice() error {
+	if c.onRDS {
+		return advise("the role may not replicate", "GRANT rds_replication TO "+c.role)
+	}
+	return advise("the role may not replicate", "ALTER ROLE "+c.role+" REPLICATION")
+}
+
+// tableProblems takes the triggers of a table together, since one replica identity must serve them all.
+func (f *feed) tableProblems(c *catalog, table string) (problems []error) {
+	tree := c.trees[table]
+	var line int
+	var columns []string
+	for _, t := range f.triggers {
+		if t.Table != table {
+			continue
+		}
+		line, columns = t.Line, append(columns, without(keyColumns(t), columns)...)
+		if len(tree) == 0 {
+			return []error{fmt.Errorf("line %d: there is no table %s", line, table)}
+		}
+		if missing := without(columns, tree[0].Columns); len(missing) > 0 {
+			return []error{fmt.Errorf("line %d: %s has no column %q, or it is generated: use one of %s",
+				line, tree[0].Name, missing[0], strings.Join(tree[0].Columns, ", "))}
+		}
+	}
+	for _, m := range tree {
+		if problem := c.memberProblem(m, columns); problem != nil {
+			problems = append(problems, fmt.Errorf("line %d: %w", line, problem))
+		}
+	}
+	return problems
+}
+
+func (c *catalog) memberProblem(m member, columns []string) error {
+	outside := without(columns, m.Identity)
+	switch {
+	case !m.Publishable:
+		return fmt.Errorf("%s is not an ordinary, logged table, so its changes cannot be followed", m.Name)
+	case !m.HasRows:
+		return nil
+	case len(m.Identity) == 0:
+		return c.identityAdvice(m, columns, m.Name+" has no replica identity, so publishing it would make its UPDATEs fail")
+	case m.FullIdentity && m.HasVirtual:
+		return c.identityAdvice(m, columns, m.Name+" has a virtual column in its replica identity, so publishing it would make its UPDATEs fail")
+	case len(outside) > 0:
+		return c.identityAdvice(m, columns, fmt.Sprintf("column %q is not in the replica identity of %s, so its old value is not sent", outside[0], m.Name))
+	}
+	return nil
+}
+
+// identityAdvice finds a replica identity that holds the columns. Where virtual columns exist, FULL is the last
+// choice: a published table that has both cannot be written, and such a column may be added at any time.
+func (c *catalog) identityAdvice(m member, columns []string, problem string) error {
+	alter := "ALTER TABLE " + m.Name + " REPLICA IDENTITY "
+	extra := without(columns, m.PrimaryKey)
+	switch {
+	case m.PrimaryKey != nil && len(extra) == 0:
+		return advise(problem, alter+"DEFAULT")
+	case m.PrimaryKey != nil && c.publishesGenerated && len(without(extra, m.Indexable)) == 0:
+		var quoted []string
+		for _, column := range slices.Concat(m.PrimaryKey, extra) {
+			quoted = append(quoted, pgx.Identifier{column}.Sanitize())
+		}
+		index := "cacheproxy_identity_" + shortHash(append(quoted, m.Name)...)
+		return advise(problem, fmt.Sprintf("CREATE UNIQUE INDEX CONCURRENTLY %s ON %s (%s); %sUSING INDEX %[1]s", index, m.Name, strings.Join(quoted, ", "), alter))
+	case !m.HasVirtual:
+		return advise(problem, alter+"FULL")
+	case m.PrimaryKey == nil:
+		return errors.New(problem + ", and its virtual column rules out FULL: give it a primary key")
+	}
+	return fmt.Errorf("%s, and its virtual column rules out FULL: make %q NOT NULL and at most 256 characters long, or leave key out",
+		problem, without(extra, m.Indexable)[0])
+}
+
+// without returns the names that are not among the others.
+func without(names, others []string) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(others, name) })
+}
+
+func keyColumns(t backend.Trigger) []string {
+	if t.Key == nil {
+		return nil
+	}
+	return t.Key.Names()
+}

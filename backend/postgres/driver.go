@@ -1,0 +1,101 @@
+// Package postgres is the driver for PostgreSQL. It loads rows, and follows logical replication.
+package postgres
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Driver implements [backend.Driver].
+type Driver struct{}
+
+// Dialer reads the URL's options, and the files that they name.
+func (Driver) Dialer(source *policy.Source) (backend.Dialer, error) {
+	config, searchPath, err := parseURL(source.URL)
+	if err != nil {
+		return nil, err
+	}
+	if config.RuntimeParams["application_name"] == "" {
+		config.RuntimeParams["application_name"] = "cacheproxy"
+	}
+	return func(ctx context.Context) (backend.Conn, error) {
+		pg, err := pgconn.ConnectConfig(ctx, config.Config.Copy())
+		if err != nil {
+			return nil, connectError(err)
+		}
+		return &conn{pg: pg, searchPath: searchPath, described: map[string]*description{}, types: typeReaders{}}, nil
+	}, nil
+}
+
+// connectError prefers the server's own refusal to the list of all attempts, which starts with the one that offered TLS.
+func connectError(err error) error {
+	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return refusal
+	}
+	return err
+}
+
+// clientOptions tune an application's own library. They are no settings of the server, which would refuse them.
+var clientOptions = []string{
+	"pool", "timeout", "checkout_timeout", "idle_timeout", "reaping_frequency", "reconnect", "prepared_statements", "advisory_locks", "encoding", "min_messages", // Rails
+	"connection_limit", "pool_timeout", "socket_timeout", "statement_cache_size", "max_connection_lifetime", "max_idle_connection_lifetime", "pgbouncer", // Prisma
+	"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "prepared_statement_cache_size", // SQLAlchemy
+	"schema", "schema_search_path",
+}
+
+// parseURL returns the search path that Prisma's or Rails's option asks for apart, since a pooler refuses it as a setting.
+func parseURL(address string) (_ *pgx.ConnConfig, searchPath string, _ error) {
+	config, err := pgx.ParseConfig(translateTLSOptions(address))
+	if err != nil {
+		if parseErr, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
+			parseErr.ConnString = policy.Redact(address)
+		}
+		return nil, "", err
+	}
+	searchPath = config.RuntimeParams["schema_search_path"]
+	if schema := config.RuntimeParams["schema"]; schema != "" {
+		searchPath = pgx.Identifier{schema}.Sanitize()
+	}
+	for _, name := range clientOptions {
+		delete(config.RuntimeParams, name)
+	}
+	// Values are read as text, so these must not follow the server's settings.
+	config.RuntimeParams["client_encoding"] = "UTF8"
+	config.RuntimeParams["datestyle"] = "ISO"
+	return config, searchPath, nil
+}
+
+// translateTLSOptions gives the TLS options of asyncpg and Prisma the names that libpq has for them.
+func translateTLSOptions(address string) string {
+	base, query, found := strings.Cut(address, "?")
+	if !found {
+		return address
+	}
+	options := strings.Split(query, "&")
+	if slices.ContainsFunc(options, func(option string) bool { return strings.HasPrefix(option, "sslaccept=") }) {
+		strict := slices.Contains(options, "sslaccept=strict")
+		options = slices.DeleteFunc(options, func(option string) bool {
+			return strings.HasPrefix(option, "sslaccept=") || strict && strings.HasPrefix(option, "sslmode=")
+		})
+		if strict {
+			options = append(options, "sslmode=verify-full")
+		}
+		for i, option := range options {
+			options[i] = strings.Replace(option, "sslcert=", "sslrootcert=", 1)
+		}
+	}
+	for i, option := range options {
+		if mode, ok := strings.CutPrefix(option, "ssl="); ok && mode != "true" { // libpq itself knows ssl=true
+			options[i] = "sslmode=" + mode
+		}
+	}
+	return base + "?" + strings.Join(options, "&")
+}

@@ -1,0 +1,57 @@
+package postgres
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+)
+
+// SQLSTATE codes.
+const (
+	protocolViolation     = "08P01"
+	outOfRange            = "22003"
+	uniqueViolation       = "23505"
+	insufficientPrivilege = "42501"
+	undefinedObject       = "42704"
+	duplicateObject       = "42710"
+	undefinedFunction     = "42883"
+	tooManyConnections    = "53300"
+	limitExceeded         = "53400"
+	objectInUse           = "55006"
+)
+
+var (
+	// Any statement could fail with these, whatever its values: the connection, the transaction's state, the
+	// login, a conflict, a privilege, resources, a lock, an interruption, the disk, and corruption.
+	unhealthyStates = []string{"08", "25", "28", "40", insufficientPrivilege, "53", "55", "57", "58", "XX001", "XX002"}
+	// These come of values: cardinality, data, constraints, a view's check, too large for an index, and what a trigger raises.
+	badValueStates = []string{"21", "22", "23", "44", "45", "54", "P0"}
+)
+
+// classify takes the error of a statement that can be prepared. It blames a read's values for every error that
+// is not known to have another cause, so that no key can open a breaker. It blames a write's only for errors
+// that are known to come of them, so that no sale is set aside over something that an operator can repair.
+func classify(err error, s backend.Statement) error {
+	if s.Write && hasState(err, badValueStates...) || !s.Write && sqlState(err) != "" && !hasState(err, unhealthyStates...) {
+		return backend.Reject(err)
+	}
+	return err
+}
+
+// hasState reports whether the server sent err with one of these codes or classes.
+func hasState(err error, states ...string) bool {
+	state := sqlState(err)
+	return slices.ContainsFunc(states, func(prefix string) bool { return strings.HasPrefix(state, prefix) })
+}
+
+// sqlState is empty unless err came from the server.
+func sqlState(err error) string {
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return pgErr.Code
+	}
+	return ""
+}

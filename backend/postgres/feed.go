@@ -1,0 +1,207 @@
+package postgres
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	// feedApplication is the application_name of a feed's sessions.
+	feedApplication = "cacheproxy_feed"
+	// PostgreSQL takes the slot from a follower that has been silent for senderTimeout.
+	senderTimeout = 5 * time.Second
+	// abandonedAfter is how long a slot may go unused before another slot's follower drops it.
+	abandonedAfter = 10 * time.Minute
+)
+
+// recovery is how the next stream gets past a change that could not be decoded. Either way it starts by outdating every rule.
+type recovery int
+
+const (
+	noRecovery recovery = iota
+	skipAhead           // to the end of the WAL
+	newSlot             // because skipping did not help
+)
+
+// feed follows logical replication. A slot has one reader at a time, and so elects the follower.
+type feed struct {
+	source         *policy.Source
+	triggers       []backend.Trigger
+	tables         []string // as written, sorted, each once
+	publication    string
+	abandonedAfter time.Duration
+	conn           *pgx.Conn // for all but the stream; nil until needed
+	recovery       recovery
+}
+
+// Feed follows the triggers' tables through a publication and a replication slot.
+func (Driver) Feed(source *policy.Source, triggers []backend.Trigger) backend.Feed {
+	f := &feed{source: source, triggers: triggers, abandonedAfter: abandonedAfter}
+	for _, t := range triggers {
+		f.tables = append(f.tables, t.Table)
+	}
+	slices.Sort(f.tables)
+	f.tables = slices.Compact(f.tables)
+	// The name depends on the tables alone, so that their owner can create the publication beforehand.
+	f.publication = "cacheproxy_" + shortHash(f.tables...)
+	return f
+}
+
+func shortHash(parts ...string) string {
+	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
+	return hex.EncodeToString(sum[:6])
+}
+
+func (f *feed) config() (*pgx.ConnConfig, error) {
+	config, searchPath, err := parseURL(f.source.URL)
+	if err != nil {
+		return nil, err
+	}
+	if searchPath != "" {
+		config.RuntimeParams["search_path"] = searchPath
+	}
+	config.RuntimeParams["application_name"] = feedApplication
+	config.RuntimeParams["jit"] = "off" // compiling the catalog queries would take far longer than running them
+	return config, nil
+}
+
+// use runs do on the feed's ordinary connection, within the source's timeout.
+func (f *feed) use(ctx context.Context, do func(context.Context, *pgx.Conn) error) error {
+	ctx, cancel := context.WithTimeout(ctx, f.source.Timeout)
+	defer cancel()
+	if f.conn == nil || f.conn.IsClosed() {
+		config, err := f.config()
+		if err != nil {
+			return err
+		}
+		if f.conn, err = pgx.ConnectConfig(ctx, config); hasState(err, protocolViolation) {
+			return fmt.Errorf("%w: if a pooler is between, give invalidate_on a second source whose url leads straight to PostgreSQL", connectError(err))
+		} else if err != nil {
+			return connectError(err)
+		}
+	}
+	return do(ctx, f.conn)
+}
+
+func (f *feed) exec(ctx context.Context, sql string, args ...any) error {
+	return f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, sql, args...)
+		return err
+	})
+}
+
+func (f *feed) Close() {
+	if f.conn != nil {
+		f.disconnect(f.conn.PgConn())
+	}
+}
+
+func (f *feed) disconnect(conn *pgconn.PgConn) {
+	ctx, cancel := context.WithTimeout(context.Background(), f.source.Timeout)
+	defer cancel()
+	_ = conn.Close(ctx)
+}
+
+func (f *feed) dialReplication(ctx context.Context, c *catalog) (*pgconn.PgConn, error) {
+	config, err := f.config()
+	if err != nil {
+		return nil, err
+	}
+	config.RuntimeParams["replication"] = "database"
+	config.RuntimeParams["wal_sender_timeout"] = strconv.FormatInt(senderTimeout.Milliseconds(), 10)
+	// Creating a slot waits for the transactions that are running.
+	config.RuntimeParams["lock_timeout"] = "0"
+	if c.encoding == "SQL_ASCII" { // such a database holds any bytes, and would refuse to send them as UTF-8
+		config.RuntimeParams["client_encoding"] = c.encoding
+	}
+	ctx, cancel := context.WithTimeout(ctx, f.source.Timeout)
+	defer cancel()
+	conn, err := pgconn.ConnectConfig(ctx, &config.Config)
+	if hasState(err, insufficientPrivilege) {
+		return nil, c.replicationAdvice()
+	}
+	return conn, connectError(err)
+}
+
+func (f *feed) Verify(ctx context.Context) error {
+	c, err := f.readCatalog(ctx)
+	if err != nil {
+		return err
+	}
+	conn, err := f.dialReplication(ctx, c)
+	if err == nil {
+		f.disconnect(conn)
+	}
+	problems := f.problems(c)
+	for _, h := range c.hazards {
+		if h.Blocks || problems != nil { // the advice for a problem may make the publication block writes
+			problems = errors.Join(h.advice(), problems)
+		}
+	}
+	return errors.Join(problems, err)
+}
+
+func (f *feed) Follow(ctx context.Context, group string, after backend.Position) (backend.Stream, error) {
+	stream, err := f.follow(ctx, f.publication+"_"+shortHash(group)+"_", after)
+	switch sqlState(err) {
+	case objectInUse, duplicateObject, uniqueViolation, undefinedObject:
+		return nil, backend.ErrFollowed // another proxy has just taken, made or dropped the same thing
+	case limitExceeded, tooManyConnections:
+		return nil, fmt.Errorf("%w: %w", backend.ErrNoRoom, err)
+	}
+	return stream, err
+}
+
+// follow opens the stream of the slot whose name starts with prefix.
+func (f *feed) follow(ctx context.Context, prefix string, after backend.Position) (_ backend.Stream, err error) {
+	slots, err := f.readSlots(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if slices.ContainsFunc(slots, func(s feedSlot) bool { return s.PID != 0 && strings.HasPrefix(s.Name, prefix) }) {
+		return nil, backend.ErrFollowed
+	}
+	c, err := f.readCatalog(ctx)
+	if err == nil && f.mustRepair(c) {
+		c, err = f.repair(ctx, c)
+	}
+	if err != nil {
+		return nil, err
+	}
+	// A slot decodes with the publication as it was at each change, so a new version needs a new slot.
+	exists := c.published() && f.recovery != newSlot && slices.ContainsFunc(slots, func(s feedSlot) bool { return s.Name == prefix+c.version && !s.Lost })
+	// A feed that exists is better followed than not, unless that would do harm.
+	if problems := f.problems(c); problems != nil && (!exists || c.countsAsStandby()) {
+		return nil, problems
+	}
+
+	conn, err := f.dialReplication(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			f.disconnect(conn)
+		}
+	}()
+	if !exists {
+		if c, err = f.create(ctx, conn, c, prefix, slots); err != nil {
+			return nil, err
+		}
+		f.recovery = noRecovery
+	}
+	return f.openStream(ctx, conn, c, prefix+c.version, after)
+}

@@ -1,0 +1,109 @@
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// publishGenerated keeps a stored generated column in a replica identity from making PostgreSQL 18 refuse UPDATEs and DELETEs.
+const publishGenerated = "(publish_generated_columns = stored)"
+
+// toList returns what the publication must name, sorted. Partitions come with their table; children do not.
+func (c *catalog) toList() []member {
+	var members []member
+	for _, tree := range c.trees {
+		for i, m := range tree {
+			if i == 0 || !m.IsPartition {
+				members = append(members, m)
+			}
+		}
+	}
+	slices.SortFunc(members, func(a, b member) int { return cmp.Compare(a.OID, b.OID) })
+	return slices.CompactFunc(members, func(a, b member) bool { return a.OID == b.OID })
+}
+
+func (c *catalog) published() bool {
+	return c.complete && slices.EqualFunc(c.toList(), c.listed, func(m member, oid uint32) bool { return m.OID == oid })
+}
+
+// publishSQL leaves publish_via_partition_root off, since it would hide the TRUNCATE of one partition.
+func (f *feed) publishSQL(c *catalog) string {
+	var tables []string
+	for _, m := range c.toList() {
+		tables = append(tables, "ONLY "+m.Name)
+	}
+	sql := fmt.Sprintf("DROP PUBLICATION IF EXISTS %s; CREATE PUBLICATION %[1]s FOR TABLE %s", f.publication, strings.Join(tables, ", "))
+	if c.publishesGenerated {
+		sql += " WITH " + publishGenerated
+	}
+	return sql
+}
+
+// hazard is a publication of any proxy that makes the application's UPDATEs and DELETEs fail, or is one ALTER TABLE from it.
+type hazard struct {
+	Publication string
+	Owned       bool
+	MustDrop    bool // a table has no replica identity, or one with a virtual column, which cannot be published
+	Blocks      bool // it does so already
+}
+
+// Only PostgreSQL 18 and later have pubgencols, hence to_jsonb.
+const hazardsQuery = `
+WITH RECURSIVE published(publication, oid) AS (
+	SELECT prpubid, prrelid FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+	WHERE pubname ~ '^cacheproxy_[0-9a-f]{12}$' AND (pubupdate OR pubdelete)
+	UNION
+	SELECT publication, c.oid FROM published JOIN pg_inherits ON inhparent = published.oid JOIN pg_class c ON c.oid = inhrelid AND relispartition
+), tables(publication, unpublishable, stored_in_identity, stored_or_full) AS (
+	SELECT publication, cardinality(identity) = 0 OR 'v' = ANY (identity), 's' = ANY (identity), stored OR relreplident = 'f'
+	FROM published JOIN pg_class c USING (oid), LATERAL (
+		SELECT coalesce(array_agg(attgenerated::text) FILTER (WHERE ` + inIdentity + `), '{}'),
+			count(*) FILTER (WHERE NOT attisdropped AND attgenerated = 's') > 0
+		FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+	) a(identity, stored)
+	WHERE relkind = 'r'
+)
+SELECT pubname::text, pg_has_role(pubowner, 'USAGE'), bool_or(unpublishable), bool_or(unpublishable OR stored_in_identity)
+FROM tables JOIN pg_publication p ON p.oid = publication
+WHERE unpublishable OR stored_or_full AND to_jsonb(p)->>'pubgencols' = 'n'
+GROUP BY pubname, pubowner`
+
+func (h hazard) repairSQL() string {
+	if h.MustDrop {
+		return "DROP PUBLICATION IF EXISTS " + h.Publication
+	}
+	return "ALTER PUBLICATION " + h.Publication + " SET " + publishGenerated
+}
+
+func (h hazard) advice() error {
+	verb := "can make"
+	if h.Blocks {
+		verb = "makes"
+	}
+	return advise(fmt.Sprintf("publication %s %s a table's UPDATEs and DELETEs fail", h.Publication, verb), h.repairSQL())
+}
+
+// mustRepair reports whether there is a hazard that the role can remove, or the feed's own publication blocks writes.
+func (f *feed) mustRepair(c *catalog) bool {
+	return slices.ContainsFunc(c.hazards, func(h hazard) bool { return h.Owned || h.Blocks && h.Publication == f.publication })
+}
+
+// repair returns the catalog as the repairs leave it. It fails if the feed's own publication still blocks writes.
+func (f *feed) repair(ctx context.Context, c *catalog) (*catalog, error) {
+	var failures []error
+	for _, h := range c.hazards {
+		if h.Owned {
+			failures = append(failures, f.exec(ctx, h.repairSQL()))
+		} else if h.Blocks && h.Publication == f.publication {
+			failures = append(failures, h.advice(), f.problems(c))
+		}
+	}
+	if err := errors.Join(failures...); err != nil {
+		return nil, err
+	}
+	return f.readCatalog(ctx)
+}

@@ -1,0 +1,96 @@
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pglogrepl"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// create makes the publication, if need be, and the slot. It returns the catalog as that leaves it.
+func (f *feed) create(ctx context.Context, conn *pgconn.PgConn, c *catalog, prefix string, slots []feedSlot) (*catalog, error) {
+	if !c.published() {
+		err := f.exec(ctx, f.publishSQL(c))
+		if err == nil {
+			c, err = f.readCatalog(ctx)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	free := c.freeSlots
+	for _, s := range slots {
+		if strings.HasPrefix(s.Name, prefix) {
+			if err := f.dropSlot(ctx, s.Name); err != nil {
+				return nil, err
+			}
+			free++
+		}
+	}
+	for _, s := range slots {
+		if free == 0 && s.PID == 0 && f.dropSlot(ctx, s.Name) == nil {
+			free++
+		}
+	}
+	_, err := pglogrepl.CreateReplicationSlot(ctx, conn, prefix+c.version, "pgoutput",
+		pglogrepl.CreateReplicationSlotOptions{Mode: pglogrepl.LogicalReplication, SnapshotAction: "NOEXPORT_SNAPSHOT"})
+	return c, err
+}
+
+// feedSlot is a slot that some proxy has made in this database, named PUBLICATION_GROUP_VERSION.
+type feedSlot struct {
+	Name      string
+	PID       int32 // of its reader, or 0
+	Lost      bool
+	Confirmed pglogrepl.LSN
+}
+
+const slotsQuery = `
+SELECT slot_name::text, coalesce(active_pid, 0), coalesce(wal_status = 'lost', false), coalesce(confirmed_flush_lsn, '0/0')::text
+FROM pg_replication_slots WHERE database = current_database() AND slot_name ~ '^cacheproxy(_[0-9a-f]{12}){3}$'`
+
+func (f *feed) readSlots(ctx context.Context) (slots []feedSlot, err error) {
+	err = f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		rows, _ := conn.Query(ctx, slotsQuery) // rows has the error too
+		slots, err = pgx.CollectRows(rows, pgx.RowToStructByPos[feedSlot])
+		return err
+	})
+	return slots, err
+}
+
+// dropSlot also drops the slot's publication, if nothing else needs it. Whose slot it is does
+// not matter: a follower that misses its slot makes another, and outdates its rules.
+func (f *feed) dropSlot(ctx context.Context, name string) error {
+	if err := f.exec(ctx, "SELECT pg_drop_replication_slot($1)", name); err != nil {
+		return err
+	}
+	publication := name[:len(f.publication)]
+	slots, err := f.readSlots(ctx)
+	needs := func(s feedSlot) bool { return strings.HasPrefix(s.Name, publication) }
+	if err == nil && publication != f.publication && !slices.ContainsFunc(slots, needs) {
+		_ = f.exec(ctx, "DROP PUBLICATION IF EXISTS "+publication) // it may be another role's
+	}
+	return err
+}
+
+// dropAbandoned drops the slots that have been unused for long. It takes and returns since when each has been.
+func (f *feed) dropAbandoned(ctx context.Context, slots []feedSlot, before map[string]time.Time) map[string]time.Time {
+	unusedSince := map[string]time.Time{}
+	for _, slot := range slots {
+		if slot.PID != 0 {
+			continue
+		}
+		since := cmp.Or(before[slot.Name], time.Now())
+		if time.Since(since) < f.abandonedAfter {
+			unusedSince[slot.Name] = since
+		} else {
+			_ = f.dropSlot(ctx, slot.Name) // its follower may have just come back
+		}
+	}
+	return unusedSince
+}

@@ -1,0 +1,112 @@
+package changefeed
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+)
+
+const (
+	// A follower that Redis has failed for this long leaves the stream to a proxy that may have a better link.
+	redisRetryLimit = 5 * time.Second
+	redisRetryPause = 100 * time.Millisecond
+	// clearPause is the least time between two clears. What arrives meanwhile shares the next.
+	clearPause = 100 * time.Millisecond
+)
+
+// applier takes the changes of one stream to Redis, and confirms them to the database.
+type applier struct {
+	follower *follower
+	stream   backend.Stream
+	backlog  *backlog
+
+	mu      sync.Mutex // keeps checkpoints in order
+	written mark
+}
+
+// run clears rules on a goroutine of their own, so that a long scan delays no single key.
+func (a *applier) run(ctx context.Context) error {
+	var streamErr error
+	work, ctx := errgroup.WithContext(ctx)
+	work.Go(func() error { return a.clearRules(ctx) })
+	work.Go(func() error {
+		if streamErr = a.invalidateKeys(ctx); !errors.Is(streamErr, backend.ErrReopen) {
+			return streamErr
+		}
+		a.backlog.close() // the clears go on, or none would ever finish while streams keep ending this way
+		return nil
+	})
+	return cmp.Or(work.Wait(), streamErr)
+}
+
+func (a *applier) invalidateKeys(ctx context.Context) error {
+	for {
+		changes, err := a.stream.Next(ctx)
+		if err != nil {
+			return err
+		}
+		a.backlog.add(changes)
+		a.follower.status.setCaughtUp(changes.CaughtUp)
+		err = a.apply(ctx, func(t target) error { return t.invalidate(ctx, changes.List) }, func() { a.backlog.keysDeleted(changes.Reached) })
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (a *applier) clearRules(ctx context.Context) error {
+	for {
+		rules, reached := a.backlog.awaitRules(ctx)
+		if rules == nil {
+			return ctx.Err()
+		}
+		began := time.Now()
+		if err := a.apply(ctx, func(t target) error { return t.clear(ctx, rules) }, func() { a.backlog.rulesCleared(reached) }); err != nil {
+			return err
+		}
+		pause(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
+	}
+}
+
+// apply runs deletes for each target, then done, and then a checkpoint, until all succeed in a row.
+func (a *applier) apply(ctx context.Context, deletes func(target) error, done func()) error {
+	try := func() error {
+		for _, t := range *a.follower.targets.Load() {
+			if err := deletes(t); err != nil {
+				return err
+			}
+		}
+		done()
+		return a.checkpoint()
+	}
+	err := try()
+	giveUp := time.Now().Add(redisRetryLimit)
+	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && pause(ctx, redisRetryPause) {
+		err = try()
+	}
+	return err
+}
+
+// checkpoint confirms a position only once Redis has the deletes up to it, and has recorded that.
+func (a *applier) checkpoint() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	f, done := a.follower, a.backlog.position()
+	written, err := f.mark.write(a.written, a.written.follower, cmp.Or(done, a.written.position))
+	if err != nil {
+		return err
+	}
+	a.written = written
+	if done != "" {
+		a.stream.Confirm(done)
+		f.report(nil)
+		f.raise(&f.worked)
+	}
+	return nil
+}

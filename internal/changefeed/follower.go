@@ -1,0 +1,140 @@
+package changefeed
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// retryPause is the time between tries for a feed's stream.
+const retryPause = 500 * time.Millisecond
+
+// follower tries for one feed's stream, and applies its changes while it has it.
+type follower struct {
+	settings policy.Source
+	feed     backend.Feed
+	mark     markStore
+	log      *slog.Logger
+	status   *status
+
+	targets atomic.Pointer[[]target] // the first is the configuration that the mark's key stands for
+	stop    context.CancelFunc
+	// worked says that this proxy or another has been seen to apply the stream. lacksRoom says that the
+	// database has refused one more stream. onProgress is called when either becomes true.
+	worked, lacksRoom atomic.Bool
+	onProgress        func()
+
+	// These belong to the goroutine of run.
+	group string // the mark's, to restore it if Redis loses it
+	seen  mark   // when it was last read or written
+}
+
+// newFollower takes the source's follower from before a reload, or nil.
+func newFollower(env feature.Env, settings policy.Source, feed backend.Feed, markKey string, db int, before *follower) *follower {
+	problem := errors.New("starting; a new slot waits for the transactions that are running")
+	if before != nil {
+		problem = before.status.lastProblem() // a reload must not make a ready proxy unready
+	}
+	return &follower{
+		settings: settings, feed: feed, mark: markStore{env.Redis, db, markKey}, log: env.Log.With("source", settings.Name), group: rand.Text(),
+		status: &status{markKey: markKey, problem: problem, heard: time.Now(), caughtUp: time.Now()},
+	}
+}
+
+func (f *follower) run(ctx context.Context) {
+	defer f.feed.Close()
+	for {
+		err := f.follow(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return
+		case errors.Is(err, backend.ErrReopen) || errors.Is(err, errMarkLost):
+			f.log.Info("the feed starts again", "cause", err)
+		case errors.Is(err, backend.ErrFollowed):
+			f.report(f.status.silence())
+		case errors.Is(err, backend.ErrNoRoom):
+			f.raise(&f.lacksRoom)
+			f.report(err)
+		default:
+			f.report(err)
+		}
+		if !pause(ctx, retryPause) {
+			return
+		}
+	}
+}
+
+func (f *follower) report(problem error) {
+	if f.status.setProblem(problem) {
+		f.log.Warn("invalidate_on is not being followed", "error", problem)
+	}
+}
+
+func (f *follower) raise(flag *atomic.Bool) {
+	if !flag.Swap(true) {
+		f.onProgress()
+	}
+}
+
+// follow applies the stream for as long as it can, and returns why it cannot go on.
+func (f *follower) follow(ctx context.Context) error {
+	if err := f.readMark(); err != nil {
+		return err
+	}
+	stream, err := f.feed.Follow(ctx, f.seen.group, f.seen.position)
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	claimed, err := f.mark.write(f.seen, rand.Text(), f.seen.position)
+	if err != nil {
+		return err
+	}
+	f.log.Info("this proxy now follows the source's changes")
+	if err := f.feed.Verify(ctx); err != nil {
+		f.log.Warn("the feed is followed, but could not be created as things are now", "error", err)
+	}
+	a := &applier{follower: f, stream: stream, backlog: newBacklog(), written: claimed}
+	f.status.setBacklog(a.backlog)
+	defer f.status.setBacklog(nil)
+	err = a.run(ctx)
+	f.seen = a.written
+	return err
+}
+
+// readMark also notices when another proxy has written the mark, and so is at work.
+func (f *follower) readMark() error {
+	if f.status.silence() != nil {
+		f.group = rand.Text() // a mark that has led to no follower is not worth restoring
+	}
+	latest, err := f.mark.read(f.group)
+	if err != nil {
+		return err
+	}
+	if f.seen != (mark{}) && latest != f.seen && latest.follower != "" {
+		f.status.setBacklog(nil)
+		f.status.setCaughtUp(time.Now())
+		if latest.position != "" && latest.follower == f.seen.follower {
+			f.raise(&f.worked)
+		}
+	}
+	f.seen, f.group = latest, latest.group
+	return nil
+}
+
+// pause reports false if ctx ends first.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

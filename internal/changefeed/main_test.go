@@ -1,0 +1,10 @@
+package changefeed_test
+
+import (
+	"os"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+)
+
+func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }

@@ -1,0 +1,92 @@
+package changefeed
+
+import (
+	"crypto/sha256"
+	_ "embed"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// markTTL removes the marks of rules that are no longer in use.
+const markTTL = 7 * 24 * time.Hour
+
+//go:embed mark.lua
+var markLua string
+
+var errMarkLost = errors.New("the feed's mark in Redis is not as this proxy left it")
+
+// mark is Redis's own record of how far a feed's deletes have reached it. It lies with
+// the keys, so whatever brings old keys back, such as a restart from a snapshot, sets it back too.
+type mark struct {
+	group    string // random, and so different in each Redis
+	follower string
+	count    string // of writes
+	position backend.Position
+}
+
+// markKey differs between configurations that delete different keys for the source's changes.
+// Each then has a stream of its own, even while one is being rolled out beside the other.
+func markKey(cfg *policy.Config, source string) string {
+	var affected []*policy.Rule
+	for _, r := range cfg.Rules {
+		if slices.ContainsFunc(r.InvalidateOn, func(t policy.Trigger) bool { return t.Source.Name == source }) {
+			affected = append(append(affected, r), cfg.DependentRules(r)...)
+		}
+	}
+	digest := sha256.New()
+	fmt.Fprintln(digest, source)
+	for _, r := range cfg.Rules {
+		overlaps := func(a *policy.Rule) bool {
+			return a.DB == r.DB && (strings.HasPrefix(a.Prefix, r.Prefix) || strings.HasPrefix(r.Prefix, a.Prefix))
+		}
+		if !slices.ContainsFunc(affected, overlaps) {
+			continue
+		}
+		fmt.Fprintf(digest, "%d %q %q %q %t %q\n", r.DB, r.Prefix, r.Params, r.Kind, r.LateFillTTL > 0, r.AlsoInvalidate)
+		for _, t := range r.InvalidateOn {
+			if t.Source.Name == source {
+				fmt.Fprintf(digest, "%q %v\n", t.Table, t.Key)
+			}
+		}
+	}
+	return fmt.Sprintf("%sfeed:%x", command.ReservedPrefix, digest.Sum(nil)[:8])
+}
+
+// markStore is where one mark lies.
+type markStore struct {
+	redis *upstream.Redis
+	db    int
+	key   string
+}
+
+// read starts a mark with the group if there is none.
+func (m markStore) read(group string) (mark, error) { return m.run(group) }
+
+// write fails with errMarkLost unless Redis still has last, or a later write of the same follower.
+func (m markStore) write(last mark, follower string, position backend.Position) (mark, error) {
+	return m.run(last.group, last.follower, last.count, follower, string(position))
+}
+
+// run avoids go-redis, whose second try could hide a restart between some deletes and their mark.
+func (m markStore) run(args ...string) (mark, error) {
+	eval := resp.Command(append([]string{"EVAL", markLua, "1", m.key, fmt.Sprint(markTTL.Milliseconds())}, args...)...)
+	reply := m.redis.Do(m.redis.OwnIdentity(m.db, 2), eval)[0]
+	switch {
+	case resp.IsError(reply):
+		return mark{}, errors.New(string(resp.Text(reply)))
+	case resp.IsNull(reply):
+		return mark{}, errMarkLost
+	}
+	fields := resp.Elements(reply)
+	text := func(i int) string { return string(resp.Text(fields[i])) }
+	return mark{text(0), text(1), text(2), backend.Position(text(3))}, nil
+}

@@ -1,0 +1,173 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// maxQueued is how many loads of one rule may wait for their query to begin.
+const maxQueued = 20_000
+
+// refusal is the error of a load that was turned away, and never reached the source.
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
+
+// ruleLoader takes one rule's loads to their source: through the breaker and the queue to a permit and a query.
+// A rule has its own breaker, queue and share of the permits, so that its trouble does not spread to others.
+type ruleLoader struct {
+	runner
+	single  backend.Loader // loads one key, with no limits
+	batcher *batcher       // nil without a batch_query
+	breaker *breaker
+}
+
+func newRuleLoader(r runner, rule *policy.Rule) *ruleLoader {
+	l := &ruleLoader{runner: r, single: sqlLoader{r.pool, rule.Load}, breaker: newBreaker()}
+	if r.custom != nil {
+		l.single = &customLoader{Loader: r.custom}
+	}
+	if rule.Load.BatchQuery != nil {
+		l.batcher = &batcher{loader: l, query: newBatchQuery(r.source, rule)}
+	}
+	return l
+}
+
+func (l *ruleLoader) Load(caller context.Context, req backend.Request) (value backend.Value, err error) {
+	err = l.timed(caller, func(ctx context.Context) (err error) {
+		if l.batcher != nil {
+			value, err = l.batcher.load(ctx, req)
+		}
+		if l.batcher == nil || errors.Is(err, errLoadAlone) {
+			value, err = l.loadAlone(ctx, req)
+		}
+		return err
+	})
+	if _, refused := errors.AsType[refusal](err); refused {
+		l.shared.rejected.Add(1)
+	}
+	return value, err
+}
+
+func (l *ruleLoader) loadAlone(ctx context.Context, req backend.Request) (backend.Value, error) {
+	if err := l.enqueue(); err != nil {
+		return backend.Value{}, err
+	}
+	dequeue := sync.OnceFunc(func() { l.addQueued(-1) })
+	defer dequeue()
+
+	var value backend.Value
+	err := l.send(ctx, func(ctx context.Context) (err error) {
+		dequeue()
+		value, err = l.single.Load(ctx, req)
+		return err
+	})
+	if err != nil {
+		return backend.Value{}, err // the load may still be running, and about to write value
+	}
+	return value, nil
+}
+
+func (l *ruleLoader) enqueue() error {
+	if l.addQueued(1) > maxQueued {
+		l.addQueued(-1)
+		return refusal(fmt.Sprintf("the queue is full: %d loads of this rule are waiting", maxQueued))
+	}
+	return nil
+}
+
+// addQueued returns how many of the rule's loads are queued now.
+func (l *ruleLoader) addQueued(n int) int64 {
+	l.shared.queued.Add(int64(n))
+	return l.share.queued.Add(int64(n))
+}
+
+// send runs one query, if the breaker lets it and a permit comes free in time.
+func (l *ruleLoader) send(ctx context.Context, query func(context.Context) error) error {
+	attempt, err := l.breaker.allow(ctx)
+	if err != nil {
+		return err
+	}
+	err = l.run(ctx, func(ctx context.Context) error {
+		// The breaker may have opened during the wait.
+		if err := l.breaker.check(); err != nil && !attempt.isProbe {
+			return err
+		}
+		l.shared.queries.Add(1)
+		return query(ctx)
+	})
+	attempt.report(l.outcome(ctx, err))
+	return err
+}
+
+// outcome is what the breaker is told of a query that ended in err.
+func (l *ruleLoader) outcome(ctx context.Context, err error) error {
+	doing, interrupted := errors.AsType[interruption](err)
+	_, refused := errors.AsType[refusal](err)
+	switch {
+	case err == nil, errors.Is(err, backend.ErrNotFound):
+		return nil
+	case refused, errors.Is(err, backend.ErrRejected),
+		interrupted && !errors.Is(context.Cause(ctx), errTimedOut),
+		doing == awaitingTurn && !l.share.holdsAny(): // other rules kept it waiting
+		return errNoVerdict
+	case interrupted:
+		return fmt.Errorf("%w %w", errTimedOut, doing)
+	}
+	return err
+}
+
+type sqlLoader struct {
+	pool *pool
+	load *policy.Load
+}
+
+func (l sqlLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {
+	s, err := bind(l.load.Query, req)
+	if err != nil {
+		return backend.Value{}, err
+	}
+	var rows *result
+	err = l.pool.use(ctx, func(ctx context.Context, conn backend.Conn) error {
+		rows = newResult(l.load.As)
+		return conn.Query(ctx, s, rows)
+	})
+	if err != nil {
+		return backend.Value{}, err
+	}
+	return rows.value()
+}
+
+// customLoader lets each key count once towards opening the breaker. Nothing else tells a custom
+// source's few bad keys from its outage.
+type customLoader struct {
+	backend.Loader
+
+	mu     sync.Mutex
+	failed []string // keys, since the last answer; no more than it takes to open the breaker
+}
+
+func (c *customLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {
+	value, err := c.Loader.Load(ctx, req)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case ctx.Err() != nil, errors.Is(err, backend.ErrRejected):
+		return value, err
+	case err == nil, errors.Is(err, backend.ErrNotFound):
+		c.failed = nil
+	case len(c.failed) == failuresToOpen: // the breaker is open, and each probe's failure must count
+		return value, err
+	case slices.Contains(c.failed, req.Key):
+		err = backend.Reject(err)
+	default:
+		c.failed = append(c.failed, req.Key)
+	}
+	return value, err
+}

@@ -1,0 +1,163 @@
+package source
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
+)
+
+// permits shares a source's max_concurrent among its rules. A running statement cannot be made to
+// give way, so fairness means keeping some permits free:
+//
+//   - One rule never holds the spare permits as well as all the others.
+//   - Of the free permits, one is kept for each rule that holds none, up to the number of spares.
+//   - A permit goes to the waiting rule that holds the fewest, and among equals to each in turn.
+type permits struct {
+	mu         sync.Mutex
+	released   sync.Cond
+	size       int
+	byRule     map[string]*share // of every rule that any configuration has had
+	configured []*share          // of the configuration in force
+	waiting    []*share
+	taken      int
+	grants     uint64
+}
+
+// share is one rule's part in permits.
+type share struct {
+	of     *permits
+	head   *semaphore.Weighted // keeps the rule's waiters in order: only its holder asks for a permit
+	queued atomic.Int64        // loads whose query has not begun
+
+	// Guarded by of.mu.
+	held      int
+	granted   chan struct{} // closed to give the head its permit
+	lastGrant uint64
+}
+
+func newPermits(size int) *permits {
+	p := &permits{size: size, byRule: map[string]*share{}}
+	p.released.L = &p.mu
+	return p
+}
+
+func (p *permits) shareOf(rule string) *share {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.byRule[rule] == nil {
+		p.byRule[rule] = &share{of: p, head: semaphore.NewWeighted(1)}
+	}
+	return p.byRule[rule]
+}
+
+// configure changes the limit, and the shares for which permits are kept free. Others can still get one.
+func (p *permits) configure(size int, shares []*share) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.size, p.configured = size, shares
+	p.grant()
+}
+
+// acquire reports whether it got a permit before ctx ended.
+func (s *share) acquire(ctx context.Context) bool {
+	if s.head.Acquire(ctx, 1) != nil {
+		return false
+	}
+	defer s.head.Release(1)
+
+	p, granted := s.of, make(chan struct{})
+	p.mu.Lock()
+	s.granted, p.waiting = granted, append(p.waiting, s)
+	p.grant()
+	p.mu.Unlock()
+	select {
+	case <-granted:
+		return true
+	case <-ctx.Done():
+	}
+	p.mu.Lock()
+	wasWaiting := p.stopWaiting(s)
+	p.mu.Unlock()
+	if !wasWaiting { // the permit came just as ctx ended
+		s.release()
+	}
+	return false
+}
+
+func (s *share) release() {
+	s.of.mu.Lock()
+	defer s.of.mu.Unlock()
+	s.held--
+	s.of.taken--
+	s.of.grant()
+	s.of.released.Broadcast()
+}
+
+func (s *share) holdsAny() bool {
+	s.of.mu.Lock()
+	defer s.of.mu.Unlock()
+	return s.held > 0
+}
+
+// grant hands out every permit that the rules above allow. The caller holds mu, as for next and stopWaiting.
+func (p *permits) grant() {
+	for s := p.next(); s != nil; s = p.next() {
+		p.stopWaiting(s)
+		p.taken++
+		p.grants++
+		s.held, s.lastGrant = s.held+1, p.grants
+		close(s.granted)
+	}
+}
+
+func (p *permits) stopWaiting(s *share) (wasWaiting bool) {
+	before := len(p.waiting)
+	p.waiting = slices.DeleteFunc(p.waiting, func(other *share) bool { return other == s })
+	return len(p.waiting) < before
+}
+
+func (p *permits) next() (best *share) {
+	for _, s := range p.waiting {
+		if best == nil || s.held < best.held || s.held == best.held && s.lastGrant < best.lastGrant {
+			best = s
+		}
+	}
+	var holdingNone, spare int
+	for _, s := range p.configured {
+		if s.held == 0 {
+			holdingNone++
+		}
+	}
+	if len(p.configured) > 1 {
+		spare = max(1, p.size/4)
+	}
+	free := p.size - p.taken
+	if best == nil || free <= 0 || best.held > 0 && (best.held >= p.size-spare || free <= min(spare, holdingNone)) {
+		return nil
+	}
+	return best
+}
+
+func (p *permits) running() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.taken
+}
+
+func (p *permits) limit() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.size
+}
+
+// drain waits until no permit is taken.
+func (p *permits) drain() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.taken > 0 {
+		p.released.Wait()
+	}
+}

@@ -1,0 +1,131 @@
+// Package source runs the statements of rules on their sources, within each source's limits. It queues
+// loads, shares max_concurrent among rules, joins loads into batches, and stops trying while they keep failing.
+package source
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/mysql"
+	"github.com/cacheproxy/cacheproxy/backend/postgres"
+	"github.com/cacheproxy/cacheproxy/backend/sqlite"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+var drivers = map[policy.Driver]backend.Driver{
+	policy.Postgres: postgres.Driver{},
+	policy.MySQL:    mysql.Driver{},
+	policy.SQLite:   sqlite.Driver{},
+}
+
+// Registry holds what outlasts a reload: each source's limit, connections and counters.
+// Open, Activate and Close must not run at the same time.
+type Registry struct {
+	custom   map[string]backend.Loader
+	log      *slog.Logger
+	lifetime context.Context
+	stop     context.CancelFunc
+	byName   map[string]*state // of every source that any configuration has had
+}
+
+// state is what all configurations share of the source with one name.
+type state struct {
+	loads  *permits
+	checks *permits // apart from loads, so that a busy source does not look like a dead one
+	pool   *pool    // of the latest configuration that had the source; nil for a custom one
+
+	queued            atomic.Int64
+	queries, rejected atomic.Uint64
+}
+
+// NewRegistry takes the Loader of each custom source, by name.
+func NewRegistry(custom map[string]backend.Loader, log *slog.Logger) *Registry {
+	r := &Registry{custom: custom, log: log, byName: map[string]*state{}}
+	r.lifetime, r.stop = context.WithCancel(context.Background())
+	return r
+}
+
+// Open readies the sources of cfg, and changes nothing for the configuration in force.
+// Connections are made when they are first needed, so Open succeeds while a database is down.
+func (r *Registry) Open(cfg *policy.Config) (*Set, error) {
+	sources := map[string]*source{}
+	var problems []error
+	for _, name := range slices.Sorted(maps.Keys(cfg.Sources)) {
+		var err error
+		if sources[name], err = r.openSource(cfg.Sources[name]); err != nil {
+			problems = append(problems, &sourceError{name, err})
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.custom)) {
+		if settings := cfg.Sources[name]; settings == nil || settings.Driver != policy.Custom {
+			problems = append(problems, &sourceError{name, errors.New("it has a Loader, but the configuration does not give it custom: true")})
+		}
+	}
+	if len(problems) > 0 {
+		return nil, errors.Join(problems...)
+	}
+	return newSet(cfg, sources), nil
+}
+
+func (r *Registry) openSource(settings *policy.Source) (_ *source, err error) {
+	shared := r.byName[settings.Name]
+	if shared == nil {
+		shared = &state{loads: newPermits(settings.MaxConcurrent), checks: newPermits(1)}
+		r.byName[settings.Name] = shared
+	}
+	src := &source{settings: settings, shared: shared, lifetime: r.lifetime, log: r.log}
+	if settings.Driver == policy.Custom {
+		if src.custom = r.custom[settings.Name]; src.custom == nil {
+			err = errors.New("it is custom, but the program has given no Loader for it")
+		}
+		return src, err
+	}
+	// The dialer is new even for a pool that stays, because the certificates that the URL names may be.
+	src.dial, err = drivers[settings.Driver].Dialer(settings)
+	if src.pool = shared.pool; src.pool == nil || src.pool.url != settings.URL || src.pool.timeout != settings.Timeout {
+		src.pool = &pool{url: settings.URL, timeout: settings.Timeout}
+	}
+	return src, err
+}
+
+// Activate puts the limits of a set in force. The sets before it go on working for whoever still uses them, such as a
+// transaction that was queued before a reload. They count against the new limits, and keep no idle connection of their own.
+func (r *Registry) Activate(set *Set) {
+	for name, shared := range r.byName {
+		src := set.sources[name]
+		if shared.pool != nil && (src == nil || src.pool != shared.pool) {
+			shared.pool.keepIdle(0)
+		}
+		if src == nil {
+			continue
+		}
+		shared.loads.configure(src.settings.MaxConcurrent, src.shares)
+		if shared.pool = src.pool; src.pool != nil {
+			src.pool.dial.Store(&src.dial)
+			src.pool.keepIdle(src.settings.MaxConcurrent + 1) // one is for health checks
+		}
+	}
+}
+
+// Close fails the loads that are running, cancels their queries, and closes every connection.
+// It does not wait for custom Loaders.
+func (r *Registry) Close() {
+	r.stop()
+	var closing sync.WaitGroup
+	for _, shared := range r.byName {
+		if shared.pool != nil {
+			closing.Go(func() {
+				shared.loads.drain()
+				shared.checks.drain()
+				shared.pool.keepIdle(0)
+			})
+		}
+	}
+	closing.Wait()
+}

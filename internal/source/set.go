@@ -1,0 +1,141 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Set is the sources of one configuration. From its activation until its registry closes, it is safe for concurrent use.
+type Set struct {
+	config    *policy.Config
+	sources   map[string]*source
+	loaders   map[*policy.Rule]*ruleLoader
+	recorders map[*policy.Rule]*Recorder
+}
+
+// source is one source as one configuration has it. It has either a pool or a custom loader.
+type source struct {
+	settings *policy.Source
+	shared   *state
+	lifetime context.Context // ends when the registry closes
+	log      *slog.Logger
+
+	custom backend.Loader
+	pool   *pool
+	dial   backend.Dialer
+	shares []*share // of the rules that use it
+}
+
+func newSet(cfg *policy.Config, sources map[string]*source) *Set {
+	s := &Set{cfg, sources, map[*policy.Rule]*ruleLoader{}, map[*policy.Rule]*Recorder{}}
+	for _, rule := range cfg.Rules {
+		if rule.Load != nil {
+			s.loaders[rule] = newRuleLoader(sources[rule.Load.Source.Name].addRule(rule), rule)
+		}
+		if record := rule.Record(); record != nil {
+			s.recorders[rule] = &Recorder{sources[record.Source.Name].addRule(rule), rule}
+		}
+	}
+	return s
+}
+
+func (src *source) addRule(rule *policy.Rule) runner {
+	share := src.shared.loads.shareOf(rule.Name)
+	src.shares = append(src.shares, share)
+	return runner{src, share}
+}
+
+// Loader returns the loader of a read-through rule. It keeps to the source's limits, joins concurrent
+// loads if the rule has a batch_query, and turns a panic into an error. The query that answers a load
+// begins after Load was called. Loads of one key may share the memory of their Value.
+//
+// A timeout is a [context.DeadlineExceeded]. Every error but [backend.ErrNotFound] is one line that names the source.
+func (s *Set) Loader(rule *policy.Rule) backend.Loader { return s.loaders[rule] }
+
+// Recorder returns nil if the rule records no sales. It shares the source's limits with the loads.
+func (s *Set) Recorder(rule *policy.Rule) *Recorder { return s.recorders[rule] }
+
+// Feeds returns a new feed for each source that an invalidate_on names, by the source's name.
+// A feed connects when it is first used.
+func (s *Set) Feeds() map[string]backend.Feed {
+	triggers := map[*policy.Source][]backend.Trigger{}
+	for _, rule := range s.config.Rules {
+		for _, t := range rule.InvalidateOn {
+			triggers[t.Source] = append(triggers[t.Source], backend.Trigger{Trigger: t, Rule: rule})
+		}
+	}
+	feeds := map[string]backend.Feed{}
+	for settings, list := range triggers {
+		feeds[settings.Name] = drivers[settings.Driver].Feed(settings, list)
+	}
+	return feeds
+}
+
+// Stats is what a source is doing, and has done since the proxy started.
+type Stats struct {
+	Name        string
+	Running     int    // statements that count against max_concurrent
+	Queued      int    // loads whose query has not begun
+	BreakerOpen bool   // for at least one of its rules
+	Queries     uint64 // sent or attempted; a batch is one
+	Rejected    uint64 // loads refused by a full queue or an open breaker
+}
+
+// Stats returns the figures of every source, in the order of their names.
+func (s *Set) Stats() []Stats {
+	open := map[*source]bool{}
+	for _, l := range s.loaders {
+		open[l.source] = open[l.source] || l.breaker.check() != nil
+	}
+	var all []Stats
+	for _, name := range slices.Sorted(maps.Keys(s.sources)) {
+		src := s.sources[name]
+		all = append(all, Stats{
+			Name: name, Running: src.shared.loads.running(), Queued: int(src.shared.queued.Load()),
+			BreakerOpen: open[src], Queries: src.shared.queries.Load(), Rejected: src.shared.rejected.Load(),
+		})
+	}
+	return all
+}
+
+// Ping reports whether a source answers. A custom source always does.
+func (s *Set) Ping(ctx context.Context, name string) error {
+	return s.check(ctx, name, func(ctx context.Context, conn backend.Conn) error { return conn.Ping(ctx) })
+}
+
+// Prepare has the database check the query of a rule, if it has one, without running it. With a
+// batch_query it also compares the two, for which MySQL and SQLite run them with NULL for the key.
+func (s *Set) Prepare(ctx context.Context, rule *policy.Rule) error {
+	if record := rule.Record(); record != nil {
+		return s.check(ctx, record.Source.Name, func(ctx context.Context, conn backend.Conn) error {
+			return conn.Prepare(ctx, nullStatement(rule, record.Query), new(columnSink))
+		})
+	}
+	if rule.Load == nil {
+		return nil
+	}
+	return s.check(ctx, rule.Load.Source.Name, func(ctx context.Context, conn backend.Conn) error {
+		if rule.Load.BatchQuery != nil {
+			_, err := s.loaders[rule].batcher.query.findLayout(ctx, conn)
+			return err
+		}
+		return conn.Prepare(ctx, nullStatement(rule, rule.Load.Query), newResult(rule.Load.As))
+	})
+}
+
+func (s *Set) check(ctx context.Context, name string, do func(context.Context, backend.Conn) error) error {
+	src, known := s.sources[name]
+	if !known {
+		return &sourceError{name, errors.New("there is no such source")}
+	}
+	if src.pool == nil {
+		return nil
+	}
+	return runner{src, src.shared.checks.shareOf("")}.onConn(ctx, do)
+}

@@ -1,0 +1,77 @@
+package policy
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// IsSelect reports whether the query begins like one that can stand as a subquery.
+func (q Query) IsSelect() bool {
+	return slices.Contains([]string{"select", "with", "values", "("}, q.verb)
+}
+
+// Verb returns the query's first token, in lower case.
+func (q Query) Verb() string { return q.verb }
+
+// Trimmed returns the query without the semicolon and comments at its end, so that other SQL can enclose it.
+func (q Query) Trimmed() Query {
+	q.SQL = q.SQL[:q.end]
+	return q
+}
+
+// Comparison is a parameter that a query compares with a bare column, by = or IN.
+type Comparison struct {
+	Param, Column string
+	// Tables are those that the column may belong to. Some may be no tables at all.
+	Tables []TableName
+}
+
+// TableName has no quotes. Schema is empty unless the query gives one.
+type TableName struct{ Schema, Name string }
+
+// These are matched against a query's tokens, joined by spaces. Only plain names are recognised.
+var (
+	columnThenParam = regexp.MustCompile(`(?i)(?: (\w+) \.)? (\w+) (?:=|in \() : (\w+)\b`)
+	paramThenColumn = regexp.MustCompile(` : (\w+) =(?: (\w+) \.)? (\w+)\b( [(.])?`)
+	quotedName      = regexp.MustCompile("^[\"`\\[](\\w+)[\"`\\]]$")
+	tableAtStart    = regexp.MustCompile(`(?i)^(?:(\w+) \. )?(\w+)(?: as)?(?: (\w+))?`)
+)
+
+// Comparisons finds what can be told from the query's text alone.
+func (q Query) Comparisons() (found []Comparison) {
+	tokens := q.dialect.tokens(q.SQL)
+	for i, token := range tokens {
+		if tokens[i] = quotedName.ReplaceAllString(token, "$1"); strings.Contains(tokens[i], " ") {
+			tokens[i] = "''" // a string's words are not SQL
+		}
+	}
+	text := " " + strings.Join(tokens, " ")
+	for _, m := range columnThenParam.FindAllStringSubmatch(text, -1) {
+		found = append(found, Comparison{m[3], m[2], tablesCalled(tokens, m[1])})
+	}
+	for _, m := range paramThenColumn.FindAllStringSubmatch(text, -1) {
+		if m[4] == "" { // or else it is a function
+			found = append(found, Comparison{m[1], m[3], tablesCalled(tokens, m[2])})
+		}
+	}
+	return found
+}
+
+// tablesCalled returns the tables that have this name or alias or, if it is empty, all of them.
+func tablesCalled(tokens []string, name string) (tables []TableName) {
+	inFrom := false
+	for i, token := range tokens {
+		token = strings.ToLower(token)
+		startsList := token == "from" || token == "join" || token == "update"
+		inFrom = startsList || inFrom && !slices.Contains([]string{"select", "where", "set", "by"}, token)
+		if !startsList && (token != "," || !inFrom) {
+			continue
+		}
+		m := tableAtStart.FindStringSubmatch(strings.Join(tokens[i+1:min(i+6, len(tokens))], " "))
+		if m != nil && (name == "" || strings.EqualFold(m[2], name) || strings.EqualFold(m[3], name)) {
+			tables = append(tables, TableName{m[1], m[2]})
+		}
+	}
+	return tables
+}

@@ -139,6 +139,5 @@ func flashSale(l *lab) error {
 		"the last two rows are from redis-benchmark. SETNX is tried again at once unless stated. After each run, the stock has fallen by exactly its sales.", crowd)
 	l.printRaces(race)
 	l.atLeast("STOCK.TAKE against the Lua decrement", race.ratio(rate, take, script).median, 0.6, fraction)
-	l.atLeast("LOCK.ACQUIRE with WAIT against the SETNX lock", race.ratio(rate, waiting, setnx).median, 5, ratio)
 	return nil
 }

@@ -44,7 +44,6 @@ type Proxy struct {
 	registry *prometheus.Registry
 	metrics  metrics
 	watcher  *wire.Watcher
-	vigil    *wire.Vigil
 	redis    *upstream.Redis
 	features []feature.Feature
 	sources  *source.Registry
@@ -79,7 +78,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, ACL: acl.New(p.redis), Vigil: p.vigil, Log: p.log, Metrics: p.registry})
+	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, ACL: acl.New(p.redis), Log: p.log, Metrics: p.registry})
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}
@@ -117,9 +116,6 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	p.sources.Activate(first.sources)
 	p.current.Store(first)
 	if p.watcher, err = wire.NewWatcher(); err != nil {
-		return nil, err
-	}
-	if p.vigil, err = wire.NewVigil(); err != nil {
 		return nil, err
 	}
 	if p.redis, err = upstream.New(cfg, p.watcher, p.log, p.registry); err != nil {
@@ -244,9 +240,6 @@ func (p *Proxy) close() {
 		p.sources.Close()
 		if p.redis != nil {
 			p.redis.Close()
-		}
-		if p.vigil != nil {
-			p.vigil.Close()
 		}
 		if p.watcher != nil {
 			p.watcher.Close()

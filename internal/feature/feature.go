@@ -13,7 +13,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
-	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -41,7 +40,6 @@ type Check struct {
 type Env struct {
 	Redis   *upstream.Redis
 	ACL     *acl.Checker
-	Vigil   *wire.Vigil
 	Log     *slog.Logger
 	Metrics prometheus.Registerer
 }

@@ -1,5 +1,5 @@
 -- ARGV[2]: the lease. ARGV[3]: 1 to take a free lock, 0 if others are ahead.
--- Returns the token, or else -1 less the holder's PTTL.
+-- Returns the token. If the lock is busy it returns -1 minus the holder's PTTL, which is 0 for a lock with no expiry.
 if holder ~= owner and (holder or ARGV[3] == '0') then
   return holder and -1 - redis.call('PTTL', key) or -1
 end

@@ -15,7 +15,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
-	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -53,21 +52,20 @@ func Needs(settings *policy.Lock) []string {
 	return needs
 }
 
-// Locks is the feature. What outlives a change of rules lives here.
+// Locks is the feature. It holds the waiters and watchdogs, which outlive a change of rules.
 type Locks struct {
-	redis       *upstream.Redis
-	runner      *script.Runner
-	vigil       *wire.Vigil
-	log         *slog.Logger
-	lastWarning stats.Throttle
-	metrics     *metrics
-	tasks       *feature.Tasks
+	redis    *upstream.Redis
+	runner   *script.Runner
+	log      *slog.Logger
+	warnings stats.Throttle
+	metrics  *metrics
+	tasks    *feature.Tasks
 
 	rules     atomic.Pointer[script.Rules[rule]]
-	ruled     atomic.Bool // there is a lock rule
+	hasRule   atomic.Bool
 	queues    *queues
 	watchdogs watchdogs
-	spares    spares
+	waitPool  waitPool
 }
 
 type rule struct {
@@ -82,13 +80,12 @@ func New(env feature.Env) *Locks {
 	return &Locks{
 		redis:     env.Redis,
 		runner:    script.NewRunner(env),
-		vigil:     env.Vigil,
 		log:       env.Log,
 		metrics:   newMetrics(env.Metrics),
 		tasks:     tasks,
 		queues:    newQueues(env.Redis, tasks),
-		watchdogs: watchdogs{running: map[name]*watchdog{}},
-		spares:    spares{idle: map[stripe][]*upstream.Conn{}},
+		watchdogs: watchdogs{running: map[lockKey]*watchdog{}},
+		waitPool:  waitPool{idle: map[slotRange][]*upstream.Conn{}},
 	}
 }
 
@@ -96,13 +93,13 @@ func New(env feature.Env) *Locks {
 func (l *Locks) Configure(cfg *policy.Config, _ *source.Set) {
 	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics.forRule(r.Name)} }
 	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
-	l.ruled.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))
+	l.hasRule.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))
 }
 
 // Close implements feature.Feature. Locks that are held last until their leases end.
 func (l *Locks) Close() {
 	l.tasks.Close()
-	l.spares.close()
+	l.waitPool.close()
 }
 
 var commands = []script.Command[rule]{
@@ -119,19 +116,19 @@ func (l *Locks) Handle(c feature.Client, cmd *feature.Command) bool {
 	case name == "":
 		return l.rules.Load().Handle(c, cmd, commands)
 	case name == "set" || name == "setnx":
-		return l.ruled.Load() && l.limitSetNX(c, cmd)
+		return l.hasRule.Load() && l.addExpiry(c, cmd)
 	}
-	return l.queues.any() && l.followRelease(c, cmd)
+	return l.queues.anyWaiting() && l.followRelease(c, cmd)
 }
 
-// name is a lock's key with its database.
-type name struct {
+// lockKey is a lock's key with its database.
+type lockKey struct {
 	db  int
 	key string
 }
 
 // eval returns the request that runs one of the lock scripts.
-func (n name) eval(action *script.Action, args ...string) script.Request {
+func (n lockKey) eval(action *script.Action, args ...string) script.Request {
 	grant, oldGrant := command.Companion("lock", []byte(n.key)), command.CompanionV1("lock", []byte(n.key))
 	if oldGrant == grant {
 		oldGrant = ""
@@ -139,7 +136,7 @@ func (n name) eval(action *script.Action, args ...string) script.Request {
 	return action.Eval([]string{n.key, grant}, append(args, oldGrant)...)
 }
 
-// channel is where the lock's releases are announced.
-func (n name) channel() string {
+// channel returns where the lock's releases are announced.
+func (n lockKey) channel() string {
 	return command.ReservedPrefix + "lock:" + strconv.Itoa(n.db) + ":" + n.key
 }

@@ -6,17 +6,17 @@ import (
 )
 
 type metrics struct {
-	acquires, wakeups                                *prometheus.CounterVec
-	releases, lost, renewals, overheld, unreplicated *prometheus.CounterVec
-	waiters, watchdogs                               *prometheus.GaugeVec
-	waitTime                                         *prometheus.HistogramVec
+	acquires, wakeups                               *prometheus.CounterVec
+	releases, lost, renewals, maxHeld, unreplicated *prometheus.CounterVec
+	waiters, watchdogs                              *prometheus.GaugeVec
+	waitTime                                        *prometheus.HistogramVec
 }
 
 type ruleMetrics struct {
-	granted, busy, wokenByRelease, wokenByTimer      prometheus.Counter
-	releases, lost, renewals, overheld, unreplicated prometheus.Counter
-	waiters, watchdogs                               prometheus.Gauge
-	waitTime                                         prometheus.Observer
+	granted, busy, wokenByRelease, wokenByTimer     prometheus.Counter
+	releases, lost, renewals, maxHeld, unreplicated prometheus.Counter
+	waiters, watchdogs                              prometheus.Gauge
+	waitTime                                        prometheus.Observer
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
@@ -34,7 +34,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		releases:     counter("releases_total", "Locks that their owner released."),
 		lost:         counter("lost_total", "Extensions and releases by an owner who did not hold the lock."),
 		renewals:     counter("renewals_total", "Leases that a watchdog renewed."),
-		overheld:     counter("max_hold_total", "Watchdogs that gave up at max_hold."),
+		maxHeld:      counter("max_hold_total", "Watchdogs that gave up at max_hold."),
 		unreplicated: counter("unreplicated_total", "Grants and extensions that too few replicas confirmed."),
 		waiters:      gauge("waiters", "Clients in LOCK.ACQUIRE with WAIT."),
 		watchdogs:    gauge("watchdogs", "Locks that are being renewed."),
@@ -54,7 +54,7 @@ func (m *metrics) forRule(name string) ruleMetrics {
 		releases:       m.releases.WithLabelValues(name),
 		lost:           m.lost.WithLabelValues(name),
 		renewals:       m.renewals.WithLabelValues(name),
-		overheld:       m.overheld.WithLabelValues(name),
+		maxHeld:        m.maxHeld.WithLabelValues(name),
 		unreplicated:   m.unreplicated.WithLabelValues(name),
 		waiters:        m.waiters.WithLabelValues(name),
 		watchdogs:      m.watchdogs.WithLabelValues(name),

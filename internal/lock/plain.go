@@ -11,8 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/script"
 )
 
-// limitSetNX gives the rule's TTL to a lock that would be taken with none, and so outlive a holder that crashes.
-func (l *Locks) limitSetNX(c feature.Client, cmd *feature.Command) bool {
+// addExpiry gives the rule's TTL to a lock that would be taken with none, and so outlive a holder that crashes.
+func (l *Locks) addExpiry(c feature.Client, cmd *feature.Command) bool {
 	args, isSet := cmd.Args, cmd.Spec.Name == "set"
 	if len(args) < 3 || isSet && !bareNX(args[3:]) || !isSet && len(args) > 3 {
 		return false
@@ -65,7 +65,7 @@ func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
 	var channels []string
 	for at, access := range cmd.Spec.Keys(cmd.Args) {
 		if key := cmd.Args[at]; access != command.Reads && l.queues.mayAwait(key) {
-			channels = append(channels, name{db, string(key)}.channel())
+			channels = append(channels, lockKey{db, string(key)}.channel())
 		}
 	}
 	if channels == nil || cmd.Spec.Is(command.Grows) && !cmd.Spec.Is(command.Script) || cmd.Spec.Name == "move" {

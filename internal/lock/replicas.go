@@ -13,46 +13,45 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// replicate waits until the rule's replicas have the lock. WAIT covers only
-// its own connection's writes, so the lock is first written again there, by a
-// request that answers 0 if the owner does not hold it on that server.
-func (k *claim) replicate(rewrite script.Request) (err error) {
+// replicate waits until the rule's replicas have the lock. WAIT covers only its own connection's
+// writes, so rewrite is sent there first. It writes the lock again, or answers 0 if the owner does not hold it.
+func (op *operation) replicate(rewrite script.Request) (err error) {
 	defer func() {
 		if err != nil {
-			k.stats.unreplicated.Inc()
+			op.stats.unreplicated.Inc()
 		}
 	}()
-	at := stripe{k.db, command.Slot([]byte(k.key)) / slotsPerStripe}
-	conn := k.spares.take(at)
-	if conn == nil || confirmWrite(conn, do(conn, rewrite.Raw)[0]) != nil { // A spare may lead to a node that no longer has the key.
-		if conn, err = k.writeOnNew(rewrite); err != nil {
+	at := slotRange{op.db, command.Slot([]byte(op.key)) / slotsPerRange}
+	conn := op.waitPool.take(at)
+	if conn == nil || confirmWrite(conn, do(conn, rewrite.Raw)[0]) != nil { // An idle one may lead to a node that no longer has the key.
+		if conn, err = op.writeOnNew(rewrite); err != nil {
 			return err
 		}
 	}
-	defer k.spares.put(at, conn)
+	defer op.waitPool.put(at, conn)
 
-	// Half the lease is left for the holder, and the connection times out at redis.timeout.
-	patience := max(min(k.lease, k.redis.Timeout())/2, time.Millisecond)
-	replies := do(conn, resp.Command("WAIT", strconv.Itoa(k.Replicas), script.Millis(patience)))
+	// The wait leaves half of the lease to the holder, and ends well before the connection would time out.
+	timeout := max(min(op.lease, op.redis.Timeout())/2, time.Millisecond)
+	replies := do(conn, resp.Command("WAIT", strconv.Itoa(op.Replicas), script.Millis(timeout)))
 	switch have, ok := resp.Int(replies[0]); {
 	case !ok:
 		return errors.New(string(resp.Text(replies[0])))
-	case have < int64(k.Replicas):
-		return fmt.Errorf("%d of %d replicas had it within %v", have, k.Replicas, patience)
+	case have < int64(op.Replicas):
+		return fmt.Errorf("%d of %d replicas had it within %v", have, op.Replicas, timeout)
 	}
 	return nil
 }
 
 // writeOnNew sends rewrite on a new connection to the node that has the lock, and returns that connection.
-func (k *claim) writeOnNew(rewrite script.Request) (*upstream.Conn, error) {
-	own, node := k.redis.OwnIdentity(k.db, 2), k.redis.PrimaryOf([]byte(k.key))
-	conn := k.redis.Open(node, own, nil)
+func (op *operation) writeOnNew(rewrite script.Request) (*upstream.Conn, error) {
+	own, node := op.redis.OwnIdentity(op.db, 2), op.redis.PrimaryOf([]byte(op.key))
+	conn := op.redis.Open(node, own, nil)
 	reply := do(conn, rewrite.Raw)[0]
-	if _, redirected := k.redis.Redirection(node, reply); redirected {
-		reply = k.runner.InMovingSlot(rewrite.Raw, func(to string, commands ...[]byte) [][]byte {
+	if _, redirected := op.redis.Redirection(node, reply); redirected {
+		reply = op.runner.InMovingSlot(rewrite.Raw, func(to string, commands ...[]byte) [][]byte {
 			if to != node {
 				conn.Close()
-				node, conn = to, k.redis.Open(to, own, nil)
+				node, conn = to, op.redis.Open(to, own, nil)
 			}
 			return do(conn, commands...)
 		})
@@ -81,44 +80,45 @@ func confirmWrite(conn *upstream.Conn, reply []byte) error {
 
 const (
 	// In a Cluster, slots this close together mostly share a node.
-	slotsPerStripe  = 1024
-	sparesPerStripe = 4
+	slotsPerRange = 1024
+	idlePerRange  = 4
 )
 
-type stripe struct{ db, slots int }
+// slotRange stands for a node, which an idle connection is likely to lead to.
+type slotRange struct{ db, slots int }
 
-// spares keeps connections on which WAIT has run, so that not every lock costs a new one.
-type spares struct {
+// waitPool keeps the connections for WAIT, which cannot be shared, so that not every lock costs a new one.
+type waitPool struct {
 	mu   sync.Mutex
-	idle map[stripe][]*upstream.Conn // nil once closed
+	idle map[slotRange][]*upstream.Conn // nil once closed
 }
 
-func (s *spares) take(at stripe) (conn *upstream.Conn) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if idle := s.idle[at]; len(idle) > 0 {
-		conn, s.idle[at] = idle[len(idle)-1], idle[:len(idle)-1]
+func (p *waitPool) take(at slotRange) (conn *upstream.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if idle := p.idle[at]; len(idle) > 0 {
+		conn, p.idle[at] = idle[len(idle)-1], idle[:len(idle)-1]
 	}
 	return conn
 }
 
-func (s *spares) put(at stripe, conn *upstream.Conn) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.idle == nil || len(s.idle[at]) == sparesPerStripe {
+func (p *waitPool) put(at slotRange, conn *upstream.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.idle == nil || len(p.idle[at]) == idlePerRange {
 		conn.Close()
 		return
 	}
-	s.idle[at] = append(s.idle[at], conn)
+	p.idle[at] = append(p.idle[at], conn)
 }
 
-func (s *spares) close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, idle := range s.idle {
+func (p *waitPool) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, idle := range p.idle {
 		for _, conn := range idle {
 			conn.Close()
 		}
 	}
-	s.idle = nil
+	p.idle = nil
 }

@@ -14,7 +14,7 @@ const (
 	retriesPerLease  = 12
 )
 
-// What the renew script answers, beside 1.
+// The renew script answers 1, or one of these.
 const (
 	notHeld     = 0
 	lastRenewal = 2
@@ -23,7 +23,7 @@ const (
 // watchdogs holds at most one watchdog for each lock.
 type watchdogs struct {
 	mu      sync.Mutex
-	running map[name]*watchdog
+	running map[lockKey]*watchdog
 }
 
 type watchdog struct {
@@ -31,35 +31,35 @@ type watchdog struct {
 	stop  context.CancelFunc
 }
 
-// watch renews the lease in the background. If the owner has asked before, the latest connection takes over.
-func (k *claim) watch(token int64) {
-	ws := &k.watchdogs
+// watch renews the lease in the background. If the owner has asked for a watchdog before, this one replaces that.
+func (op *operation) watch(token int64) {
+	ws := &op.watchdogs
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if old := ws.running[k.name]; old != nil {
+	if old := ws.running[op.lockKey]; old != nil {
 		if old.token > token {
 			return // This reply is so late that the lock has moved on.
 		}
 		old.stop()
 	}
-	ctx, stop := context.WithCancel(k.tasks.Context())
+	ctx, stop := context.WithCancel(op.tasks.Context())
 	w := &watchdog{token, stop}
-	ws.running[k.name] = w
-	k.stats.watchdogs.Inc()
-	k.tasks.Go(func() {
-		defer k.stats.watchdogs.Dec()
+	ws.running[op.lockKey] = w
+	op.stats.watchdogs.Inc()
+	op.tasks.Go(func() {
+		defer op.stats.watchdogs.Dec()
 		defer stop()
-		k.keepAlive(ctx, token)
+		op.keepAlive(ctx, token)
 		ws.mu.Lock()
 		defer ws.mu.Unlock()
-		if ws.running[k.name] == w {
-			delete(ws.running, k.name)
+		if ws.running[op.lockKey] == w {
+			delete(ws.running, op.lockKey)
 		}
 	})
 }
 
-// dismiss stops the watchdog of a released token. One on another proxy finds out at its next renewal.
-func (ws *watchdogs) dismiss(lock name, token int64) {
+// stop ends the watchdog of a released token. One on another proxy finds out at its next renewal.
+func (ws *watchdogs) stop(lock lockKey, token int64) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	if w := ws.running[lock]; w != nil && w.token == token {
@@ -67,34 +67,34 @@ func (ws *watchdogs) dismiss(lock name, token int64) {
 	}
 }
 
-// keepAlive does not release the lock when the client goes: the work may still be running.
-func (k *claim) keepAlive(ctx context.Context, token int64) {
-	request, began := k.renewal(token, k.MaxHold), time.Now()
-	for pause := k.lease / renewalsPerLease; ; {
+// keepAlive renews until the client leaves. It does not release the lock then, since the work may still be running.
+func (op *operation) keepAlive(ctx context.Context, token int64) {
+	request, began := op.renewal(token, op.MaxHold), time.Now()
+	for pause := op.lease / renewalsPerLease; ; {
 		select {
 		case <-time.After(pause):
-		case <-k.gone:
+		case <-op.gone:
 			return
 		case <-ctx.Done():
 			return
 		}
-		reply := k.runner.AskAs(k.identity, request)
+		reply := op.runner.AskAs(op.identity, request)
 		switch outcome, ok := resp.Int(reply); {
 		case !ok:
 			// The key and the owner may be secrets, so the warning names neither.
-			k.lastWarning.Warn(k.log, "cannot renew a lock", "error", string(resp.Text(reply)))
-			if resp.IsRefusal(reply) || resp.HasCode(reply, "WRONGTYPE") || time.Since(began) > k.MaxHold {
+			op.warnings.Warn(op.log, "cannot renew a lock", "error", string(resp.Text(reply)))
+			if resp.IsRefusal(reply) || resp.HasCode(reply, "WRONGTYPE") || time.Since(began) > op.MaxHold {
 				return
 			}
-			pause = max(k.lease/retriesPerLease, 10*time.Millisecond)
+			pause = max(op.lease/retriesPerLease, 10*time.Millisecond)
 		case outcome == notHeld:
 			return
 		case outcome == lastRenewal:
-			k.stats.overheld.Inc()
+			op.stats.maxHeld.Inc()
 			return
 		default:
-			k.stats.renewals.Inc()
-			pause = k.lease / renewalsPerLease
+			op.stats.renewals.Inc()
+			pause = op.lease / renewalsPerLease
 		}
 	}
 }

@@ -27,18 +27,6 @@ func (*Conn) Unreachable(time.Duration) bool { return false }
 
 func setUserTimeout(*net.TCPConn, time.Duration) {}
 
-// Vigil does not poll on this platform.
-type Vigil struct{}
-
-// NewVigil returns a Vigil.
-func NewVigil() (*Vigil, error) { return &Vigil{}, nil }
-
-// Keep does nothing.
-func (*Vigil) Keep(time.Duration) {}
-
-// Close does nothing.
-func (*Vigil) Close() {}
-
 // direct is never set on this platform.
 type direct struct{}
 

@@ -13,29 +13,28 @@ import (
 
 const (
 	keptHot = 256
-	// fading is the share of a key's rate that is replaced each second.
-	fading = 0.2
-	// cold is a rate of one command in ten seconds.
-	cold = 0.1
+	// smoothing is the share of a key's rate that is replaced each second.
+	smoothing = 0.2
+	// A key is forgotten below minRate, one command in ten seconds.
+	minRate = 0.1
 )
 
-type heat struct{ rate, thisSecond float64 }
+type keyRate struct{ rate, thisSecond float64 }
 
-type hotKeys map[key]heat
+type hotKeys map[key]keyRate
 
 func (h hotKeys) add(k key, commands float64) {
-	heat := h[k]
-	heat.thisSecond += commands
-	h[k] = heat
+	counted := h[k]
+	counted.thisSecond += commands
+	h[k] = counted
 }
 
-// age ends a second.
-func (h hotKeys) age() {
+func (h hotKeys) endSecond() {
 	for k, old := range h {
-		if rate := old.rate + fading*(old.thisSecond-old.rate); rate < cold {
+		if rate := old.rate + smoothing*(old.thisSecond-old.rate); rate < minRate {
 			delete(h, k)
 		} else {
-			h[k] = heat{rate: rate}
+			h[k] = keyRate{rate: rate}
 		}
 	}
 	if len(h) > keptHot {
@@ -75,12 +74,12 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 		if h.Rate == 0 {
 			break // Its first second has not ended.
 		}
-		// What is left of a long name may fit a rule that the whole does not.
+		// A name that was cut short may fit a rule that the whole name does not.
 		if rule := cfg.Match(k.db, []byte(k.name)); rule != nil && rule.Kind.Caches() && len(k.name) < maxName {
-			h.Name, h.Rule = legible(k.name), rule.Name
+			h.Name, h.Rule = printable(k.name), rule.Name
 		} else {
 			if shapes == nil {
-				shapes = s.ledger.shapes(names...)
+				shapes = s.keys.shapes(names...)
 			}
 			h.Name = string(shapes[k.name])
 		}
@@ -89,7 +88,7 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 	return hot
 }
 
-func legible(name string) string {
+func printable(name string) string {
 	if utf8.ValidString(name) && !strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsPrint(r) }) {
 		return name
 	}

@@ -29,9 +29,9 @@ type Family struct {
 func (s *Sampler) Report(cfg *policy.Config) Report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.drain()
-	report := Report{Watched: time.Since(s.started), Whole: !s.partial.Load() && !s.ledger.dropped}
-	for k, records := range s.ledger.byKin() {
+	s.drainLocked()
+	report := Report{Watched: time.Since(s.started), Whole: !s.partial.Load() && !s.keys.dropped}
+	for k, records := range s.keys.byFamily() {
 		if records = slices.DeleteFunc(records, func(r *record) bool { return covers(cfg, r.key) }); len(records) == 0 {
 			continue
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// Role is what keys appear to be for. Of two that one key shows, the later in this list holds.
+// Role is what keys appear to be for. If a key shows two, the later one in this list counts.
 type Role uint8
 
 // The roles.
@@ -27,48 +27,60 @@ func (r Role) String() string {
 	return [...]string{Cache: "a cache", Stored: "stored data", Session: "sessions", Counter: "counters", Queue: "queues", Lock: "locks"}[r]
 }
 
-// guard is a way to write that both locks and some cache libraries use. It is a fill only after a miss.
-type guard uint8
+// writeMode singles out the ways of writing that both locks and some cache libraries use. Such a write is a fill only after a miss.
+type writeMode uint8
 
 const (
-	unguarded guard = iota
+	plainWrite writeMode = iota
 	byNX
 	byScript
 )
 
-// tells returns what a write says about its keys.
-func tells(cmd *feature.Command) (Role, guard) {
-	switch cmd.Spec.Name {
-	case "set":
-		if slices.ContainsFunc(cmd.Args[min(3, len(cmd.Args)):], func(arg []byte) bool { return resp.Is(arg, "nx") }) {
-			return Cache, byNX
-		}
-		return Cache, unguarded
-	case "setex", "psetex", "mset", "getex", "hset", "hmset", "hdel", "del", "unlink", "expire", "pexpire", "expireat", "pexpireat", "persist":
-		return Cache, unguarded
-	case "setnx", "msetnx":
+// storesEntry reports whether a command stores a string or fields of a hash, as a cache's fill does.
+func storesEntry(spec *command.Spec) bool {
+	return spec.Op() == command.SetFields || spec.Op() == command.Replace && spec.Type == command.String
+}
+
+// rolesOfWrites has what the table of command meanings does not say: which kind of application sends a command.
+var rolesOfWrites = map[string]Role{
+	"del": Cache, "unlink": Cache, "hdel": Cache, "getex": Cache, "getset": Stored, "bitop": Stored, "append": Stored, "pfadd": Counter,
+	"lpush": Queue, "rpush": Queue, "lpop": Queue, "rpop": Queue, "lmove": Queue, "rpoplpush": Queue, "lmpop": Queue,
+	"zpopmin": Queue, "zpopmax": Queue, "xadd": Queue, "xack": Queue,
+}
+
+// ifAbsent looks for the word NX before it has SET's options parsed, since that allocates and most SETs have none.
+func ifAbsent(cmd *feature.Command) bool {
+	isNX := func(arg []byte) bool { return resp.Is(arg, "nx") }
+	return (cmd.Spec.Name != "set" || slices.ContainsFunc(cmd.Args, isNX)) && cmd.Spec.IfAbsent(cmd.Args)
+}
+
+// classify returns what a write says about its keys.
+func classify(cmd *feature.Command) (Role, writeMode) {
+	role, listed := rolesOfWrites[cmd.Spec.Name]
+	switch op := cmd.Spec.Op(); {
+	case listed:
+		return role, plainWrite
+	case storesEntry(cmd.Spec) && ifAbsent(cmd):
 		return Cache, byNX
-	case "eval", "evalsha", "fcall":
+	case storesEntry(cmd.Spec), op == command.Expire, op == command.Persist:
+		return Cache, plainWrite
+	case op == command.RunScript:
 		return Cache, byScript
-	case "incr", "incrby", "incrbyfloat", "decr", "decrby", "hincrby", "hincrbyfloat", "zincrby", "pfadd":
-		return Counter, unguarded
-	case "lpush", "rpush", "lpop", "rpop", "lmove", "rpoplpush", "lmpop", "zpopmin", "zpopmax", "xadd", "xack":
-		return Queue, unguarded
-	}
-	switch {
+	case op == command.Increment:
+		return Counter, plainWrite
 	case cmd.Spec.Is(command.Blocking):
-		return Queue, unguarded
+		return Queue, plainWrite
 	case bytes.HasPrefix(cmd.Args[0], []byte("LOCK.")), bytes.HasPrefix(cmd.Args[0], []byte("lock.")):
-		return Lock, unguarded
+		return Lock, plainWrite
 	}
-	return Stored, unguarded
+	return Stored, plainWrite
 }
 
 func wordIn(words string) *regexp.Regexp {
 	return regexp.MustCompile(`(?i)(^|\PL)(` + words + `)s?($|\PL)`)
 }
 
-var names = []struct {
+var roleWords = []struct {
 	role  Role
 	words *regexp.Regexp
 }{
@@ -80,7 +92,7 @@ var names = []struct {
 
 // roleByName goes by the shape's literal words, so that one article about locks does not make articles locks.
 func roleByName(shape Shape) Role {
-	for _, name := range names {
+	for _, name := range roleWords {
 		if name.words.MatchString(string(shape)) {
 			return name.role
 		}

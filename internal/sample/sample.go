@@ -1,9 +1,8 @@
 // Package sample watches a bounded part of the traffic, and says which keys
 // are hot and how the application uses each shape of key. It changes nothing.
 //
-// There are two samples. Commands drawn at random find hot keys, and the
-// locks, queues and counters among the keys. Keys drawn by their hash are
-// followed from command to command, which shows overlapping misses and fills.
+// There are two samples. Commands that are chosen at random show the hot keys, and which keys are locks, queues
+// or counters. Keys that are chosen by their hash are followed through all their commands, which shows misses and fills.
 package sample
 
 import (
@@ -16,7 +15,7 @@ import (
 )
 
 const (
-	// How many observations a second each dial lets through before it narrows.
+	// Each sampling rate is halved when it has admitted so many observations in a second.
 	commandBudget  = 250
 	followedBudget = 1000
 	oneKeyBudget   = 128
@@ -28,26 +27,26 @@ const (
 	rotation = time.Minute
 )
 
-// Sampler holds both samples. Its two features feed it.
+// Sampler holds both samples. The features First and Last feed it.
 type Sampler struct {
 	started time.Time
 	tasks   *feature.Tasks
 
-	// Commands that no cache sends have a dial of their own, so that a flood of reads cannot hide a rare lock.
-	commands, telling dial
-	followed          dial
-	seed              atomic.Uint64 // the seed of the hash that chooses the keys that are followed
-	// A hot key's reads, or its writes, are thinned out further by the dial that its hash names.
-	reads, writes [1024]dial
+	// Commands that no cache sends have a rate of their own, so that a flood of reads cannot hide a rare lock.
+	commands, nonCacheWrites samplingRate
+	followed                 samplingRate
+	seed                     atomic.Uint64 // is mixed into each key's hash, to choose the keys that are followed
+	// A followed key's reads and writes are sampled again, at the rates that its hash selects, so that a hot key stays cheap.
+	reads, writes [1024]samplingRate
 	partial       atomic.Bool // something that Report would count has gone unseen
 
-	// Clients and upstream readers only ever wait for an append.
-	inbox   sync.Mutex
-	pending []event
+	// pendingMu is apart from mu, so that clients and upstream readers never wait for more than an append.
+	pendingMu sync.Mutex
+	pending   []event
 
-	mu     sync.Mutex
-	ledger *ledger
-	hot    hotKeys
+	mu   sync.Mutex
+	keys *keyTable
+	hot  hotKeys
 }
 
 // New starts a sampler. Closing its First stops it.
@@ -59,7 +58,7 @@ func New() *Sampler {
 			s.tick(now)
 			if now.Sub(rotated) >= rotation && s.followed.shift.Load() > 0 {
 				rotated = now
-				s.followed.widened.Store(now.UnixNano())
+				s.followed.raisedAt.Store(now.UnixNano())
 				s.seed.Store(rand.Uint64())
 			}
 		}
@@ -68,30 +67,30 @@ func New() *Sampler {
 }
 
 func newSampler() *Sampler {
-	s := &Sampler{started: time.Now(), tasks: feature.NewTasks(), ledger: newLedger(), hot: hotKeys{}}
+	s := &Sampler{started: time.Now(), tasks: feature.NewTasks(), keys: newKeyTable(), hot: hotKeys{}}
 	s.seed.Store(rand.Uint64())
 	return s
 }
 
 // tick ends a second.
 func (s *Sampler) tick(now time.Time) {
-	s.commands.relax(commandBudget, now)
-	s.telling.relax(commandBudget, now)
-	s.followed.relax(followedBudget, now)
+	s.commands.endSecond(commandBudget, now)
+	s.nonCacheWrites.endSecond(commandBudget, now)
+	s.followed.endSecond(followedBudget, now)
 	for i := range s.reads {
-		s.reads[i].relax(oneKeyBudget, now)
-		s.writes[i].relax(oneKeyBudget, now)
+		s.reads[i].endSecond(oneKeyBudget, now)
+		s.writes[i].endSecond(oneKeyBudget, now)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.drain()
-	s.hot.age()
-	s.ledger.expire(now)
+	s.drainLocked()
+	s.hot.endSecond()
+	s.keys.expire(now)
 }
 
 func (s *Sampler) post(e event) {
-	s.inbox.Lock()
-	defer s.inbox.Unlock()
+	s.pendingMu.Lock()
+	defer s.pendingMu.Unlock()
 	if len(s.pending) == maxPending {
 		s.partial.Store(true)
 		return
@@ -99,17 +98,17 @@ func (s *Sampler) post(e event) {
 	s.pending = append(s.pending, e)
 }
 
-// drain needs mu.
-func (s *Sampler) drain() {
-	s.inbox.Lock()
+// drainLocked counts the pending events. The caller holds mu.
+func (s *Sampler) drainLocked() {
+	s.pendingMu.Lock()
 	events := s.pending
 	s.pending = nil
-	s.inbox.Unlock()
+	s.pendingMu.Unlock()
 	for i := range events {
 		if e := &events[i]; e.kind == used {
 			s.hot.add(e.key, e.scale)
 		} else {
-			s.ledger.add(e)
+			s.keys.add(e)
 		}
 	}
 }
@@ -143,15 +142,15 @@ const (
 // event is one observation.
 type event struct {
 	key
-	kind eventKind
-	seat int
-	at   time.Time
+	kind   eventKind
+	client int
+	at     time.Time
 	// The event stands for scale keys, and for repeats commands on each of them.
 	scale, repeats float64
 
-	role     Role          // of a mark
-	guard    guard         // of a mark or a write
-	ttl      time.Duration // of a write or an expiry
-	ofHash   bool          // of a miss
-	wellSeen bool          // of a write: a miss before it would not have gone unseen
+	role          Role          // of a marked event
+	mode          writeMode     // of a marked event or a write
+	ttl           time.Duration // of a write or an expiry
+	ofHash        bool          // of a miss
+	missesVisible bool          // of a write: any miss before it would have been observed
 }

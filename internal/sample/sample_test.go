@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -101,8 +102,8 @@ func TestMuchTrafficIsSampledScaledAndKeptInBounds(t *testing.T) {
 			t.Errorf("%d observations in second %d", len(s.pending), second)
 		}
 		s.tick(time.Now())
-		if len(s.ledger.records) > maxRecords || len(s.hot) > keptHot {
-			t.Fatalf("%d records and %d hot keys", len(s.ledger.records), len(s.hot))
+		if len(s.keys.records) > maxRecords || len(s.hot) > keptHot {
+			t.Fatalf("%d records and %d hot keys", len(s.keys.records), len(s.hot))
 		}
 	}
 	f := family(t, s, "item:<int>")
@@ -127,14 +128,14 @@ func TestAFullLedgerKeepsItsCountsAndItsRareLock(t *testing.T) {
 	s := newSampler()
 	s.send(1, "", "SET item:7 owner NX PX 30000")
 	for id := range 3 * maxRecords {
-		s.ledger.add(&event{key: keyOf(0, fmt.Append(nil, "item:", 100+id)), kind: hit, scale: 1, repeats: 1})
+		s.keys.add(&event{key: keyOf(0, fmt.Append(nil, "item:", 100+id)), kind: hit, scale: 1, repeats: 1})
 		if id == 0 {
 			s.tick(time.Now())
 		}
 	}
 	families := s.Report(policy.Default()).Families
-	if len(s.ledger.records) > maxRecords || len(families) != 2 || families[0].Reads != 3*maxRecords || families[1].Role != Lock {
-		t.Errorf("%d records, in %d families of which the first has %v reads", len(s.ledger.records), len(families), families[0].Reads)
+	if len(s.keys.records) > maxRecords || len(families) != 2 || families[0].Reads != 3*maxRecords || families[1].Role != Lock {
+		t.Errorf("%d records, in %d families of which the first has %v reads", len(s.keys.records), len(families), families[0].Reads)
 	}
 }
 
@@ -215,21 +216,24 @@ func TestNoShapeIsAWholeKey(t *testing.T) {
 }
 
 func TestTTLs(t *testing.T) {
-	now := time.Unix(1000, 0)
-	for line, want := range map[string]time.Duration{
-		"SET k ex nx Px 1500": 1500 * ms, "SET k v EXAT 1060": time.Minute, "SETEX k 5 v": 5 * time.Second, "PEXPIREAT k 1000250": 250 * ms,
-		"SET k v": 0, "SET k v EX": 0, "SET k v EX soon": 0, "EXPIRE k -1": 0, "EXPIREAT k 1": 0, "EXPIRE k": 0, "HSET k ex 5": 0,
-	} {
-		if got := ttlOf(commandOf(line), now); got != want {
-			t.Errorf("%s gives %v, want %v", line, got, want)
+	synctest.Test(t, func(t *testing.T) {
+		time.Sleep(time.Until(time.Unix(1_000_000_000, 0)))
+		for line, want := range map[string]time.Duration{
+			"SET k ex nx Px 1500": 1500 * ms, "SET k v EXAT 1000000060": time.Minute, "SETEX k 5 v": 5 * time.Second, "PEXPIREAT k 1000000000250": 250 * ms,
+			"SET k v": 0, "SET k v EX": 0, "SET k v EX soon": 0, "EXPIRE k -1": 0, "EXPIREAT k 1": 0, "EXPIRE k": 0, "HSET k ex 5": 0,
+			"MSETEX 1 k v EX 5": 5 * time.Second, "HSETEX k EX 5 FIELDS 1 f v": 0,
+		} {
+			if got := ttlOf(commandOf(line)); got != want {
+				t.Errorf("%s gives %v, want %v", line, got, want)
+			}
 		}
-	}
+	})
 }
 
 // underLoad returns a client of a sampler that lets next to nothing through.
 func underLoad() *client {
 	s := newSampler()
-	for _, d := range []*dial{&s.commands, &s.followed} {
+	for _, d := range []*samplingRate{&s.commands, &s.followed} {
 		d.shift.Store(maxShift)
 	}
 	return &client{sampler: s, seat: 1, reply: found}
@@ -255,21 +259,5 @@ func BenchmarkUnsampled(b *testing.B) {
 				c.handle(cmd)
 			}
 		})
-	}
-}
-
-func TestScatterChoosesAnEvenShareOfSimilarKeys(t *testing.T) {
-	for _, shape := range []string{"%d", "u:%d", "user:%d", "user:%012d:profile:settings"} {
-		for seed := range uint64(4) {
-			chosen := 0
-			for id := range 64_000 {
-				if scatter(fmt.Appendf(nil, shape, id), seed*0x0123456789abcdef)>>58 == 0 {
-					chosen++
-				}
-			}
-			if chosen < 850 || chosen > 1150 {
-				t.Errorf("one in 64 of %q gave %d of 64,000", shape, chosen)
-			}
-		}
 	}
 }

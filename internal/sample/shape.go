@@ -53,10 +53,10 @@ func (s shapes) learn() {
 	s.split(keys, "", maxParts)
 }
 
-// cursor is a key and what is left of it to be given a shape.
+// cursor is a key's name, and the end of it that has no shape yet.
 type cursor struct{ name, rest string }
 
-// split takes keys that share the start of a shape one part further.
+// split finds the next part of the shape for keys whose shapes share start, and then does the same for each group.
 func (s shapes) split(keys []cursor, start string, partsLeft int) {
 	words := map[string]int{}
 	numbers := 0
@@ -129,6 +129,6 @@ func isName(word string) bool {
 	case strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '+' }):
 		return false
 	}
-	// As long as Symfony's namespaces, which are hashes.
+	// Ten letters and digits admit Symfony's namespaces, which are hashes of that length.
 	return wholeField && len(text) <= 10 && strings.ContainsFunc(text, unicode.IsLetter)
 }

@@ -21,20 +21,20 @@ type Tally struct {
 	// ExpireTogether is the most keys that were due to expire in one second.
 	ExpireTogether float64
 
-	unasked  float64 // writes that no miss came before
-	released float64 // NX fills that their own connection soon deleted
-	// Which guards were used at all, and which to fill.
-	guarded, filledBy [byScript + 1]bool
+	unprompted float64 // writes that no miss came before
+	released   float64 // NX fills that their own connection soon deleted
+	// These say which write modes were seen at all, and which in a fill.
+	writtenBy, filledBy [byScript + 1]bool
 }
 
-// Add counts other in.
+// Add adds other's counts to t.
 func (t *Tally) Add(other *Tally) {
 	t.Observations += other.Observations
 	t.Reads += other.Reads
 	t.Misses += other.Misses
 	t.QueuedReads += other.QueuedReads
 	t.Overlapped += other.Overlapped
-	t.unasked += other.unasked
+	t.unprompted += other.unprompted
 	t.Fills += other.Fills
 	t.NXFills += other.NXFills
 	t.released += other.released
@@ -44,9 +44,9 @@ func (t *Tally) Add(other *Tally) {
 	t.noteTTL(other.ShortestTTL)
 	t.noteTTL(other.LongestTTL)
 	t.ExpireTogether = max(t.ExpireTogether, other.ExpireTogether)
-	for g := range t.guarded {
-		t.guarded[g] = t.guarded[g] || other.guarded[g]
-		t.filledBy[g] = t.filledBy[g] || other.filledBy[g]
+	for mode := range t.writtenBy {
+		t.writtenBy[mode] = t.writtenBy[mode] || other.writtenBy[mode]
+		t.filledBy[mode] = t.filledBy[mode] || other.filledBy[mode]
 	}
 }
 
@@ -56,12 +56,12 @@ func (t *Tally) noteTTL(ttl time.Duration) {
 	}
 }
 
-// role judges keys of which none has shown a role by itself.
+// role infers a role from the counts, for keys of which none has shown one by itself.
 func (t *Tally) role() Role {
 	switch {
-	case t.guarded[byNX] && !t.filledBy[byNX], t.released > t.NXFills/2:
+	case t.writtenBy[byNX] && !t.filledBy[byNX], t.released > t.NXFills/2:
 		return Lock
-	case t.guarded[byScript] && !t.filledBy[byScript], t.unasked > 10*t.Fills && t.QueuedReads == 0:
+	case t.writtenBy[byScript] && !t.filledBy[byScript], t.unprompted > 10*t.Fills && t.QueuedReads == 0:
 		return Stored
 	}
 	return Cache
@@ -69,7 +69,7 @@ func (t *Tally) role() Role {
 
 const ms = time.Millisecond
 
-var bounds = [...]time.Duration{ms, 5 * ms, 10 * ms, 20 * ms, 50 * ms, 100 * ms, 200 * ms, 300 * ms, 500 * ms, 1000 * ms, 2000 * ms, 5000 * ms, patience}
+var bounds = [...]time.Duration{ms, 5 * ms, 10 * ms, 20 * ms, 50 * ms, 100 * ms, 200 * ms, 300 * ms, 500 * ms, 1000 * ms, 2000 * ms, 5000 * ms, fillWindow}
 
 // Durations is a histogram.
 type Durations [len(bounds)]float64
@@ -93,5 +93,5 @@ func (d *Durations) Within(share float64) time.Duration {
 			return bounds[i]
 		}
 	}
-	return patience
+	return fillWindow
 }

@@ -18,11 +18,11 @@ const maxListed = 32
 
 // Rules returns a configuration file with the rules to add to those of cfg.
 func Rules(report sample.Report, cfg *policy.Config) string {
-	p := &plan{Report: report, config: cfg, settled: map[*sample.Family]bool{}, refusals: map[*sample.Family]string{}}
+	p := &plan{Report: report, config: cfg, covered: map[*sample.Family]bool{}, refusals: map[*sample.Family]string{}}
 	for _, c := range p.candidates() {
 		reason := p.propose(c)
 		for _, f := range c.families {
-			p.settled[f], p.refusals[f] = reason == "", reason
+			p.covered[f], p.refusals[f] = reason == "", reason
 		}
 	}
 	return p.text()
@@ -32,7 +32,7 @@ type plan struct {
 	sample.Report
 	config   *policy.Config
 	rules    []rule
-	settled  map[*sample.Family]bool // it has a rule or a bypass
+	covered  map[*sample.Family]bool // it has a rule or a bypass
 	refusals map[*sample.Family]string
 }
 
@@ -52,7 +52,7 @@ type rule struct {
 	settings       []string // lines
 }
 
-// candidates come in an order that puts a prefix after those inside it.
+// candidates returns the prefixes with most to gain. Each comes after the longer ones that start with it.
 func (p *plan) candidates() (all []*candidate) {
 	for i := range p.Families {
 		f := &p.Families[i]
@@ -101,7 +101,7 @@ func (p *plan) propose(c *candidate) (refusal string) {
 			p.rules = rules
 			for _, r := range added {
 				for _, f := range r.families {
-					p.settled[f] = true
+					p.covered[f] = true
 				}
 			}
 			return ""
@@ -115,7 +115,7 @@ func (p *plan) propose(c *candidate) (refusal string) {
 
 func (p *plan) bypasses(c *candidate, others []*sample.Family) (rules []rule) {
 	for _, f := range others {
-		if p.settled[f] {
+		if p.covered[f] {
 			continue
 		}
 		r := rule{db: c.db, prefix: f.Shape.Prefix(), settings: []string{"bypass: true"}}
@@ -153,7 +153,7 @@ func (p *plan) mayTakeFromExisting(r rule) bool {
 	})
 }
 
-// separates loads the rules as the proxy would, and tries the sampled keys on them.
+// separates reports whether the rules, loaded as the proxy would, cache some of the candidate's keys and none of the others.
 func (p *plan) separates(rules []rule, c *candidate, others []*sample.Family) bool {
 	cfg, err := policy.Parse("suggestion.yaml", []byte(rulesText(rules, 0, false)))
 	if err != nil {
@@ -168,8 +168,8 @@ func (p *plan) separates(rules []rule, c *candidate, others []*sample.Family) bo
 const (
 	defaultHold = 300 * time.Millisecond
 	longestHold = 3 * time.Second
-	// crowd is how many keys must expire in one second for more than the default jitter.
-	crowd = 50
+	// A rule gets more than the default jitter if manyExpiries keys are due to expire in one second.
+	manyExpiries = 50
 )
 
 // django matches KEY_PREFIX:VERSION: at the start of a key.
@@ -177,10 +177,11 @@ var django = regexp.MustCompile(`^[^:]*:\d+:`)
 
 func (p *plan) settings(c *candidate, others []*sample.Family) (lines []string) {
 	hold := min(max(c.FillTime.Within(.95)*3/2, defaultHold), longestHold)
-	if lines = []string{"hold: " + duration(hold)}; hold >= time.Second {
+	lines = []string{"hold: " + duration(hold)}
+	if hold >= time.Second {
 		lines[0] += " # keep it below the client's read timeout: 1s in Rails, 2s in Jedis"
 	}
-	if c.ExpireTogether >= crowd {
+	if c.ExpireTogether >= manyExpiries {
 		lines = append(lines, "jitter: 20%")
 	}
 	switch {

@@ -10,7 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/sample"
 )
 
-// Nothing of a client's reaches the file but shapes, and those only quoted: in a comment too, where a line break would end it.
+// Shapes are the only text from clients in the file. They are always quoted, in comments too, which a line break would end.
 
 func (p *plan) text() string {
 	var b strings.Builder
@@ -34,10 +34,11 @@ func (p *plan) text() string {
 	listed := 0
 	for i := range p.Families {
 		f := &p.Families[i]
-		if p.settled[f] {
+		if p.covered[f] {
 			continue
 		}
-		if listed++; listed == 1 {
+		listed++
+		if listed == 1 {
 			b.WriteString("\n# No rule of their own:\n")
 		}
 		if listed <= maxListed {
@@ -113,7 +114,8 @@ func comment(b *strings.Builder, indent string, f *sample.Family, remark string,
 		line("miss to fill: half within %s, 95%% within %s", duration(f.FillTime.Within(.5)), duration(f.FillTime.Within(.95)))
 	}
 	if shortest, longest := duration(f.ShortestTTL), duration(f.LongestTTL); f.LongestTTL > 0 {
-		if line("TTL: %s", shortest); longest != shortest {
+		line("TTL: %s", shortest)
+		if longest != shortest {
 			b.WriteString(" to " + longest)
 		}
 		if f.ExpireTogether > 0 {

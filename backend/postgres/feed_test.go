@@ -126,3 +126,31 @@ func TestVisibilityAcrossTheWrapOfTransactionIDs(t *testing.T) {
 		}
 	}
 }
+
+func TestASlotThatFailsEvenAfterSkippingIsReplaced_sqlVersions(t *testing.T) {
+	db := testenv.NewPostgres(t)
+	f := feedOf(t, db, "t")
+	follow := func() (opened backend.Stream) {
+		testenv.Eventually(t, "the stream", func() bool {
+			opened, _ = f.Follow(t.Context(), "group", "")
+			return opened != nil
+		})
+		return opened
+	}
+	follow().Close()
+	f.recovery = skipAhead
+	skipping := follow().(*stream)
+	skipping.Close()
+	skipping.failure = errUndecodable // as if the slot's WAL were damaged
+	if err := skipping.ended(); !errors.Is(err, backend.ErrReopen) {
+		t.Fatal(err)
+	}
+
+	db.Exec(t, "INSERT INTO t VALUES (1)")
+	var written string
+	must(t, db.DB.QueryRow("SELECT pg_current_wal_lsn()::text").Scan(&written))
+	defer follow().Close()
+	if feedCount(t, db, feedSlotRows+" AND confirmed_flush_lsn >= '"+written+"'") != 1 || feedCount(t, db, feedSlotRows) != 1 {
+		t.Error("the slot is not a new one")
+	}
+}

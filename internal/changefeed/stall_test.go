@@ -1,6 +1,7 @@
 package changefeed_test
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"syscall"
@@ -34,26 +35,30 @@ func TestNoChangeStopsTheFeed_sqlVersions(t *testing.T) {
 
 // readysettech/readyset#108
 func TestFeedFollowsTheTypesOfATable_sqlVersions(t *testing.T) {
-	const rename = "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'"
-	for column, change := range map[string]string{
-		"mood": rename, "mood[]": rename, "feeling": rename, "diary[]": rename, "swing": rename, "swing_multirange": rename,
-		"diary": "ALTER TYPE diary RENAME ATTRIBUTE day TO date", "ticks": "ALTER TABLE ticks ADD more int",
-	} {
-		t.Run(column, func(t *testing.T) {
-			s := feedNew(t)
-			s.exec(`CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE DOMAIN feeling AS mood; CREATE TYPE diary AS (day int, felt feeling[]);
-				CREATE TYPE swing AS RANGE (subtype = mood); CREATE TYPE unused AS ENUM ('a'); ALTER TABLE users ADD v ` + column)
-			s.start(feedUsers)
-			s.put("user:1")
-			if column == "mood" {
-				s.exec("ALTER TYPE unused RENAME VALUE 'a' TO 'b'")
-				s.awaitCatalogRead()
-				s.kept("user:1")
-			}
-			s.exec(change)
-			s.awaitGone("user:1")
-		})
+	s := feedNew(t)
+	s.exec(`CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE DOMAIN feeling AS mood; CREATE TYPE diary AS (day int, felt feeling[]);
+		CREATE TYPE swing AS RANGE (subtype = mood); CREATE TYPE unused AS ENUM ('a'); CREATE TABLE other (n int)`)
+	moody := []string{"mood", "mood[]", "feeling", "diary", "diary[]", "swing", "swing_multirange"}
+	var rules string
+	for i, column := range append(moody, "other") {
+		s.exec(fmt.Sprintf("CREATE TABLE t%d (id int PRIMARY KEY, v %s)", i, column))
+		rules += fmt.Sprintf("\n  - {prefix: %q, invalidate_on: [{source: shop, table: t%d}]}", column+":", i)
 	}
+	s.start(rules)
+	var keys []string
+	for _, column := range moody {
+		keys = append(keys, column+":")
+	}
+
+	s.put(append(keys, "other:")...)
+	s.exec("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'; ALTER TYPE unused RENAME VALUE 'a' TO 'b'")
+	s.awaitGone(keys...)
+	s.kept("other:")
+
+	s.put(keys...)
+	s.exec("ALTER TYPE diary RENAME ATTRIBUTE day TO date; ALTER TABLE other ADD more int")
+	s.awaitGone("diary:", "diary[]:", "other:")
+	s.kept("mood:", "swing:")
 }
 
 // awaitCatalogRead waits until the follower has looked at the catalog, which it does once a second.

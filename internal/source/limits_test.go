@@ -12,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // byID is a source on which a load takes its id in seconds. A negative id fails.
@@ -159,6 +160,29 @@ func TestCancellationsAndAFewBadKeysDoNotOpenTheBreaker(t *testing.T) {
 			cancel()
 		}
 		f.gives("0", "v")
+	})
+}
+
+func TestKeysThatALoaderRejectsDoNotOpenTheBreaker(t *testing.T) {
+	f := setup{custom: backend.LoaderFunc(func(context.Context, backend.Request) (backend.Value, error) {
+		return backend.Value{}, backend.Reject(errors.New("no such product line"))
+	})}.open(t)
+	for id := range 2 * failuresToOpen {
+		f.fails(strconv.Itoa(id), "shop: no such product line")
+	}
+}
+
+func TestAReplacedSetWorksForItsLastUserAndKeepsNoConnection(t *testing.T) {
+	onEveryServer(t, func(t *testing.T, link *testenv.Link, url string) {
+		old := setup{url: url, query: userQuery, timeout: "10s"}.open(t)
+		old.gives("1", ada)
+		for _, file := range []*policy.Config{setup{url: url, query: userQuery}.config(t), {}} {
+			next, err := old.registry.Open(file)
+			must(t, err)
+			old.registry.Activate(next)
+			old.gives("1", ada)
+			testenv.Eventually(t, "its connection to close", func() bool { return link.Connections() == 0 })
+		}
 	})
 }
 

@@ -2,9 +2,13 @@ package proxy_test
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"strings"
 	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
@@ -99,5 +103,32 @@ func TestRulesThatAProgramAddsAreInForce(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
+	}
+}
+
+func TestAProgramSuppliesTheDialerAndTheRegistry(t *testing.T) {
+	server, registry := testenv.NewRedis(t), prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector())
+	options := proxy.Options{Loaders: echoLoaders, Registerer: registry, Dial: func(ctx context.Context, _, address string) (net.Conn, error) {
+		if address != "cache.invalid:6379" {
+			t.Errorf("dialled %s", address)
+		}
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", server.Socket)
+		return struct{ net.Conn }{conn}, err
+	}}
+	// The second proxy can register only if the first has taken its metrics back.
+	for _, id := range []string{"1", "2"} {
+		p, err := proxy.New(proxytest.Config(t, "redis: {url: 'redis://cache.invalid'}\n"+echoRule), options)
+		if err != nil {
+			t.Fatal(err)
+		}
+		listener := listen(t)
+		go func() { _ = p.Serve(listener) }()
+		proxytest.Dial(t, listener.Addr().String()).Must("GET {b}echo:"+id, id)
+		families, err := registry.Gather()
+		if all := fmt.Sprint(families); err != nil || !proxytest.Matches(all, "*cacheproxy_commands_total*cacheproxy_source_queries_total*") {
+			t.Errorf("the registry has %.300s: %v", all, err)
+		}
+		_ = p.Shutdown(t.Context())
 	}
 }

@@ -31,12 +31,14 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	defer p.close()
 
 	findings := p.health(ctx)
-	if p.redis.Clustered() && findings[0].Err == nil {
+	reachable := findings[0].Err == nil
+	if reachable && p.redis.Clustered() {
 		for _, node := range p.redis.Primaries() {
-			findings = append(findings, Finding{Name: "redis primary " + node, Err: p.redis.PingPrimary(node)})
+			err := p.redis.PingPrimary(node)
+			findings, reachable = append(findings, Finding{Name: "redis primary " + node, Err: err}), reachable && err == nil
 		}
 	}
-	if findings[0].Err == nil {
+	if reachable {
 		findings = append(findings, servercheck.Check(ctx, p.redis, cfg)...)
 	}
 	for _, rule := range cfg.Rules {

@@ -3,44 +3,15 @@ package proxy
 import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
-
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 type metrics struct {
-	commands stats.Counter
-	accepted prometheus.Counter
-	limited  *prometheus.CounterVec
-	denied   *prometheus.CounterVec
-
 	reloads                       *prometheus.CounterVec
 	reloadFailing, restartPending prometheus.Gauge
 }
 
 func (p *Proxy) registerMetrics() {
 	factory := promauto.With(p.registry)
-	factory.NewCounterFunc(prometheus.CounterOpts{
-		Name: "cacheproxy_commands_total", Help: "Commands that clients have sent.",
-	}, p.metrics.commands.Value)
-	factory.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_clients", Help: "Clients that are connected.",
-	}, func() float64 {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		return float64(len(p.clients))
-	})
-	factory.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_buffered_bytes", Help: "Unfinished requests and unread replies, as counted against limits.total_buffer.",
-	}, func() float64 { return float64(p.buffered.Load()) })
-	p.metrics.accepted = factory.NewCounter(prometheus.CounterOpts{
-		Name: "cacheproxy_connections_total", Help: "Client connections accepted.",
-	})
-	p.metrics.limited = factory.NewCounterVec(prometheus.CounterOpts{
-		Name: "cacheproxy_limit_exceeded_total", Help: "Clients disconnected for passing a limit.",
-	}, []string{"limit"})
-	p.metrics.denied = factory.NewCounterVec(prometheus.CounterOpts{
-		Name: "cacheproxy_denied_total", Help: "Connections and commands that the proxy's own access checks refused.",
-	}, []string{"reason"})
 	p.metrics.reloads = factory.NewCounterVec(prometheus.CounterOpts{
 		Name: "cacheproxy_reloads_total", Help: "Attempts to reload the configuration.",
 	}, []string{"outcome"})
@@ -54,12 +25,6 @@ func (p *Proxy) registerMetrics() {
 
 	p.metrics.reloads.WithLabelValues("ok")
 	p.metrics.reloads.WithLabelValues("failed")
-	for _, limit := range []string{"request_size", "request_size_before_auth", "arguments", "clients", "client_buffer", "total_buffer"} {
-		p.metrics.limited.WithLabelValues(limit)
-	}
-	for _, reason := range []string{"tls", "protected_mode", "local_only"} {
-		p.metrics.denied.WithLabelValues(reason)
-	}
 }
 
 func sourceMetric(name, help string) *prometheus.Desc {
@@ -89,5 +54,29 @@ func (p *Proxy) collectSources(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(sourceBreaker, prometheus.GaugeValue, open, s.Name)
 		out <- prometheus.MustNewConstMetric(sourceQueries, prometheus.CounterValue, float64(s.Queries), s.Name)
 		out <- prometheus.MustNewConstMetric(sourceRejected, prometheus.CounterValue, float64(s.Rejected), s.Name)
+	}
+}
+
+// exported is the proxy's metrics for another registry. That knows a collector by its descriptions, which a reload must therefore not change.
+type exported struct {
+	*prometheus.Registry
+	descriptions []*prometheus.Desc
+}
+
+func exportMetrics(registry *prometheus.Registry) *exported {
+	e, described := &exported{Registry: registry}, make(chan *prometheus.Desc)
+	go func() {
+		registry.Describe(described)
+		close(described)
+	}()
+	for description := range described {
+		e.descriptions = append(e.descriptions, description)
+	}
+	return e
+}
+
+func (e *exported) Describe(out chan<- *prometheus.Desc) {
+	for _, description := range e.descriptions {
+		out <- description
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -78,4 +79,13 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 		f.Configure(cfg, next.sources)
 	}
 	return nil
+}
+
+func serverTLS(files *policy.TLS) (*tls.Config, error) {
+	certificates, authority, err := wire.ReadTLSFiles(files.Cert, files.Key, files.ClientCA)
+	config := &tls.Config{Certificates: certificates, ClientCAs: authority}
+	if authority != nil {
+		config.ClientAuth = tls.RequireAndVerifyClientCert
+	}
+	return config, err
 }

@@ -14,7 +14,7 @@ import (
 // Refusal asks whether Redis's access rules allow a command to a user in its database,
 // without running it. It returns nil if they do, and else the error reply for the client.
 func (r *Redis) Refusal(who *Identity, command []byte) []byte {
-	if refusal, ok := r.dryRun(who, command); ok {
+	if refusal, ok := r.Handshakes.dryRun(who, command); ok {
 		if refusal != nil {
 			return refusal
 		}
@@ -24,10 +24,10 @@ func (r *Redis) Refusal(who *Identity, command []byte) []byte {
 		}
 		return nil
 	}
-	refusal, err := r.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
-	if errors.Is(err, ErrLogin) && who.Given && !r.handshakes.MaySelect(*who) {
+	refusal, err := r.Handshakes.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
+	if errors.Is(err, ErrLogin) && who.Given && !r.Handshakes.MaySelect(*who) {
 		// A user who may not SELECT can be in a database by logging in there.
-		refusal, err = r.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
+		refusal, err = r.Handshakes.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
 	}
 	if err != nil {
 		return resp.Error(err)
@@ -36,7 +36,7 @@ func (r *Redis) Refusal(who *Identity, command []byte) []byte {
 }
 
 // queueAndDiscard asks by MULTI, on a connection that has taken each of the identities in turn.
-func (r *Redis) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
+func (h *Handshakes) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
 	var g greeting
 	for _, identity := range identities {
 		steps, err := identity.greeting(Labels{})
@@ -45,7 +45,7 @@ func (r *Redis) queueAndDiscard(command []byte, identities ...Identity) (refusal
 		}
 		g = slices.Concat(g, steps)
 	}
-	err = r.handshakes.use(identities[len(identities)-1].Given, func(c *handshakeConn) error {
+	err = h.use(identities[len(identities)-1].Given, func(c *handshakeConn) error {
 		// The command follows only once MULTI is accepted. Otherwise it would run.
 		reply, err := c.begin(g, multiCommand, func([][]byte) [][]byte { return nil })
 		if err == nil && resp.IsError(reply) {
@@ -68,8 +68,8 @@ func (r *Redis) queueAndDiscard(command []byte, identities ...Identity) (refusal
 
 // dryRun asks by ACL DRYRUN, which also works for users who may not use MULTI, if the proxy's own user may use it.
 // Valkey judges in the database of the connection that asks.
-func (r *Redis) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
-	if r.noDryRun.Load() {
+func (h *Handshakes) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
+	if h.noDryRun.Load() {
 		return nil, false
 	}
 	user := "default"
@@ -77,11 +77,11 @@ func (r *Redis) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) 
 		user = who.User
 	}
 	args, _ := resp.Args(command, nil)
-	verdict, err := r.Own(who.DB).Do(context.Background(), Args([]string{"ACL", "DRYRUN", user}, args)...).Text()
+	verdict, err := h.redis.Own(who.DB).Do(context.Background(), Args([]string{"ACL", "DRYRUN", user}, args)...).Text()
 	switch {
 	case err != nil:
 		if redis.HasErrorPrefix(err, "NOPERM") || redis.HasErrorPrefix(err, "NOAUTH") || redis.HasErrorPrefix(err, "unknown") {
-			r.noDryRun.Store(true)
+			h.noDryRun.Store(true)
 		}
 		return nil, false
 	case verdict == "OK":

@@ -1,6 +1,8 @@
 package upstream
 
 import (
+	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -8,44 +10,47 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// Commands returns what is known of the server's commands.
-func (r *Redis) Commands() *command.Table { return r.table.Load() }
+// commandSource keeps the table of the server's commands, and fetches it again when the server may have changed.
+type commandSource struct {
+	table       atomic.Pointer[command.Table]
+	interrupted atomic.Bool   // a connection has failed, so the next may lead to another server
+	stale       chan struct{} // the table should be fetched again
+	learned     chan struct{} // closed after the first attempt
+}
 
-// AwaitCommands waits until Redis has been asked for its commands once.
-func (r *Redis) AwaitCommands() { <-r.learned }
+func newCommandSource() *commandSource {
+	s := &commandSource{stale: make(chan struct{}, 1), learned: make(chan struct{})}
+	s.table.Store(command.Builtin())
+	return s
+}
 
-// opened is told of each connection that Redis has accepted.
-func (r *Redis) opened() {
-	if r.interrupted.Swap(false) {
-		wake.Signal(r.stale)
+// connected is told of each connection that Redis has accepted.
+func (s *commandSource) connected() {
+	if s.interrupted.Swap(false) {
+		wake.Signal(s.stale)
 	}
 }
 
-func (r *Redis) learnCommands() {
-	if r.cluster != nil {
-		_ = r.cluster.refresh()
-		r.cluster.home.find()
-	}
+func (s *commandSource) follow(ctx context.Context, ask func() ([]byte, error)) {
 	for first := true; ; first = false {
-		conn := r.openProbe(r.home().node, r.timeout)
-		replies, _ := conn.Do(resp.Command("COMMAND"))
-		conn.Close()
-		if table, err := command.Parse(replies[0]); err == nil {
-			r.table.Store(table)
-		} else if resp.HasCode(replies[0], "BUSY ") {
-			wake.Signal(r.stale)
-		} else if IsLoss(replies[0]) {
-			r.interrupted.Store(true)
+		reply, lost := ask()
+		switch table, err := command.Parse(reply); {
+		case err == nil:
+			s.table.Store(table)
+		case lost != nil:
+			s.interrupted.Store(true)
+		case resp.HasCode(reply, "BUSY "):
+			wake.Signal(s.stale)
 		}
 		if first {
-			close(r.learned)
+			close(s.learned)
 		}
 		// A server that accepts connections only to close them must not be asked without pause.
 		pause := time.After(100 * time.Millisecond)
 		select {
-		case <-r.stale:
+		case <-s.stale:
 			<-pause
-		case <-r.ctx.Done():
+		case <-ctx.Done():
 			return
 		}
 	}

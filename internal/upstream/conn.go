@@ -23,7 +23,7 @@ type Receiver interface {
 	Fail(err error) Flusher
 }
 
-// BulkReceiver is a Receiver that gets the replies of one read, up to MaxRun, in one call.
+// BulkReceiver is a Receiver that gets the replies of one read, up to MaxBatch, in one call.
 type BulkReceiver interface {
 	Receiver
 	// ReceiveSeveral takes at least one reply. They are valid until it returns.
@@ -39,23 +39,31 @@ type awaited struct {
 // Flusher has output waiting. Its dynamic type must be comparable.
 type Flusher interface{ Flush() }
 
+// purpose is what a Conn was opened for.
+type purpose uint8
+
+const (
+	forCommands purpose = iota
+	asSpare             // for commands, while a shared connection is stalled
+	unchecked           // it does not wait for the ServerCheck
+	forProbing          // nor does this, and its failure is no news
+)
+
 // Conn is one pipelined connection to Redis. It dials in the background, and
 // holds commands back until Redis has accepted its Identity.
 type Conn struct {
 	// These are fixed before it starts.
-	redis     *Redis
-	node      string
-	identity  Identity
-	labels    Labels
-	extra     greeting      // sent after what identity and labels need
-	owner     Owner         // nil unless private
-	onStall   func()        // nil unless shared
-	patience  time.Duration // how long Redis may stay silent
-	unchecked bool          // it does not wait for the ServerCheck
-	spare     bool
-	quiet     bool            // it serves no client, and its failure is no news
-	ctx       context.Context // ends when it closes
-	cancel    context.CancelFunc
+	pool     *Pool
+	node     string
+	identity Identity
+	labels   Labels
+	extra    greeting      // sent after what identity and labels need
+	owner    Owner         // nil unless private
+	onStall  func()        // nil unless shared
+	patience time.Duration // how long Redis may stay silent
+	purpose  purpose
+	ctx      context.Context // ends when it closes
+	cancel   context.CancelFunc
 
 	mu        sync.Mutex
 	out       wire.Outbox
@@ -106,7 +114,7 @@ func (c *Conn) refuse(replies int, r Receiver) {
 	err := notSent(c.cause)
 	c.mu.Unlock()
 	for range replies {
-		flush(fail(r, err))
+		Flush(fail(r, err))
 	}
 }
 
@@ -143,6 +151,9 @@ func (c *Conn) flushTogether() {
 	}
 	c.mu.Unlock()
 }
+
+// Node is the node that the connection leads to.
+func (c *Conn) Node() string { return c.node }
 
 // Dead reports whether the connection is closed or closing.
 func (c *Conn) Dead() bool { return c.dead.Load() }
@@ -230,7 +241,7 @@ func (c *Conn) wrote(err error) {
 // run is the connection's reader, from the dial to the last failed reply.
 func (c *Conn) run() {
 	r := &reader{conn: c}
-	r.framer.MaxNesting = c.redis.limits.ReplyNesting
+	r.framer.MaxNesting = c.pool.limits.ReplyNesting
 	c.abort(c.dialAndRead(r))
 
 	c.mu.Lock()
@@ -248,7 +259,7 @@ func (c *Conn) run() {
 		c.received.Add(lost)
 		cause = ErrAbandoned
 	}
-	c.redis.closed(c, cause, int(lost))
+	c.pool.closed(c, cause, int(lost))
 	for _, a := range unanswered {
 		for range a.replies {
 			r.owe(fail(a.Receiver, err))
@@ -266,11 +277,11 @@ func (c *Conn) dialAndRead(r *reader) error {
 		return err
 	}
 	r.greeting = append(g, c.extra...) //nolint:gocritic // g is not used again
-	conn, err := c.redis.dial(c.ctx, c.node, nil)
+	conn, err := c.pool.Dial(c.ctx, c.node)
 	if err != nil {
 		return err
 	}
-	socket := c.redis.watcher.Wrap(conn, nil)
+	socket := c.pool.watcher.Wrap(conn, nil)
 	defer socket.Close()
 
 	c.mu.Lock()
@@ -280,8 +291,8 @@ func (c *Conn) dialAndRead(r *reader) error {
 	if cause != nil {
 		return cause
 	}
-	if !c.unchecked {
-		c.redis.checkServer(c.ctx, c.node)
+	if c.purpose == forCommands || c.purpose == asSpare {
+		c.pool.CheckServer(c.ctx, c.node)
 	}
 	if len(r.greeting) == 0 {
 		c.open()
@@ -297,7 +308,7 @@ func (c *Conn) open() {
 	defer c.mu.Unlock()
 	if c.cause == nil {
 		c.ready.Store(true)
-		c.redis.opened()
+		c.pool.commands.connected()
 		c.out.Attach(c.socket)
 		c.out.Flush()
 		c.finishLocked()

@@ -13,6 +13,8 @@ var (
 	ErrNotSent = errors.New("cannot reach Redis, so the command was not sent")
 	// ErrOutcomeUnknown means that a command may or may not have run.
 	ErrOutcomeUnknown = errors.New("lost the connection to Redis, so the command's outcome is unknown")
+	// ErrPartial is ErrOutcomeUnknown for a command that was split among nodes.
+	ErrPartial = errors.New("only a part of the command is known to have failed, so its outcome is unknown")
 	// ErrLogin means that Redis no longer accepts a client's credentials.
 	ErrLogin = errors.New("the client's credentials no longer work")
 	// ErrAbandoned means that the connection's user closed it.
@@ -24,7 +26,7 @@ func notSent(cause error) error { return fmt.Errorf("%w: %w", ErrNotSent, cause)
 var lossReplies = [][]byte{
 	bytes.TrimSpace(resp.Error(ErrNotSent)),
 	bytes.TrimSpace(resp.Error(ErrOutcomeUnknown)),
-	bytes.TrimSpace(errPartial),
+	bytes.TrimSpace(resp.Error(ErrPartial)),
 }
 
 // IsLoss reports whether reply stands for ErrNotSent or ErrOutcomeUnknown.

@@ -33,10 +33,10 @@ var (
 // Only RESET can log a connection out. On a server that lacks it, questions
 // that log in therefore have a second set of connections.
 type Handshakes struct {
-	redis           *Redis
-	idle, idleLogin chan *handshakeConn // nil stands for one that is not yet open
-	noReset         atomic.Bool
-	waiting         singleflight.Group
+	redis             *Redis
+	idle, idleLogin   chan *handshakeConn // nil stands for one that is not yet open
+	noReset, noDryRun atomic.Bool
+	waiting           singleflight.Group
 }
 
 func newHandshakes(r *Redis) *Handshakes {
@@ -126,22 +126,22 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 	}
 	defer func() { idle <- c }()
 	for {
-		home := h.redis.home()
-		if c != nil && (c.Dead() || c.node != home.node || c.noReset && !logsIn && !c.isAnonymous()) {
+		home := h.redis.Home(false)
+		if c != nil && (c.Dead() || c.node != home.Node || c.noReset && !logsIn && !c.isAnonymous()) {
 			c.Close()
 			c = nil
 		}
 		if c == nil {
-			c = &handshakeConn{pool: h, Conn: h.redis.OpenUnchecked(home.node, Identity{Protocol: 2}, nil)}
+			c = &handshakeConn{pool: h, Conn: h.redis.OpenUnchecked(home.Node, Identity{Protocol: 2}, nil)}
 		}
-		stop := context.AfterFunc(home.left, c.Close)
+		stop := context.AfterFunc(home.Left, c.Close)
 		err := ask(c)
 		stop()
 		failed := c.Dead()
 		if c.spoiled || c.noReset && logsIn && idle == h.idle {
 			c.Close()
 		}
-		if err == nil || !failed || h.redis.cluster == nil || h.redis.cluster.home.find() == home.node {
+		if err == nil || !failed || h.redis.Home(true).Node == home.Node {
 			return err
 		}
 	}

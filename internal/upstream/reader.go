@@ -66,7 +66,7 @@ func (r *reader) frame(buf []byte) (used int, err error) {
 		if err != nil {
 			return used, err
 		}
-		limits := &c.redis.limits
+		limits := &c.pool.limits
 		if n == 0 {
 			if r.skipping = r.skipping || len(buf)-used > limits.ClientBuffer; r.skipping {
 				used += r.framer.Skip(len(buf) - used)
@@ -112,7 +112,7 @@ func (r *reader) deliver(reply []byte) error {
 		return errors.New("a reply came that no command asked for")
 	}
 	if reply[0] == '-' && resp.HasCode(reply, "READONLY You can't write") {
-		c.redis.sawReadOnly(c)
+		c.pool.topology.Suspect(c.identity, true)
 	}
 	next := &r.taken[r.next]
 	if r.bulk == nil {

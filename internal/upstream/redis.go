@@ -7,247 +7,156 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"runtime"
+	"net"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
-	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-const (
-	// maxLanes bounds the shared connections of one identity. Redis runs commands
-	// on one thread, and fewer connections give it larger batches.
-	maxLanes = 4
-	// Without redis.timeout, a slow Redis gets defaultPatience, and a host that answers nothing gets defaultTimeout.
-	// That is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
-	defaultPatience = time.Minute
-	defaultTimeout  = 4 * time.Second
-)
+// Options are what Redis is built from, beside the configuration.
+type Options struct {
+	Watcher  *wire.Watcher
+	Log      *slog.Logger
+	Metrics  prometheus.Registerer
+	Dial     func(ctx context.Context, network, address string) (net.Conn, error) // nil for net's own
+	Topology func(*Redis) Topology
+}
 
 // Redis is the server behind the proxy.
 type Redis struct {
-	options     *redis.Options
-	credentials atomic.Pointer[credentials]
-	patience    time.Duration // for a reply
-	timeout     time.Duration // for what does not wait on Redis's other work, such as a dial
-	probesHosts bool          // a dead host is noticed before patience runs out
-	limits      policy.Limits
-	lanes       int
-	watcher     *wire.Watcher
-	log         *slog.Logger
-	lost        prometheus.Counter
+	Topology
+	*Pool
+	Handshakes *Handshakes
 
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
-
-	// At most one of these is set.
-	cluster   *cluster
-	sentinels *sentinels
-	readOnly  chan Identity // of a connection that was refused a write
-
-	serverCheck atomic.Pointer[ServerCheck]
-	onTryAgain  atomic.Pointer[TryAgainHandler]
-
-	handshakes *Handshakes
 	own        sync.Map // database number to redis.UniversalClient
-	ownSockets ownSockets
-	noDryRun   atomic.Bool
-	lastWarn   stats.Throttle
-
-	table       atomic.Pointer[command.Table]
-	interrupted atomic.Bool   // a connection has failed, so the next may lead to another server
-	stale       chan struct{} // the table should be fetched again
-	learned     chan struct{} // closed after the first attempt
-
-	mu     sync.Mutex
-	shared map[sharedKey]*sharedConn
-	conns  map[*Conn]struct{}
+	onTryAgain atomic.Pointer[TryAgainHandler]
 }
 
 // New prepares the connections to Redis, which need not be up yet.
-func New(cfg *policy.Config, watcher *wire.Watcher, log *slog.Logger, metrics prometheus.Registerer) (*Redis, error) {
-	options, err := parseURL(cfg.Redis.URL)
+func New(cfg *policy.Config, options Options) (*Redis, error) {
+	dialer, err := newDialer(cfg.Redis, options.Dial)
 	if err != nil {
 		return nil, err
 	}
-	r := &Redis{
-		options:     options,
-		patience:    cmp.Or(cfg.Redis.Timeout, defaultPatience),
-		timeout:     cmp.Or(cfg.Redis.Timeout, defaultTimeout),
-		probesHosts: cfg.Redis.Timeout == 0,
-		limits:      cfg.Limits,
-		lanes:       min(max(runtime.GOMAXPROCS(0)/2, 1), maxLanes),
-		watcher:     watcher,
-		log:         log,
-		ownSockets:  ownSockets{nodes: map[string]nodeContext{}},
-		stale:       make(chan struct{}, 1),
-		learned:     make(chan struct{}),
-		shared:      map[sharedKey]*sharedConn{},
-		conns:       map[*Conn]struct{}{},
-	}
-	if err := r.Reload(cfg.Redis); err != nil {
-		return nil, err
-	}
-	r.handshakes = newHandshakes(r)
-	r.registerMetrics(promauto.With(metrics))
-	r.table.Store(command.Builtin())
-	r.ctx, r.cancel = context.WithCancel(context.Background())
-	switch {
-	case cfg.Redis.Cluster != nil:
-		r.cluster = r.newCluster(cfg.Redis.Cluster.Addrs)
-		r.running.Go(r.cluster.follow)
-		r.running.Go(r.cluster.home.follow)
-	case cfg.Redis.Sentinel != nil:
-		r.followSentinels(cfg.Redis.Sentinel)
-	default:
-		r.readOnly = make(chan Identity, 1)
-		r.running.Go(r.followName)
-	}
-	r.running.Go(r.learnCommands)
+	r := &Redis{Pool: newPool(dialer, cfg.Limits, options)}
+	r.Handshakes = newHandshakes(r)
+	r.Topology = options.Topology(r)
+	r.topology = r.Topology
+	r.running.Go(func() {
+		r.Follow(r.ctx, func() { r.running.Go(func() { r.commands.follow(r.ctx, r.askForCommands) }) })
+	})
 	return r, nil
-}
-
-func (r *Redis) registerMetrics(metrics promauto.Factory) {
-	r.lost = metrics.NewCounter(prometheus.CounterOpts{
-		Name: "cacheproxy_redis_errors_total",
-		Help: "Commands that got no reply because Redis was unreachable, silent or gone.",
-	})
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_redis_connections",
-		Help: "Connections to Redis that serve clients, shared and private.",
-	}, func() float64 {
-		return r.count(func(c *Conn) bool { return !c.quiet })
-	})
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_redis_spare_connections",
-		Help: "Those of them that were opened because a shared connection had stalled.",
-	}, func() float64 {
-		return r.count(func(c *Conn) bool { return c.spare && c.Ready() })
-	})
-}
-
-func (r *Redis) count(counts func(*Conn) bool) (n float64) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for conn := range r.conns {
-		if counts(conn) {
-			n++
-		}
-	}
-	return n
 }
 
 // Close ends every connection and waits for their readers.
 func (r *Redis) Close() {
-	r.mu.Lock()
-	r.cancel()
-	for conn := range r.conns {
-		conn.Close()
-	}
-	for _, shared := range r.shared {
-		if shared.idle != nil {
-			shared.idle.Stop()
-		}
-	}
-	r.mu.Unlock()
-	r.ownSockets.closeAll()
+	r.closeAll()
 	for _, client := range r.own.Range {
 		_ = client.(redis.UniversalClient).Close()
 	}
 	r.running.Wait()
 }
 
-// Timeout is how long to wait for something that does not depend on Redis's other work.
-func (r *Redis) Timeout() time.Duration { return r.timeout }
-
-// Handshakes returns the connections on which Redis judges new clients.
-func (r *Redis) Handshakes() *Handshakes { return r.handshakes }
-
-// Ping checks that Redis answers. With ownWork it must also accept the proxy's own credentials.
-func (r *Redis) Ping(ctx context.Context, ownWork bool) error {
-	if r.cluster != nil {
-		if err := r.cluster.refresh(); err != nil {
-			return err
-		}
-		// One shard's failure leaves the others worth serving.
-		return r.cluster.home.search()
-	}
-	ctx, cancel := context.WithTimeout(ctx, r.timeout)
-	defer cancel()
-	err := r.Own(r.options.DB).Ping(ctx).Err()
-	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
-		return nil
+// Reload takes up the passwords and TLS files of settings. After an error nothing has changed.
+func (r *Redis) Reload(settings policy.Redis) error {
+	user := r.OwnIdentity(0, 2).User
+	err := r.dialer.reload(settings)
+	if r.OwnIdentity(0, 2).User != user {
+		r.ownSockets.closeAll() // They have the rights of the former user.
+		r.Handshakes.noDryRun.Store(false)
 	}
 	return err
+}
+
+// Commands returns what is known of the server's commands.
+func (r *Redis) Commands() *command.Table { return r.commands.table.Load() }
+
+// AwaitCommands waits until Redis has been asked for its commands once.
+func (r *Redis) AwaitCommands() { <-r.commands.learned }
+
+func (r *Redis) askForCommands() (reply []byte, err error) {
+	conn := r.OpenProbe(r.Home(false).Node, r.OwnIdentity(0, 2), r.Timeout())
+	defer conn.Close()
+	replies, err := conn.Do(resp.Command("COMMAND"))
+	return replies[0], err
 }
 
 // PingPrimary checks that one of Primaries answers, and accepts the proxy's own credentials.
 func (r *Redis) PingPrimary(node string) error {
-	probe := r.openProbe(node, r.timeout)
+	probe := r.OpenProbe(node, r.OwnIdentity(0, 2), r.Timeout())
 	defer probe.Close()
 	replies, err := probe.Do(pingCommand)
-	if err == nil && resp.IsError(replies[0]) {
-		return errors.New(string(resp.Text(replies[0])))
+	if resp.IsError(replies[0]) {
+		return cmp.Or(err, errors.New(string(resp.Text(replies[0]))))
 	}
-	return err
+	return nil
 }
 
-func (r *Redis) open(node string, identity Identity, labels Labels, extra greeting, owner Owner) *Conn {
-	conn := r.newConn(node, identity, owner)
-	conn.labels, conn.extra = labels, extra
-	r.start(conn)
-	return conn
+// OpenFor starts a connection with no owner to the primary that holds key.
+func (r *Redis) OpenFor(key []byte, identity Identity) *Conn {
+	return r.Open(r.PrimaryOf(key), identity, nil)
 }
 
-func (r *Redis) newConn(node string, identity Identity, owner Owner) *Conn {
-	c := &Conn{redis: r, node: node, identity: identity, owner: owner, patience: r.patience}
-	c.ctx, c.cancel = context.WithCancel(r.ctx)
-	c.out.Init(&c.mu, c.wrote)
-	c.watchdog.init(c)
-	return c
+// Do runs commands that may be shared as identity, and returns their replies.
+// One that is lost is an error reply. Unlike go-redis, it never sends one twice.
+func (r *Redis) Do(identity Identity, commands ...[]byte) [][]byte {
+	return doShared(r.Shared(identity, 0), commands)
 }
 
-func (r *Redis) start(c *Conn) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.ctx.Err() != nil {
-		go c.run() // It fails at its dial.
-		return
-	}
-	r.conns[c] = struct{}{}
-	r.running.Go(c.run)
+// DoOn is Do on one node of a Cluster. It follows no redirection.
+func (r *Redis) DoOn(node string, identity Identity, commands ...[]byte) [][]byte {
+	return doShared(r.SharedTo(node, identity, 0), commands)
 }
 
-// closed is told by each connection's reader why it ended, and how many replies it left unanswered.
-func (r *Redis) closed(c *Conn, cause error, unanswered int) {
-	r.mu.Lock()
-	delete(r.conns, c)
-	r.mu.Unlock()
-	if c.quiet {
-		return
+func doShared(route Shared, commands [][]byte) [][]byte {
+	defer route.Release()
+	replies, _ := roundTrip(route, commands)
+	return replies
+}
+
+// Own returns the client for the proxy's own work in a database, under the
+// credentials of redis.url. It may send a command again after a lost reply,
+// so it is for idempotent commands only, and never for a client's.
+func (r *Redis) Own(db int) redis.UniversalClient {
+	if client, ok := r.own.Load(db); ok {
+		return client.(redis.UniversalClient)
 	}
-	if !errors.Is(cause, ErrAbandoned) {
-		r.interrupted.Store(true)
-		if r.cluster != nil {
-			wake.Signal(r.cluster.stale)
-		}
+	fresh := r.NewClient(db)
+	client, raced := r.own.LoadOrStore(db, fresh)
+	if raced {
+		_ = fresh.Close()
 	}
-	if unanswered == 0 || errors.Is(cause, ErrAbandoned) {
-		return
+	return client.(redis.UniversalClient)
+}
+
+// EachPrimary gives visit the part of Own that leads to each primary. It may call it from several goroutines at once.
+func (r *Redis) EachPrimary(ctx context.Context, db int, visit func(context.Context, *redis.Client) error) error {
+	client := r.Own(db)
+	if shards, ok := client.(*redis.ClusterClient); ok {
+		return shards.ForEachMaster(ctx, visit)
 	}
-	r.lost.Add(float64(unanswered))
-	if r.lastWarn.Allow() {
-		r.log.Warn("a connection to Redis failed", "error", cause, "unanswered", unanswered)
+	return visit(ctx, client.(*redis.Client))
+}
+
+// TryAgainHandler is offered each command that a Cluster has answered with TRYAGAIN, because its slot is
+// being moved and no node has all its keys. It must not block. It returns nil to have the command retried
+// as usual, or else a function that runs it another way. The sender's later commands in that slot wait for it.
+type TryAgainHandler func(command []byte) (run func(who Identity) (reply []byte))
+
+// SetTryAgainHandler replaces the TryAgainHandler. At first there is none.
+func (r *Redis) SetTryAgainHandler(handler TryAgainHandler) { r.onTryAgain.Store(&handler) }
+
+// TryAgain calls the TryAgainHandler, if there is one.
+func (r *Redis) TryAgain(command []byte) (run func(who Identity) (reply []byte)) {
+	if handler := r.onTryAgain.Load(); handler != nil {
+		return (*handler)(command)
 	}
+	return nil
 }

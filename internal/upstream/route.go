@@ -13,31 +13,31 @@ type Shared interface {
 	// Send queues raw, which holds commands with so many replies, for the next Flush.
 	// No other client's command comes between a MULTI and an EXEC in it.
 	Send(raw []byte, replies int, r Receiver)
-	// SendRun is Send for a Run.
-	SendRun(run Run, r RunReceiver)
+	// SendBatch is Send for a Batch.
+	SendBatch(batch Batch, r BatchReceiver)
 	// Flush writes what is queued.
 	Flush()
 	// Release gives it up. No reply may be outstanding.
 	Release()
 }
 
-// MaxRun is the most commands in a Run.
-const MaxRun = 64
+// MaxBatch is the most commands in a Batch.
+const MaxBatch = 64
 
-// Run is commands in a row, each with one reply and, on a Cluster, exactly one key.
-type Run struct {
+// Batch is commands in a row, each with one reply and, on a Cluster, exactly one key.
+type Batch struct {
 	Raw      []byte
-	Commands []RunCommand
+	Commands []BatchCommand
 }
 
-// RunCommand is one command of a Run.
-type RunCommand struct {
+// BatchCommand is one command of a Batch.
+type BatchCommand struct {
 	End  int32  // in Raw
 	Slot uint16 // of its key, on a Cluster
 }
 
-// RunReceiver takes the replies to a Run.
-type RunReceiver interface {
+// BatchReceiver takes the replies to a Batch.
+type BatchReceiver interface {
 	BulkReceiver
 	// Charge adds to the bytes that are kept for it because they came ahead of
 	// their turn. Replies that are not wanted any more may be replaced by errors.
@@ -73,41 +73,6 @@ type Owner interface {
 	Backlog() <-chan struct{}
 	// Lost is called once the connection is gone, and its outstanding replies have failed.
 	Lost()
-}
-
-// Shared returns a shared route. Callers with the same seat use the same connections.
-func (r *Redis) Shared(identity Identity, seat int) Shared {
-	if r.cluster != nil {
-		return r.newRouter(func() Identity { return identity }, func(node string) lane { return r.sharedRoute(sharedKey{node, identity, seat % r.lanes}) })
-	}
-	return r.sharedRoute(sharedKey{"", identity, seat % r.lanes})
-}
-
-// Private returns a private route.
-func (r *Redis) Private(identity Identity, labels Labels, owner Owner) Private {
-	if r.cluster != nil {
-		return r.newSession(identity, labels, owner)
-	}
-	return r.open("", identity, labels, nil, owner)
-}
-
-// Open starts a connection to one of Primaries. owner is nil if every frame will be a reply.
-func (r *Redis) Open(node string, identity Identity, owner Owner) *Conn {
-	return r.open(node, identity, Labels{}, nil, owner)
-}
-
-// OpenFor starts a connection with no owner to the primary that holds key.
-func (r *Redis) OpenFor(key []byte, identity Identity) *Conn {
-	return r.Open(r.PrimaryOf(key), identity, nil)
-}
-
-// Do runs commands that may be shared as identity, and returns their replies.
-// One that is lost is an error reply. Unlike go-redis, it never sends one twice.
-func (r *Redis) Do(identity Identity, commands ...[]byte) [][]byte {
-	route := r.Shared(identity, 0)
-	defer route.Release()
-	replies, _ := roundTrip(route, commands)
-	return replies
 }
 
 // Do runs commands and returns their replies. If err is not nil, some of them are error replies that say the same.
@@ -146,22 +111,8 @@ func (c *collector) Fail(err error) Flusher {
 	return c.Receive(resp.Error(err))
 }
 
-// discard is the Receiver of replies that nobody needs.
-type discard struct{}
-
-func (discard) Receive([]byte) Flusher { return nil }
-func (discard) Fail(error) Flusher     { return nil }
-
-// receiveOrFail passes on a reply that was kept, and that may stand for err. Another failure must
-// keep its own words, since they say whether the command may have run.
-func receiveOrFail(to Receiver, reply []byte, err error) Flusher {
-	if err != nil && bytes.Equal(reply, resp.Error(err)) {
-		return to.Fail(err)
-	}
-	return to.Receive(reply)
-}
-
-func flush(f Flusher) {
+// Flush flushes f, which may be nil.
+func Flush(f Flusher) {
 	if f != nil {
 		f.Flush()
 	}

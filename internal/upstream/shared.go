@@ -31,10 +31,10 @@ type sharedKey struct {
 // Clients with nothing outstanding then use spares, and reads are kept apart from what may stall again.
 // A spare is used only once Redis has answered on it, so nothing moves when the whole server is silent.
 type sharedConn struct {
-	redis *Redis
+	pool  *Pool
 	key   sharedKey
-	users atomic.Int32 // changes under Redis.mu
-	idle  *time.Timer  // guarded by Redis.mu
+	users atomic.Int32 // changes under Pool.mu
+	idle  *time.Timer  // guarded by Pool.mu
 	main  atomic.Pointer[Conn]
 
 	mu        sync.Mutex
@@ -42,10 +42,10 @@ type sharedConn struct {
 	dropSpare *time.Timer
 }
 
-// sharedRoute is one client's use of a sharedConn. While a reply is outstanding it stays on one
+// SharedRoute is one client's use of a sharedConn. While a reply is outstanding it stays on one
 // connection, which keeps the client's commands in order. Once a command has failed there it stays for
 // good, so that all later ones fail too: what has run is always a prefix of what was sent.
-type sharedRoute struct {
+type SharedRoute struct {
 	shared *sharedConn
 
 	mu   sync.Mutex // on a Cluster, readers send the commands that are redirected
@@ -53,20 +53,22 @@ type sharedRoute struct {
 	last uint64 // the number on conn of the last reply that was asked for
 }
 
-func (r *Redis) sharedRoute(key sharedKey) *sharedRoute {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	s := r.shared[key]
+// SharedTo returns a shared route to one node.
+func (p *Pool) SharedTo(node string, identity Identity, clientID int) *SharedRoute {
+	key := sharedKey{node, identity, clientID % p.sharedCount}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s := p.shared[key]
 	if s == nil {
-		s = &sharedConn{redis: r, key: key}
-		r.shared[key] = s
+		s = &sharedConn{pool: p, key: key}
+		p.shared[key] = s
 	}
 	s.users.Add(1)
-	return &sharedRoute{shared: s}
+	return &SharedRoute{shared: s}
 }
 
 // Send implements Shared.
-func (sr *sharedRoute) Send(raw []byte, replies int, r Receiver) {
+func (sr *SharedRoute) Send(raw []byte, replies int, r Receiver) {
 	sr.mu.Lock()
 	if sr.conn == nil || sr.conn.received.Load() >= sr.last {
 		sr.conn, sr.last = sr.shared.send(raw, replies, r)
@@ -84,11 +86,13 @@ func (sr *sharedRoute) Send(raw []byte, replies int, r Receiver) {
 	}
 }
 
-// SendRun implements Shared.
-func (sr *sharedRoute) SendRun(run Run, r RunReceiver) { sr.Send(run.Raw, len(run.Commands), r) }
+// SendBatch implements Shared.
+func (sr *SharedRoute) SendBatch(batch Batch, r BatchReceiver) {
+	sr.Send(batch.Raw, len(batch.Commands), r)
+}
 
 // Flush implements Shared.
-func (sr *sharedRoute) Flush() {
+func (sr *SharedRoute) Flush() {
 	sr.mu.Lock()
 	conn := sr.conn
 	sr.mu.Unlock()
@@ -101,19 +105,20 @@ func (sr *sharedRoute) Flush() {
 	}
 }
 
-func (sr *sharedRoute) failed() bool {
+// Dead reports whether a command has failed on the route.
+func (sr *SharedRoute) Dead() bool {
 	sr.mu.Lock()
 	defer sr.mu.Unlock()
 	return sr.conn != nil && sr.conn.Dead() && sr.conn.received.Load() < sr.last
 }
 
 // Release implements Shared.
-func (sr *sharedRoute) Release() {
+func (sr *SharedRoute) Release() {
 	s := sr.shared
-	s.redis.mu.Lock()
-	defer s.redis.mu.Unlock()
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
 	switch {
-	case s.users.Add(-1) > 0 || s.redis.ctx.Err() != nil:
+	case s.users.Add(-1) > 0 || s.pool.ctx.Err() != nil:
 	case s.idle == nil:
 		s.idle = time.AfterFunc(linger, s.expire)
 	default:
@@ -122,13 +127,13 @@ func (sr *sharedRoute) Release() {
 }
 
 func (s *sharedConn) expire() {
-	r := s.redis
-	r.mu.Lock()
-	unused := s.users.Load() == 0 && r.shared[s.key] == s
+	p := s.pool
+	p.mu.Lock()
+	unused := s.users.Load() == 0 && p.shared[s.key] == s
 	if unused {
-		delete(r.shared, s.key)
+		delete(p.shared, s.key)
 	}
-	r.mu.Unlock()
+	p.mu.Unlock()
 	if conn := s.main.Load(); unused && conn != nil {
 		conn.Close()
 		s.dropSpares()
@@ -145,7 +150,7 @@ func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if main := s.main.Load(); main != nil && !main.Dead() {
-		spares := s.spares[onlyReads(s.redis.Commands(), raw)]
+		spares := s.spares[onlyReads(s.pool.commands.table.Load(), raw)]
 		for _, conn := range append(slices.Clone(spares), main) {
 			if conn != main && (!conn.ready.Load() || conn.stalled.Load()) {
 				continue
@@ -155,10 +160,10 @@ func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
 			}
 		}
 	}
-	conn := s.newConn()
+	conn := s.newConn(forCommands)
 	last, _ := conn.trySend(raw, replies, r)
 	s.main.Store(conn)
-	s.redis.start(conn)
+	s.pool.start(conn)
 	return conn, last
 }
 
@@ -171,8 +176,8 @@ func onlyReads(table *command.Table, raw []byte) bool {
 	return true
 }
 
-func (s *sharedConn) newConn() *Conn {
-	conn := s.redis.newConn(s.key.node, s.key.identity, nil)
+func (s *sharedConn) newConn(purpose purpose) *Conn {
+	conn := s.pool.newConn(s.key.node, s.key.identity, nil, purpose)
 	conn.onStall = s.openSpares
 	return conn
 }
@@ -188,10 +193,9 @@ func (s *sharedConn) openSpares() {
 	for _, reads := range []bool{true, false} {
 		spares := slices.DeleteFunc(s.spares[reads], (*Conn).Dead)
 		if len(spares) < maxSpares && !slices.ContainsFunc(spares, func(c *Conn) bool { return !c.stalled.Load() }) {
-			conn := s.newConn()
-			conn.spare, conn.extra = true, greeting{{command: pingCommand, optional: true}}
-			s.redis.start(conn)
-			spares = append(spares, conn)
+			conn := s.newConn(asSpare)
+			conn.extra = greeting{{command: pingCommand, optional: true}}
+			spares = append(spares, s.pool.start(conn))
 		}
 		s.spares[reads] = spares
 	}

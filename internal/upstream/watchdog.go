@@ -75,12 +75,12 @@ func (w *watchdog) checkLocked(patient bool) (stalled bool) {
 	if c.writes != w.writes || patient && c.ready.Load() {
 		w.writes, w.overdue = c.writes, 0
 	}
-	w.probe(c.redis.probesHosts && w.silent >= probeAfter)
+	w.probe(c.pool.probesHosts && w.silent >= probeAfter)
 	switch {
 	case w.overdue >= c.patience:
 		c.abortLocked(fmt.Errorf("no answer within %v", c.patience))
-	case w.probing && c.socket.Unreachable(c.redis.timeout):
-		c.abortLocked(fmt.Errorf("the host has acknowledged nothing for %v", c.redis.timeout))
+	case w.probing && c.socket.Unreachable(c.pool.timeout):
+		c.abortLocked(fmt.Errorf("the host has acknowledged nothing for %v", c.pool.timeout))
 	default:
 		w.schedule()
 		stalled = c.onStall != nil && c.ready.Load() && w.silent >= 2*stallTick

@@ -1,0 +1,69 @@
+package replyq
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// These bound what one client may have outstanding. Past them the dispatcher waits for
+// Redis, never for the client to read: many write a whole pipeline first.
+const (
+	maxQueued   = 1024
+	firstWindow = 32
+	windowBytes = 4 << 20
+	// After a reply past maxSharedReply the client is Bulky.
+	maxSharedReply = 1 << 20
+)
+
+// window is how many of a client's commands may await Redis's reply. It shrinks when replies
+// are large, so that one client cannot fill a shared connection. Queue.Mutex guards what is not atomic.
+type window struct {
+	size         int
+	longestBatch atomic.Int32
+	bulky        atomic.Bool
+
+	inflight      int // commands that await Redis
+	inflightBytes int
+	blocked, slow int       // of those in flight
+	blockedAt     time.Time // when the last that may block was sent
+}
+
+func (w *window) init() {
+	w.size = firstWindow
+	w.longestBatch.Store(firstWindow / 2)
+}
+
+func (w *window) full() bool { return w.inflight >= w.size || w.inflightBytes > windowBytes }
+
+func (w *window) halfEmpty() bool { return w.inflight <= w.size/2 && w.inflightBytes <= windowBytes/2 }
+
+func (w *window) resize(replies, largest int) {
+	w.size = min(w.size+replies, maxQueued)
+	if largest*w.size > windowBytes {
+		w.size = max(2, windowBytes/largest)
+	}
+	if largest > maxSharedReply {
+		w.bulky.Store(true)
+	}
+	if longest := int32(min(w.size/2, upstream.MaxBatch)); longest != w.longestBatch.Load() {
+		w.longestBatch.Store(longest)
+	}
+}
+
+// count adds k to what is in flight or, with sign -1, takes it away.
+func (w *window) count(k *Call, sign int) {
+	w.inflight += sign
+	w.inflightBytes += sign * k.size
+	if k.flags&command.Slow != 0 {
+		w.slow += sign
+	}
+	if k.flags&command.Blocking != 0 {
+		w.blocked += sign
+		if sign > 0 {
+			w.blockedAt = time.Now()
+		}
+	}
+}

@@ -1,0 +1,159 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+const tlsHandshakeTimeout = 10 * time.Second
+
+// admission repeats the checks that Redis makes of a new client, and of one on another host.
+type admission struct {
+	c       *client
+	remote  bool // it comes from another host
+	exposed bool // it is not yet known that protected mode lets it in
+}
+
+func (a *admission) limits() *resp.RequestLimits {
+	if a.c.state.mode == stranger {
+		return &a.c.server.strangerLimits
+	}
+	return &a.c.server.requestLimits
+}
+
+// checkPeer completes the TLS handshake, if any, and notes where the client comes from.
+func (a *admission) checkPeer() error {
+	c := a.c
+	verified := false
+	if secure, ok := c.socket.Conn.(*tls.Conn); ok {
+		ctx, cancel := context.WithTimeout(context.Background(), tlsHandshakeTimeout)
+		defer cancel()
+		if err := secure.HandshakeContext(ctx); err != nil {
+			c.server.denied.WithLabelValues("tls").Inc()
+			c.server.Log.Debug("a TLS handshake failed", "client", c.socket.RemoteAddr(), "error", err)
+			return err
+		}
+		verified = len(secure.ConnectionState().VerifiedChains) > 0
+	}
+	switch addr := c.socket.RemoteAddr().(type) {
+	case *net.UnixAddr:
+	case *net.TCPAddr:
+		a.remote = !addr.IP.IsLoopback()
+	default:
+		a.remote = true
+	}
+	a.exposed = a.remote && !verified && c.server.ProtectedMode
+	return nil
+}
+
+// admit has Redis judge a client that has not logged in. An open shared
+// connection proves nothing, since it outlives a change of password. admit
+// reports whether the current command may go on, and has answered it if not.
+func (a *admission) admit() bool {
+	c := a.c
+	role := c.cmd.Spec.Role
+	// These reach Redis on a connection that has been reset, or not at all.
+	judged := role == command.Handshake || role == command.Reset || role == command.Quit || role == command.HTTP
+	if judged && !a.exposed {
+		return true
+	}
+	needsPassword, ok := a.needsPassword()
+	switch {
+	case !ok:
+		// What is pipelined behind these must not run without them.
+		if role != command.Ordinary {
+			c.replies.Stop()
+		}
+		return false
+	case !needsPassword:
+		c.state.mode = normal
+	case !judged && role != command.Garbled:
+		reply, err := c.server.Redis.Handshakes.TryAnonymously(c.cmd.Raw)
+		if err != nil {
+			reply = resp.Error(err)
+		}
+		c.replies.Reply(reply)
+		return false
+	}
+	return true
+}
+
+// admitLarge is admit for a request that is too large for a client that has yet to log in.
+func (a *admission) admitLarge() bool {
+	c := a.c
+	needsPassword, ok := a.needsPassword()
+	switch {
+	case !ok:
+		return false
+	case needsPassword:
+		c.server.limited.WithLabelValues("request_size_before_auth").Inc()
+		c.replies.Reply(resp.Errorf("before it logs in, a client may send %d arguments and limits.request_size_before_auth (%d) bytes",
+			a.limits().Arguments, a.limits().Size))
+	default:
+		c.state.mode = normal
+	}
+	return c.state.mode != stranger
+}
+
+// needsPassword asks Redis, and applies protected mode. Unless ok, it has answered the client.
+func (a *admission) needsPassword() (needs, ok bool) {
+	c := a.c
+	needs, err := c.server.Redis.Handshakes.NeedsPassword()
+	switch {
+	case err != nil:
+		c.replies.Reply(resp.Error(err))
+		return false, false
+	case a.exposed && !needs:
+		c.server.denied.WithLabelValues("protected_mode").Inc()
+		c.replies.Reply(resp.Errorf("protected mode: Redis asks for no password, so only clients on this host are let in. " +
+			"Give Redis a password, require client certificates with tls.client_ca, or set protected_mode: false"))
+		c.replies.Stop()
+		return false, false
+	}
+	a.exposed = false
+	return needs, true
+}
+
+// protectedSettings are those that Redis guards with enable-protected-configs.
+var protectedSettings = []string{"dir", "dbfilename"}
+
+// localOnly repeats Redis's check of the client's address, which Redis cannot see through the proxy.
+func (a *admission) localOnly() {
+	c := a.c
+	setting := a.guardingSetting()
+	if a.remote && setting != "" {
+		values, _ := c.server.Redis.Own(0).ConfigGet(context.Background(), setting).Result()
+		if values[setting] != "yes" {
+			c.server.denied.WithLabelValues("local_only").Inc()
+			c.Reply(resp.Errorf("this command is not allowed from another host unless Redis has %s yes", setting))
+			return
+		}
+	}
+	c.pass()
+}
+
+// guardingSetting returns the Redis setting that may keep the current command to local clients.
+func (a *admission) guardingSetting() string {
+	args := a.c.cmd.Args
+	switch {
+	case resp.Is(args[0], "debug"):
+		return "enable-debug-command"
+	case resp.Is(args[0], "module"):
+		if len(args) > 1 && (resp.Is(args[1], "list") || resp.Is(args[1], "help")) {
+			return ""
+		}
+		return "enable-module-command"
+	}
+	for i := 2; i < len(args); i += 2 {
+		if slices.ContainsFunc(protectedSettings, func(name string) bool { return resp.Is(args[i], name) }) {
+			return "enable-protected-configs"
+		}
+	}
+	return ""
+}

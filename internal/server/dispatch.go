@@ -1,0 +1,205 @@
+package server
+
+// The way of a GET:
+//
+//	client ─▶ consume ─▶ dispatch ─▶ a feature, if one wants it ─▶ replyq.Batcher ─▶ shared connection ─▶ Redis
+//	                                                                    │ (takes a place in the queue)      │
+//	client ◀─ wire.Outbox ◀─ replyq.Queue, in order ◀─ the feature's filter ◀─ the connection's reader ◀────┘
+//
+// The upper row runs on the client's goroutine and the lower row on the reader's.
+// A command that cannot join a batch goes by route.relay, and has a replyq.Call of its own.
+
+import (
+	"errors"
+	"time"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/replyq"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// argumentCost is the memory that splitting a request takes for each argument.
+const argumentCost = 24
+
+var (
+	// errStopped ends the read loop of a client that is being disconnected.
+	errStopped = errors.New("stopped")
+	errGarbled = resp.Errorf("unknown command: its name has a NUL in it")
+)
+
+// consume dispatches the whole commands in buf, then writes them to Redis together.
+func (c *client) consume(buf []byte) (used int, err error) {
+	commands := 0
+	c.arrived = time.Since(c.server.epoch)
+	c.route.review(c.replies.Losses.BeginInput())
+	for err == nil {
+		frame, n, bad := c.framer.Next(buf[used:], c.admission.limits())
+		if bad != nil {
+			err = c.reject(bad)
+			continue
+		}
+		if n == 0 {
+			break
+		}
+		used += n
+		if frame != nil {
+			commands++
+			c.lookFrom(buf[used:])
+			err = c.dispatch(frame)
+		}
+	}
+	c.replies.Batcher.Send()
+	c.cmd.Raw, c.cmd.Args = nil, nil
+	c.framer.Forget()
+	c.stopLooking()
+	c.server.commands.Add(c.id, commands)
+	c.route.Flush()
+	c.replies.EndInput(replyq.Input{
+		Commands: commands, Bytes: used, More: used < len(buf) || len(buf) == cap(buf),
+		Unfinished: len(buf) - used + argumentCost*c.framer.Arguments(),
+	})
+	return used, err
+}
+
+func (c *client) dispatch(frame []byte) error {
+	if c.state.mode == stranger {
+		c.server.Redis.AwaitCommands()
+	}
+	cmd := &c.cmd
+	cmd.Raw, cmd.Args = frame, c.framer.Args
+	cmd.Draw += 0x9e3779b97f4a7c15 // Steps of the golden ratio spread evenly.
+	cmd.Spec = c.server.Redis.Commands().Lookup(cmd.Args)
+	if c.route.private != nil {
+		c.route.checkPrivate()
+	}
+	if c.replies.Stopped() {
+		return errStopped
+	}
+	c.replies.Begin(c.state.nextIsMuted())
+	if c.answeredEarly() {
+		return nil
+	}
+	if cmd.Spec.Role == command.Ordinary && c.state.mode != replicating {
+		c.forward()
+	} else {
+		c.replies.Batcher.Send()
+		c.connectionCommand()
+	}
+	return nil
+}
+
+// answeredEarly reports whether the current command could not go the usual way, and has been answered.
+func (c *client) answeredEarly() bool {
+	if err := c.replies.Losses.Err(); err != nil {
+		c.Reply(resp.Error(err))
+		if c.cmd.Spec.Role != command.Ordinary {
+			c.replies.Stop() // It would go on in a state that it has not got.
+		}
+		return true
+	}
+	if c.state.mode == stranger && !c.admission.admit() || c.state.mode == multiPending && !c.tx.beginLate() {
+		return true
+	}
+	return c.server.clustered && answerAsOneNode(c)
+}
+
+// forward offers the command to the features, and relays it if none wants it.
+func (c *client) forward() {
+	// Redis refuses data commands to a RESP2 subscriber, and should say so itself.
+	if c.state.mode != listening {
+		for _, f := range c.server.Features {
+			if f.Handle(c, &c.cmd) {
+				c.route.unfenced = c.route.unfenced || c.cmd.Spec.Is(command.Write)
+				return
+			}
+		}
+	}
+	c.pass()
+}
+
+// pass sends the command as it is.
+func (c *client) pass() {
+	if c.state.inMulti() {
+		c.tx.queue(feature.Step{Raw: c.cmd.Raw})
+	} else if !c.route.batch(nil, 0) && !endBusyScript(c) {
+		c.route.relay(feature.Request{Raw: c.cmd.Raw})
+	}
+}
+
+// connectionCommand handles a command that concerns the connection itself.
+func (c *client) connectionCommand() {
+	switch role := c.cmd.Spec.Role; {
+	case role == command.HTTP:
+		c.server.Log.Warn("closed a connection that sent an HTTP request", "client", c.socket.RemoteAddr())
+		c.replies.Kill()
+	case role == command.Garbled:
+		c.Reply(errGarbled)
+	case c.state.mode == replicating:
+		replicate(c)
+	case role == command.Quit:
+		c.replyAndStop(resp.OK)
+	case role == command.Reset:
+		reset(c)
+	case role == command.LocalOnly:
+		c.admission.localOnly()
+	case c.state.inMulti():
+		c.tx.connectionCommand()
+	default:
+		c.connectionCommandOutsideMulti()
+	}
+	c.state.followSubscriptions(c.route.identity.Protocol)
+	c.route.detachIfStateless()
+}
+
+func (c *client) connectionCommandOutsideMulti() {
+	switch c.cmd.Spec.Role {
+	case command.Handshake:
+		handshake(c)
+	case command.Stateful, command.Tracking:
+		changeSetting(c)
+	case command.Reply:
+		setReplyMode(c)
+	case command.Multi:
+		c.tx.multi()
+	case command.Watch:
+		c.tx.watch()
+	case command.Unwatch:
+		c.tx.unwatch()
+	case command.Subscribe:
+		c.pubsub.subscribe()
+	case command.Monitor:
+		c.pubsub.monitor()
+	case command.Wait:
+		wait(c)
+	case command.ReplConf:
+		replConf(c)
+	case command.Sync:
+		startReplicating(c)
+	default:
+		c.pass()
+	}
+}
+
+// reject answers a request that cannot be framed, and returns the error that ends the client.
+func (c *client) reject(cause error) error {
+	if c.replies.Stopped() {
+		return errStopped
+	}
+	c.replies.Begin(c.state.nextIsMuted())
+	limit, pastLimit := errors.AsType[*resp.LimitError](cause)
+	switch {
+	case !pastLimit:
+		c.Reply(redcon.AppendError(nil, "ERR "+cause.Error()))
+	case c.state.mode != stranger:
+		c.server.limited.WithLabelValues(limit.Setting).Inc()
+		c.Reply(resp.Error(cause))
+	default:
+		if c.admission.admitLarge() {
+			return nil
+		}
+	}
+	return cause
+}

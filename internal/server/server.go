@@ -1,0 +1,205 @@
+// Package server accepts Redis clients and relays their commands, letting the features step in.
+// dispatch.go is the place to start.
+package server
+
+import (
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/cacheproxy/cacheproxy/internal/acl"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/replyq"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// ErrClosed is what Serve returns after Stop.
+var ErrClosed = errors.New("the proxy is shut down")
+
+// strangerArguments is how many arguments Redis takes from a client that has yet to log in.
+const strangerArguments = 10
+
+// Config is what a Server is built from.
+type Config struct {
+	Redis         *upstream.Redis
+	ACL           *acl.Checker
+	Features      []feature.Feature // in the order in which they are offered each command
+	Limits        policy.Limits
+	ProtectedMode bool
+	TLS           func() *tls.Config // for the next client; it returns nil for a plain connection
+	Watcher       *wire.Watcher
+	Log           *slog.Logger
+	Metrics       prometheus.Registerer
+}
+
+// Server has the connected clients.
+type Server struct {
+	Config
+	clustered      bool
+	epoch          time.Time
+	budget         replyq.Budget
+	requestLimits  resp.RequestLimits
+	strangerLimits resp.RequestLimits // for a client that has yet to log in
+
+	commands        stats.Counter
+	accepted        prometheus.Counter
+	limited, denied *prometheus.CounterVec
+
+	serving sync.WaitGroup // the clients' dispatchers
+
+	// mu is taken before the Budget's, and that before any Queue's.
+	mu        sync.Mutex
+	stopped   bool
+	listeners []net.Listener
+	clients   map[*client]struct{}
+	lastID    int
+}
+
+// New returns a Server with no listener yet.
+func New(config Config) *Server {
+	limits := config.Limits
+	s := &Server{
+		Config:        config,
+		clustered:     config.Redis.Clustered(),
+		epoch:         time.Now(),
+		budget:        replyq.Budget{PerClient: limits.ClientBuffer, Total: limits.TotalBuffer},
+		requestLimits: resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
+		strangerLimits: resp.RequestLimits{
+			Size:      min(limits.RequestSize, limits.RequestSizeBeforeAuth),
+			Arguments: min(limits.Arguments, strangerArguments),
+			Inline:    limits.InlineLength,
+		},
+		clients: map[*client]struct{}{},
+	}
+	s.registerMetrics(promauto.With(config.Metrics))
+	return s
+}
+
+func (s *Server) registerMetrics(metrics promauto.Factory) {
+	metrics.NewCounterFunc(prometheus.CounterOpts{
+		Name: "cacheproxy_commands_total", Help: "Commands that clients have sent.",
+	}, s.commands.Value)
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_clients", Help: "Clients that are connected.",
+	}, func() float64 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return float64(len(s.clients))
+	})
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_buffered_bytes", Help: "Unfinished requests and unread replies, as counted against limits.total_buffer.",
+	}, func() float64 { return float64(s.budget.Used()) })
+	s.accepted = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "cacheproxy_connections_total", Help: "Client connections accepted.",
+	})
+	s.limited = metrics.NewCounterVec(prometheus.CounterOpts{
+		Name: "cacheproxy_limit_exceeded_total", Help: "Clients disconnected for passing a limit.",
+	}, []string{"limit"})
+	s.denied = metrics.NewCounterVec(prometheus.CounterOpts{
+		Name: "cacheproxy_denied_total", Help: "Connections and commands that the proxy's own access checks refused.",
+	}, []string{"reason"})
+	for _, limit := range []string{"request_size", "request_size_before_auth", "arguments", "clients", "client_buffer", "total_buffer"} {
+		s.limited.WithLabelValues(limit)
+	}
+	for _, reason := range []string{"tls", "protected_mode", "local_only"} {
+		s.denied.WithLabelValues(reason)
+	}
+}
+
+// Serve accepts clients from listener until Stop. It closes listener, and always returns an error.
+func (s *Server) Serve(listener net.Listener) error {
+	defer listener.Close()
+	s.mu.Lock()
+	s.listeners = append(s.listeners, listener)
+	s.mu.Unlock()
+	for !s.Stopped() {
+		switch conn, err := listener.Accept(); {
+		case err == nil:
+			s.accept(conn)
+		case s.Stopped():
+		case errors.Is(err, net.ErrClosed):
+			return err
+		default:
+			// This is mostly a lack of file descriptors, which passes as clients leave.
+			s.Log.Warn("cannot accept a client", "error", err)
+			time.Sleep(100 * time.Millisecond)
+		}
+	}
+	return ErrClosed
+}
+
+func (s *Server) accept(conn net.Conn) {
+	if config := s.TLS(); config != nil {
+		conn = tls.Server(conn, config)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.stopped:
+		_ = conn.Close()
+	case len(s.clients) >= s.Limits.Clients:
+		s.limited.WithLabelValues("clients").Inc()
+		s.serving.Go(func() { s.turnAway(conn) })
+	default:
+		s.accepted.Inc()
+		s.lastID++
+		c := newClient(s, conn, s.lastID)
+		s.clients[c] = struct{}{}
+		s.serving.Go(func() {
+			c.serve()
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.clients, c)
+		})
+	}
+}
+
+func (s *Server) turnAway(conn net.Conn) {
+	socket := s.Watcher.Wrap(conn, nil)
+	defer socket.Close()
+	_ = conn.SetDeadline(time.Now().Add(time.Second))
+	_, _ = conn.Write(resp.Errorf("max number of clients reached: limits.clients is %d", s.Limits.Clients))
+	linger(socket)
+}
+
+// Stop takes no more clients or commands. Each client is disconnected once its commands in flight are answered.
+func (s *Server) Stop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stopped = true
+	for _, listener := range s.listeners {
+		_ = listener.Close()
+	}
+	for c := range s.clients {
+		c.replies.Stop()
+	}
+}
+
+// Stopped reports whether Stop has been called.
+func (s *Server) Stopped() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.stopped
+}
+
+// Kill disconnects every client now.
+func (s *Server) Kill() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.clients {
+		c.replies.Kill()
+	}
+}
+
+// Wait returns once every client is gone, after Stop.
+func (s *Server) Wait() { s.serving.Wait() }

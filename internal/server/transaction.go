@@ -1,0 +1,259 @@
+package server
+
+import (
+	"bytes"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/replyq"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+var (
+	multiCommand   = resp.Command("MULTI")
+	execCommand    = resp.Command("EXEC")
+	discardCommand = resp.Command("DISCARD")
+	execAborted    = []byte("-EXECABORT Transaction discarded because of previous errors.\r\n")
+)
+
+// transactions handles a client's WATCH, MULTI and EXEC.
+type transactions struct {
+	c         *client
+	open      *transaction    // in the modes inMulti and multiPending
+	execReply []byte          // if not nil, the next EXEC answers this and runs nothing
+	mayUse    *upstream.Login // Redis has accepted a MULTI from this user
+}
+
+func (t *transactions) watch() {
+	c := t.c
+	if len(c.cmd.Args) > 1 && awaitDatabase(&c.route) != nil {
+		// Redis is too busy to watch the keys, so they count as changed.
+		t.execReply = resp.NullArray(c.route.identity.Protocol)
+		c.replies.Reply(resp.OK)
+		return
+	}
+	c.route.attach()
+	if len(c.cmd.Args) > 1 {
+		c.state.set(watch, true)
+	}
+	c.forward()
+}
+
+func (t *transactions) unwatch() {
+	reply := exchange(t.c, t.c.cmd.Raw)
+	if !resp.IsError(reply) {
+		t.end()
+	}
+	t.c.replies.Reply(reply)
+}
+
+func (t *transactions) multi() {
+	c, sound := t.c, len(t.c.cmd.Args) == 1 && t.c.state.mode != listening
+	if sound && awaitDatabase(&c.route) != nil {
+		c.replies.Reply(resp.OK)
+		t.begin(multiPending)
+		return
+	}
+	c.route.attach()
+	if sound && t.mayUse != nil && *t.mayUse == c.route.identity.Login {
+		c.route.relay(feature.Request{Raw: c.cmd.Raw, Hook: mustSucceed{c.replies}})
+		t.begin(inMulti)
+		return
+	}
+	reply := c.route.ask(c.cmd.Raw)
+	c.replies.Reply(reply)
+	if !resp.IsError(reply) {
+		t.mayUse = &c.route.identity.Login
+		t.begin(inMulti)
+	} else if resp.IsOwnError(reply) {
+		// What the client has pipelined behind MULTI must not run on its own.
+		c.replies.Stop()
+	}
+}
+
+// mustSucceed is the hook for a MULTI whose reply the dispatcher did not wait
+// for. If Redis refuses it after all, the proxy's picture of the connection is wrong.
+type mustSucceed struct{ replies *replyq.Queue }
+
+func (m mustSucceed) Replied(_ feature.Call, reply []byte) []byte {
+	if resp.IsError(reply) && !resp.IsOwnError(reply) {
+		m.replies.Stop()
+	}
+	return reply
+}
+
+func (t *transactions) begin(m mode) {
+	t.open = &transaction{identity: t.c.route.identity, began: t.c.Arrived()}
+	t.c.state.mode = m
+}
+
+// end forgets the transaction, if there is one, and the WATCH.
+func (t *transactions) end() {
+	t.open, t.execReply = nil, nil
+	t.c.state.mode = normal
+	t.c.state.set(watch, false)
+}
+
+// beginLate sends the MULTI that Redis was too busy for. It reports false if it has answered the current command.
+func (t *transactions) beginLate() bool {
+	c := t.c
+	busy := awaitDatabase(&c.route)
+	if busy == nil {
+		c.route.attach()
+		c.state.mode = inMulti
+		reply := c.route.ask(multiCommand)
+		if resp.IsError(reply) {
+			c.replyAndStop(reply)
+		}
+		return !resp.IsError(reply)
+	}
+	switch c.cmd.Spec.Role {
+	case command.Reset, command.Quit:
+		return true
+	case command.Exec:
+		t.end()
+		c.replies.Reply(redcon.AppendError(nil, "EXECABORT Transaction discarded because of: "+string(resp.Text(busy))))
+	case command.Discard:
+		t.end()
+		c.replies.Reply(resp.OK)
+	default:
+		c.Reply(busy)
+	}
+	return false
+}
+
+// connectionCommand handles a command inside MULTI that concerns the connection itself.
+func (t *transactions) connectionCommand() {
+	c := t.c
+	switch spec, args := c.cmd.Spec, c.cmd.Args; spec.Role {
+	case command.Exec:
+		t.exec()
+	case command.Discard:
+		reply := c.route.ask(c.cmd.Raw)
+		if resp.IsError(reply) {
+			t.open.failed.Store(true)
+		} else {
+			t.end()
+		}
+		c.replies.Reply(reply)
+	case command.Multi, command.Watch:
+		c.route.relay(feature.Request{Raw: c.cmd.Raw}) // Redis answers an error, and queues nothing.
+	case command.Subscribe:
+		if len(args) > 2 || len(args) == 1 && strings.Contains(spec.Name, "unsub") {
+			c.Reply(resp.Errorf("inside MULTI, %s takes exactly one channel", spec.Name))
+			return
+		}
+		t.open.subscribes = true
+		t.queueWithEffect()
+	case command.Handshake, command.Stateful, command.Tracking:
+		if spec.Name == "select" {
+			t.foreseeSelect()
+		}
+		if upstream.LogsIn(spec, args) {
+			t.queueLogin()
+		} else {
+			t.queueWithEffect()
+		}
+	case command.Reply, command.ReplConf, command.Sync:
+		c.Reply(resp.Errorf("%s inside MULTI would leave EXEC's reply incomplete", spec.Name))
+	default:
+		c.pass()
+	}
+}
+
+// foreseeSelect finds the database that the commands queued next will run in, so that its rules apply to them.
+func (t *transactions) foreseeSelect() {
+	c := t.c
+	if reply, err := c.server.Redis.Handshakes.Try(*c.route.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
+		t.execReply = resp.Error(err)
+	} else if !resp.IsError(reply) {
+		t.open.identity, _ = afterHandshake(*t.open.identity, upstream.Labels{}, "select", texts(c.cmd.Args))
+	}
+}
+
+func (t *transactions) queueLogin() {
+	c := t.c
+	reply := askAsNewClient(c, c.cmd.Raw)
+	if resp.IsOwnError(reply) {
+		t.execReply = reply
+	}
+	switch {
+	case resp.HasCode(reply, "WRONGPASS"):
+		// Redis 8 would leave its result out of EXEC's reply.
+		replaceReply(c, bareHello, func([]byte) []byte { return reply })
+	case resp.IsError(reply):
+		c.pass()
+	default:
+		t.queueWithEffect()
+	}
+}
+
+func (t *transactions) queueWithEffect() {
+	t.open.steps = append(t.open.steps, queuedStep{at: t.open.queued, effect: effectOf(t.c)})
+	t.c.pass()
+}
+
+func (t *transactions) queue(step feature.Step) {
+	tx, raw := t.open, step.Raw
+	if len(step.Guards) > 0 {
+		raw = bytes.Join(append([][]byte{raw}, step.Guards...), nil)
+	}
+	if step.Guards != nil || step.Load != nil || step.Before != nil || step.After != nil {
+		tx.steps = append(tx.steps, queuedStep{tx.queued, len(step.Guards), step.Load, step.Before, step.After, nil})
+	}
+	for _, key := range step.Replaces {
+		if tx.replaced == nil {
+			tx.replaced = map[feature.Key]bool{}
+		}
+		tx.replaced[key] = true
+	}
+	tx.queued += 1 + len(step.Guards)
+	t.c.route.relay(feature.Request{Raw: raw, Extra: len(step.Guards), Hook: tx})
+}
+
+func (t *transactions) exec() {
+	c, tx, failure := t.c, t.open, t.execReply
+	t.end()
+	if tx.refused {
+		failure = execAborted
+	}
+	if failure == nil && len(tx.steps) == 0 {
+		c.pass()
+		return
+	}
+
+	// Only commands that Redis has accepted from this client may load or invalidate anything.
+	c.replies.Drain()
+	if failure == nil && !tx.failed.Load() {
+		failure = tx.prepare()
+	}
+	if failure != nil {
+		if resp.IsError(c.route.ask(discardCommand)) {
+			defer c.replies.Stop()
+		}
+		c.replies.Reply(failure)
+		return
+	}
+
+	if !slices.ContainsFunc(tx.steps, func(s queuedStep) bool { return s.effect != nil }) {
+		// If EXEC's reply is lost, the client must get an error and not a close, which would make it send all again.
+		c.route.detachIfStateless()
+	}
+	reply := c.route.ask(c.cmd.Raw)
+	switch {
+	case tx.failed.Load():
+		// Redis has aborted it, and no step has begun.
+	case (c.state.has(subscriptions) || tx.subscribes) && messagesIn(reply, tx.subscribes) > 0:
+		// The results are out of place, so nobody can say what became of each step.
+		tx.conclude(nil)
+		defer c.replies.Stop()
+	default:
+		reply = tx.conclude(reply)
+	}
+	c.replies.Reply(reply)
+}

@@ -1,0 +1,313 @@
+package cluster
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// router is one client's way into a Cluster. It sends each command to the node
+// that holds its keys, and follows redirections without reordering commands on a key:
+//
+//   - It takes up a new slot map only with nothing in flight. So commands on one
+//     key all go to one node, which redirects them in order.
+//   - Of the commands in a slot that are redirected, one at a time is followed to its end.
+//   - A command with several keys may be told to try again later, so commands
+//     in its slot wait until it is answered.
+type router struct {
+	cluster  *Cluster
+	newRoute func(node string) nodeRoute
+	who      func() upstream.Identity
+
+	// These belong to the sender.
+	slots   *slotMap
+	byIndex []nodeRoute // those of slots.primaries that have been used
+	unsent  []nodeRoute
+	args    [][]byte
+	share   []byte // one node's commands of a Batch
+	prefix  []byte // for the requests that are being made
+
+	mu         sync.Mutex
+	progress   sync.Cond
+	routes     map[string]nodeRoute
+	inflight   int
+	busy       []int              // slots with a command of several keys in flight
+	redirected map[int][]*request // by slot. The first is being followed, and the others wait their turn
+}
+
+// nodeRoute is the router's way to one node.
+type nodeRoute interface {
+	Send(raw []byte, replies int, r upstream.Receiver)
+	Flush()
+	Release()
+	// Dead reports whether all further commands will fail.
+	Dead() bool
+}
+
+const (
+	noSlot = -1
+	// keptShare is the largest router.share that a client keeps.
+	keptShare = 4 << 10
+)
+
+func (c *Cluster) newRouter(who func() upstream.Identity, newRoute func(node string) nodeRoute) *router {
+	rt := &router{cluster: c, who: who, newRoute: newRoute, routes: map[string]nodeRoute{}}
+	rt.progress.L = &rt.mu
+	return rt
+}
+
+func (rt *router) nodeRoute(node string) nodeRoute {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.routes[node] == nil {
+		rt.routes[node] = rt.newRoute(node)
+	}
+	return rt.routes[node]
+}
+
+// Flush implements upstream.Shared.
+func (rt *router) Flush() {
+	for _, l := range rt.unsent {
+		l.Flush()
+	}
+	rt.unsent = rt.unsent[:0]
+}
+
+// Release implements upstream.Shared.
+func (rt *router) Release() {
+	for _, l := range rt.openRoutes() {
+		l.Release()
+	}
+}
+
+func (rt *router) openRoutes() map[string]nodeRoute {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	return maps.Clone(rt.routes)
+}
+
+// Send implements upstream.Shared.
+func (rt *router) Send(raw []byte, replies int, r upstream.Receiver) {
+	rt.each(raw, replies, r, rt.route)
+}
+
+// unit is a command, or a whole transaction, which goes to one node.
+type unit struct {
+	raw     []byte
+	replies int
+	args    [][]byte // of a command; valid until the next unit is read
+	spec    *command.Spec
+	slot    int
+	several bool // it has more than one key
+	crosses bool // and they lie in more than one slot
+	// after is the slot of the unit before it in one Send. A keyless command follows that one.
+	after int
+}
+
+// each cuts raw into units, and gives r their replies in order.
+func (rt *router) each(raw []byte, replies int, r upstream.Receiver, send func(unit, upstream.Receiver)) {
+	rt.takeUpSlots()
+	u, rest := rt.read(raw)
+	if len(rest) == 0 {
+		send(u, r)
+	} else {
+		all := newJoin(r, replies, func(parts [][]byte) []byte { return bytes.Join(parts, nil) })
+		for {
+			send(u, all.part(u.replies))
+			if len(rest) == 0 {
+				break
+			}
+			previous := u.slot
+			u, rest = rt.read(rest)
+			u.after = previous
+		}
+		all.start()
+	}
+	if clear(rt.args); cap(rt.args) > 512 {
+		rt.args = nil
+	}
+}
+
+func (rt *router) takeUpSlots() {
+	if latest := rt.cluster.slots.Load(); latest != rt.slots {
+		rt.drain()
+		for _, l := range rt.openRoutes() {
+			if rt.slots != nil && l.Dead() {
+				return // The node's successor must not run what lies behind a lost command.
+			}
+		}
+		rt.slots, rt.byIndex = latest, make([]nodeRoute, len(latest.primaries))
+	}
+}
+
+func (rt *router) read(raw []byte) (u unit, rest []byte) {
+	u.slot, u.after = noSlot, noSlot
+	for rest = raw; ; {
+		rt.args, rest = resp.Args(rest, rt.args)
+		spec := rt.cluster.redis.Commands().Lookup(rt.args)
+		for at := range spec.Keys(rt.args) {
+			u.addKey(command.Slot(rt.args[at]))
+		}
+		if u.replies++; u.replies == 1 {
+			u.spec, u.args = spec, rt.args
+		}
+		if u.spec.Role != command.Multi || spec.Role == command.Exec || len(rest) == 0 {
+			u.raw = raw[:len(raw)-len(rest)]
+			return u, rest
+		}
+	}
+}
+
+func (u *unit) addKey(slot int) {
+	if u.slot == noSlot {
+		u.slot = slot
+	} else {
+		u.several, u.crosses = true, u.crosses || slot != u.slot
+	}
+}
+
+func (rt *router) route(u unit, r upstream.Receiver) {
+	switch {
+	case u.crosses && rt.split(u, r):
+	case u.slot != noSlot:
+		// If it crosses slots all the same, Redis has the error for that.
+		rt.toSlot(rt.newRequest(u, r))
+	case u.after != noSlot:
+		u.slot = u.after
+		rt.toSlot(rt.newRequest(u, r))
+	default:
+		// A PUBLISH or a flush must come after the client's earlier writes on every node.
+		if u.spec.Name != "ping" {
+			rt.drain()
+		}
+		if !rt.spread(u, r) {
+			rt.toNode(rt.cluster.Home(false).Node, rt.newRequest(u, r))
+		}
+	}
+}
+
+func (rt *router) toSlot(o *request) {
+	at := rt.slots.owner[o.slot]
+	o.node = rt.slots.primaries[at]
+	rt.start(o, rt.routeOf(at))
+}
+
+func (rt *router) routeOf(primary uint16) nodeRoute {
+	if rt.byIndex[primary] == nil {
+		rt.byIndex[primary] = rt.nodeRoute(rt.slots.primaries[primary])
+	}
+	return rt.byIndex[primary]
+}
+
+func (rt *router) toNode(node string, o *request) {
+	o.node = node
+	rt.start(o, rt.nodeRoute(node))
+}
+
+func (rt *router) start(o *request, l nodeRoute) {
+	rt.admit(o)
+	o.sendOn(l, nil)
+	rt.owe(l)
+}
+
+// admit counts o as in flight, once nothing ahead of it in its slot can be told to try again.
+func (rt *router) admit(o *request) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if len(rt.busy) > 0 {
+		rt.awaitLocked(func() bool { return !slices.Contains(rt.busy, o.slot) })
+	}
+	rt.inflight++
+	if o.exclusive {
+		rt.busy = append(rt.busy, o.slot)
+	}
+}
+
+// admitBatch is admit for a Batch, which counts as one until leave.
+func (rt *router) admitBatch(batch upstream.Batch) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if len(rt.busy) > 0 {
+		rt.awaitLocked(func() bool {
+			return !slices.ContainsFunc(batch.Commands, func(c upstream.BatchCommand) bool { return slices.Contains(rt.busy, int(c.Slot)) })
+		})
+	}
+	rt.inflight++
+}
+
+// enter counts a request for a command that was admitted in a Batch.
+func (rt *router) enter() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	rt.inflight++
+}
+
+func (rt *router) leave() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.inflight--; rt.inflight == 0 {
+		rt.progress.Signal()
+	}
+}
+
+func (rt *router) owe(l nodeRoute) {
+	if !slices.Contains(rt.unsent, l) {
+		rt.unsent = append(rt.unsent, l)
+	}
+}
+
+// lineUp lines a redirected request up, and reports whether it may be followed now.
+func (rt *router) lineUp(o *request) bool {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.redirected == nil {
+		rt.redirected = map[int][]*request{}
+	}
+	o.linedUp, rt.redirected[o.slot] = true, append(rt.redirected[o.slot], o)
+	return len(rt.redirected[o.slot]) == 1
+}
+
+// done returns the request whose turn it now is, if any.
+func (rt *router) done(o *request) (next *request) {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.inflight--; o.exclusive {
+		at := slices.Index(rt.busy, o.slot)
+		rt.busy = slices.Delete(rt.busy, at, at+1)
+	}
+	if rt.inflight == 0 || o.exclusive {
+		rt.progress.Signal()
+	}
+	if !o.linedUp {
+		return nil
+	}
+	if waiting := rt.redirected[o.slot][1:]; len(waiting) > 0 {
+		rt.redirected[o.slot] = waiting
+		return waiting[0]
+	}
+	delete(rt.redirected, o.slot)
+	return nil
+}
+
+func (rt *router) drain() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	rt.awaitLocked(func() bool { return rt.inflight == 0 })
+}
+
+func (rt *router) awaitLocked(done func() bool) {
+	if done() {
+		return
+	}
+	rt.mu.Unlock()
+	rt.Flush()
+	rt.mu.Lock()
+	for !done() {
+		rt.progress.Wait()
+	}
+}

@@ -1,0 +1,219 @@
+package cluster
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+var (
+	queuedReply    = []byte("+QUEUED\r\n")
+	crossSlotReply = []byte("-CROSSSLOT Keys in request don't hash to the same slot\r\n")
+	unwatchCommand = resp.Command("UNWATCH")
+)
+
+// clusterTransaction is a client's MULTI. It opens on a node only at its first
+// key, and keeps its commands, so that it can start over where the slot has moved.
+type clusterTransaction struct {
+	whole  unit // everything since MULTI
+	prefix []byte
+	node   string // empty until it is open
+	// redirect is the first that a queued command got. The node's reader sets it.
+	redirect []byte
+}
+
+// watch is a client's WATCH, which holds on one node.
+type watch struct {
+	slot      int
+	node      string
+	scattered bool // its keys were found on two nodes, in the middle of a move
+}
+
+func (s *privateRouter) multi(r upstream.Receiver) {
+	s.state.Lock()
+	login := s.identity.Login
+	s.state.Unlock()
+	if s.mayUse == nil || *s.mayUse != login {
+		if refusal := s.cluster.redis.Refusal(&upstream.Identity{Login: login}, multiCommand); refusal != nil {
+			if resp.IsOwnError(refusal) {
+				s.Close() // As when MULTI is lost on its way: what follows it must not run.
+			}
+			upstream.Flush(r.Receive(refusal))
+			return
+		}
+		s.mayUse = &login
+	}
+	s.tx = &clusterTransaction{whole: unit{raw: slices.Clone(multiCommand), replies: 1, slot: noSlot}, prefix: s.caching}
+	s.caching = nil
+	upstream.Flush(r.Receive(resp.OK))
+}
+
+func (s *privateRouter) inTransaction(u unit, r upstream.Receiver) {
+	tx, role := s.tx, u.spec.Role
+	if u.slot != noSlot && role != command.Watch {
+		tx.whole.addKey(u.slot)
+		tx.whole.several, tx.whole.crosses = tx.whole.several || u.several, tx.whole.crosses || u.crosses
+	}
+	if tx.node == "" && (u.slot != noSlot || role != command.Ordinary || u.spec.Name == "") {
+		s.openTransaction()
+	}
+	if role != command.Multi && role != command.Watch {
+		tx.whole.raw = append(tx.whole.raw, u.raw...)
+		tx.whole.replies++
+	}
+	switch {
+	case len(tx.whole.raw) > s.cluster.maxTransaction:
+		upstream.Flush(r.Fail(errors.New("the transaction is past limits.client_buffer")))
+		s.Close()
+		s.owner.Lost()
+	case role == command.Exec:
+		s.exec(u, r)
+	case role == command.Discard && len(u.args) == 1:
+		s.sendInTransaction(u.raw, 1, r)
+		s.endTransaction()
+	case tx.node == "":
+		upstream.Flush(r.Receive(queuedReply))
+	default:
+		s.sendInTransaction(u.raw, 1, queued{tx, r})
+	}
+}
+
+func (s *privateRouter) sendInTransaction(raw []byte, replies int, r upstream.Receiver) {
+	l := s.nodeRoute(s.tx.node)
+	l.Send(raw, replies, r)
+	s.owe(l)
+}
+
+func (s *privateRouter) openTransaction() {
+	// An earlier command must not be redirected into the middle of it.
+	s.drain()
+	tx, watch := s.tx, s.currentWatch()
+	switch {
+	case watch.node != "":
+		tx.node = watch.node
+	case tx.whole.slot != noSlot:
+		tx.node = s.slots.primaryOf(tx.whole.slot)
+	default:
+		tx.node = s.home
+	}
+	if tx.prefix != nil {
+		s.sendInTransaction(tx.prefix, 1, discard{})
+	}
+	s.sendInTransaction(multiCommand, 1, opening{s})
+	s.sendInTransaction(tx.whole.raw[len(multiCommand):], tx.whole.replies-1, discard{})
+}
+
+// opening takes the reply to a MULTI that the client has been told is accepted.
+type opening struct{ *privateRouter }
+
+func (o opening) Fail(error) upstream.Flusher { return nil }
+
+func (o opening) Receive(reply []byte) upstream.Flusher {
+	if resp.IsError(reply) {
+		o.Close()
+	}
+	return nil
+}
+
+// queued shows a redirected command as queued: EXEC will follow the redirection.
+type queued struct {
+	tx *clusterTransaction
+	upstream.Receiver
+}
+
+func (q queued) Receive(reply []byte) upstream.Flusher {
+	if isRedirect(reply) {
+		if q.tx.redirect == nil {
+			q.tx.redirect = slices.Clone(reply)
+		}
+		reply = queuedReply
+	}
+	return q.Receiver.Receive(reply)
+}
+
+func (s *privateRouter) exec(u unit, r upstream.Receiver) {
+	tx, watch := s.tx, s.currentWatch()
+	defer s.endTransaction()
+	s.state.Lock()
+	aborted := resp.NullArray(s.identity.Protocol)
+	s.state.Unlock()
+
+	crosses := tx.whole.crosses || watch.slot != noSlot && tx.whole.slot != noSlot && watch.slot != tx.whole.slot
+	if crosses || watch.scattered {
+		s.sendInTransaction(discardCommand, 1, discard{})
+		if crosses {
+			aborted = crossSlotReply
+		}
+		upstream.Flush(r.Receive(aborted))
+		return
+	}
+	tx.whole.spec = u.spec
+	o := s.newRequest(tx.whole, r)
+	// The slot map may have changed since it opened, so later commands could take a shorter way.
+	o.exclusive = o.slot != noSlot
+	o.lastOnly, o.prefix, o.node, o.left = true, tx.prefix, tx.node, 1
+	if watch.node != "" {
+		// The watch cannot move with the slot. The client starts over, as after any change.
+		o.stuck = aborted
+	}
+	s.admit(o)
+	s.sendInTransaction(u.raw, 1, executed{tx, o})
+}
+
+// executed takes the first reply to EXEC. If the transaction is redirected, its request sends the whole of it again.
+type executed struct {
+	tx *clusterTransaction
+	*request
+}
+
+func (e executed) Receive(reply []byte) upstream.Flusher {
+	e.redirect = e.tx.redirect
+	return e.request.Receive(reply)
+}
+
+func (s *privateRouter) endTransaction() {
+	if s.currentWatch().scattered {
+		for _, l := range s.openRoutes() {
+			l.Send(unwatchCommand, 1, discard{})
+			s.owe(l)
+		}
+	}
+	s.state.Lock()
+	defer s.state.Unlock()
+	s.tx, s.watch = nil, watch{slot: noSlot}
+}
+
+func (s *privateRouter) currentWatch() watch {
+	s.state.Lock()
+	defer s.state.Unlock()
+	return s.watch
+}
+
+func (s *privateRouter) watchKeys(u unit, r upstream.Receiver) {
+	s.drain()
+	if slot := s.currentWatch().slot; slot != noSlot && slot != u.slot {
+		upstream.Flush(r.Receive(crossSlotReply))
+		return
+	}
+	s.toSlot(s.newRequest(u, &watching{privateRouter: s, slot: u.slot, Receiver: r}))
+}
+
+// watching notes where a WATCH ended up.
+type watching struct {
+	privateRouter *privateRouter
+	slot          int
+	upstream.Receiver
+}
+
+func (w *watching) answeredBy(node string, reply []byte) {
+	if reply == nil || resp.IsError(reply) {
+		return
+	}
+	s := w.privateRouter
+	s.state.Lock()
+	defer s.state.Unlock()
+	s.watch = watch{slot: w.slot, node: node, scattered: s.watch.scattered || s.watch.node != "" && s.watch.node != node}
+}

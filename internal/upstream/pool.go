@@ -1,0 +1,221 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wire"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// maxShared bounds the shared connections of one identity. Redis runs commands
+// on one thread, and fewer connections give it larger batches.
+const maxShared = 4
+
+var errDemoted = errors.New("that server is no longer the primary")
+
+// ServerCheck is called before commands go to a server that may be new to the proxy: for each new connection
+// to one of Primaries, and when a Cluster's node becomes a primary. Those commands wait until it returns.
+// Calls overlap, and ctx ends when nothing waits any more. It may reach Redis only through OpenUnchecked.
+type ServerCheck func(ctx context.Context, node string)
+
+// Pool opens connections to nodes, and keeps track of those that are open.
+type Pool struct {
+	*dialer
+	topology    Topology
+	limits      policy.Limits
+	sharedCount int // connections for each identity and node
+	watcher     *wire.Watcher
+	log         *slog.Logger
+	warnings    stats.Throttle
+	lost        prometheus.Counter
+	commands    *commandSource
+	ownSockets  ownSockets
+	serverCheck atomic.Pointer[ServerCheck]
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	// mu is taken before any Conn's.
+	mu     sync.Mutex
+	shared map[sharedKey]*sharedConn
+	conns  map[*Conn]struct{}
+}
+
+func newPool(d *dialer, limits policy.Limits, options Options) *Pool {
+	p := &Pool{
+		dialer: d, limits: limits, watcher: options.Watcher, log: options.Log, commands: newCommandSource(),
+		sharedCount: min(max(runtime.GOMAXPROCS(0)/2, 1), maxShared),
+		ownSockets:  ownSockets{nodes: map[string]nodeContext{}},
+		shared:      map[sharedKey]*sharedConn{},
+		conns:       map[*Conn]struct{}{},
+	}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	metrics := promauto.With(options.Metrics)
+	p.lost = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "cacheproxy_redis_errors_total",
+		Help: "Commands that got no reply because Redis was unreachable, silent or gone.",
+	})
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_redis_connections",
+		Help: "Connections to Redis that serve clients, shared and private.",
+	}, p.counter(func(c *Conn) bool { return c.purpose != forProbing }))
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "cacheproxy_redis_spare_connections",
+		Help: "Those of them that were opened because a shared connection had stalled.",
+	}, p.counter(func(c *Conn) bool { return c.purpose == asSpare && c.Ready() }))
+	return p
+}
+
+func (p *Pool) counter(counts func(*Conn) bool) func() float64 {
+	return func() (n float64) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for conn := range p.conns {
+			if counts(conn) {
+				n++
+			}
+		}
+		return n
+	}
+}
+
+// Open starts a connection to one of Primaries. owner is nil if every frame will be a reply.
+func (p *Pool) Open(node string, identity Identity, owner Owner) *Conn {
+	return p.OpenPrivate(node, identity, Labels{}, nil, owner)
+}
+
+// OpenPrivate is Open for a client. Each of modes is a command that Redis must accept before the client's are sent.
+func (p *Pool) OpenPrivate(node string, identity Identity, labels Labels, modes [][]byte, owner Owner) *Conn {
+	c := p.newConn(node, identity, owner, forCommands)
+	c.labels = labels
+	for _, mode := range modes {
+		c.extra = append(c.extra, greetingStep{command: mode})
+	}
+	return p.start(c)
+}
+
+// OpenUnchecked is Open for a connection that does not wait for the ServerCheck.
+func (p *Pool) OpenUnchecked(node string, identity Identity, owner Owner) *Conn {
+	return p.start(p.newConn(node, identity, owner, unchecked))
+}
+
+// OpenProbe starts a connection for finding out whether a node answers within patience. Its failure is not reported.
+func (p *Pool) OpenProbe(node string, identity Identity, patience time.Duration) *Conn {
+	c := p.newConn(node, identity, nil, forProbing)
+	c.patience = min(patience, c.patience)
+	return p.start(c)
+}
+
+func (p *Pool) newConn(node string, identity Identity, owner Owner, purpose purpose) *Conn {
+	c := &Conn{pool: p, node: node, identity: identity, owner: owner, purpose: purpose, patience: p.patience}
+	c.ctx, c.cancel = context.WithCancel(p.ctx)
+	c.out.Init(&c.mu, c.wrote)
+	c.watchdog.init(c)
+	return c
+}
+
+func (p *Pool) start(c *Conn) *Conn {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ctx.Err() != nil {
+		go c.run() // It fails at its dial.
+		return c
+	}
+	p.conns[c] = struct{}{}
+	p.running.Go(c.run)
+	return c
+}
+
+// Dial connects to a node, with no greeting and no ServerCheck.
+func (p *Pool) Dial(ctx context.Context, node string) (net.Conn, error) {
+	return p.dial(ctx, node, nil)
+}
+
+func (p *Pool) dial(ctx context.Context, node string, wrap func(net.Conn) net.Conn) (net.Conn, error) {
+	network, address, err := p.topology.Address(ctx, node)
+	if err != nil {
+		return nil, err
+	}
+	return p.connect(ctx, network, address, p.url.TLSConfig != nil, wrap)
+}
+
+// DialOwn connects to a node for go-redis. Leave closes the connection.
+func (p *Pool) DialOwn(ctx context.Context, node string) (net.Conn, error) {
+	current := p.ownSockets.context(node)
+	conn, err := p.dial(ctx, node, func(conn net.Conn) net.Conn {
+		if p.probesHosts {
+			wire.GiveUpAfter(conn, p.timeout)
+		}
+		return closeWith(current, conn)
+	})
+	if err == nil {
+		p.CheckServer(ctx, node)
+	}
+	return conn, err
+}
+
+// SetServerCheck replaces the ServerCheck. At first there is none.
+func (p *Pool) SetServerCheck(check ServerCheck) { p.serverCheck.Store(&check) }
+
+// CheckServer calls the ServerCheck, if there is one.
+func (p *Pool) CheckServer(ctx context.Context, node string) {
+	if check := p.serverCheck.Load(); check != nil {
+		(*check)(ctx, node)
+	}
+}
+
+// Leave closes every connection to a node that has been replaced, so that the next ones find its successor.
+func (p *Pool) Leave(node string) {
+	p.log.Info("leaving a Redis that has been replaced", "node", node)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ownSockets.close(node)
+	for conn := range p.conns {
+		if conn.node == node {
+			conn.abort(errDemoted)
+		}
+	}
+}
+
+// closed is told by each connection's reader why it ended, and how many replies it left unanswered.
+func (p *Pool) closed(c *Conn, cause error, unanswered int) {
+	p.mu.Lock()
+	delete(p.conns, c)
+	p.mu.Unlock()
+	if c.purpose == forProbing || errors.Is(cause, ErrAbandoned) {
+		return
+	}
+	p.commands.interrupted.Store(true)
+	p.topology.Suspect(c.identity, false)
+	if unanswered > 0 {
+		p.lost.Add(float64(unanswered))
+		p.warnings.Warn(p.log, "a connection to Redis failed", "error", cause, "unanswered", unanswered)
+	}
+}
+
+func (p *Pool) closeAll() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.cancel()
+	for conn := range p.conns {
+		conn.Close()
+	}
+	for _, shared := range p.shared {
+		if shared.idle != nil {
+			shared.idle.Stop()
+		}
+	}
+	p.ownSockets.closeAll()
+}

@@ -1,0 +1,152 @@
+// Package sentinel follows the primary that Redis Sentinel names.
+package sentinel
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// discoveryInterval is how often the topology is asked for when nothing suggests a change.
+const discoveryInterval = time.Second
+
+// Topology is upstream.Single with the primary's address taken from Sentinel. Each Sentinel
+// is asked on its own, so that a dead one delays nothing, and the latest epoch wins.
+type Topology struct {
+	*upstream.Single
+	redis    *upstream.Redis
+	settings *policy.Sentinel
+	nudges   []chan struct{}
+
+	mu       sync.Mutex
+	primary  string
+	epoch    int64
+	failure  error         // the latest, while no primary is known
+	silent   int           // Sentinels whose first question is still open
+	answered chan struct{} // closed at the first answer, or when all have failed once
+}
+
+// New returns the Topology that the Sentinels of settings describe.
+func New(r *upstream.Redis, settings *policy.Sentinel) *Topology {
+	s := &Topology{Single: upstream.NewSingle(r), redis: r, settings: settings, silent: len(settings.Addrs), answered: make(chan struct{})}
+	for range settings.Addrs {
+		s.nudges = append(s.nudges, make(chan struct{}, 1))
+	}
+	return s
+}
+
+// Follow implements upstream.Topology.
+func (s *Topology) Follow(ctx context.Context, found func()) {
+	var all sync.WaitGroup
+	for i, address := range s.settings.Addrs {
+		all.Go(func() {
+			s.followOne(ctx, redis.NewSentinelClient(s.redis.SentinelOptions(address, s.settings.TLS)), s.nudges[i])
+		})
+	}
+	found() // Address waits for an answer.
+	all.Wait()
+}
+
+func (s *Topology) followOne(ctx context.Context, client *redis.SentinelClient, nudge <-chan struct{}) {
+	// Closing is what interrupts a question to a silent Sentinel.
+	context.AfterFunc(ctx, func() { _ = client.Close() })
+	// The Sentinel that leads a failover announces the promotion well before the switch.
+	subscription := client.Subscribe(ctx, "+promoted-slave", "+switch-master")
+	defer subscription.Close()
+	events := subscription.Channel()
+	for first := true; ; first = false {
+		s.note(s.ask(ctx, client), first)
+		select {
+		case <-events:
+		case <-nudge:
+			time.Sleep(upstream.RecheckPause)
+		case <-time.After(discoveryInterval):
+		case <-ctx.Done():
+		}
+		if ctx.Err() != nil {
+			return
+		}
+	}
+}
+
+func (s *Topology) ask(ctx context.Context, client *redis.SentinelClient) error {
+	// The epoch comes first, so the address is at least as new.
+	state, err := client.Master(ctx, s.settings.Master).Result()
+	if err != nil {
+		return err
+	}
+	epoch, _ := strconv.ParseInt(state["config-epoch"], 10, 64)
+	address, err := client.GetMasterAddrByName(ctx, s.settings.Master).Result()
+	if err != nil || len(address) != 2 {
+		return cmp.Or(err, errors.New("its answer is no address"))
+	}
+	s.consider(net.JoinHostPort(address[0], address[1]), epoch)
+	return nil
+}
+
+func (s *Topology) consider(primary string, epoch int64) {
+	s.mu.Lock()
+	known, knownEpoch := s.primary, s.epoch
+	s.mu.Unlock()
+	// An older epoch is mostly a Sentinel that lags, but they may also have been set up anew.
+	if own := s.redis.OwnIdentity(0, 2); known != "" && epoch <= knownEpoch && (primary == known || !s.IsPrimary(primary, own) || s.IsPrimary(known, own)) {
+		return
+	}
+	s.mu.Lock()
+	current := s.primary == known && s.epoch == knownEpoch || epoch > s.epoch
+	left := s.primary
+	if current {
+		s.primary, s.epoch = primary, epoch
+	}
+	s.mu.Unlock()
+	if current && left != "" && left != primary {
+		s.redis.Leave("")
+	}
+}
+
+func (s *Topology) note(err error, first bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.failure = err; first && s.silent > 0 {
+		if s.silent--; err == nil || s.silent == 0 {
+			s.silent = 0
+			close(s.answered)
+		}
+	}
+}
+
+// Suspect implements upstream.Topology.
+func (s *Topology) Suspect(_ upstream.Identity, readOnly bool) {
+	for i := 0; readOnly && i < len(s.nudges); i++ {
+		wake.Signal(s.nudges[i])
+	}
+}
+
+// Address implements upstream.Topology.
+func (s *Topology) Address(ctx context.Context, node string) (network, address string, err error) {
+	if node != "" {
+		return "tcp", node, nil
+	}
+	select {
+	case <-s.answered:
+	case <-ctx.Done():
+		return "", "", ctx.Err()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.primary == "" {
+		return "", "", fmt.Errorf("no Sentinel has named the primary of %s: %w", s.settings.Master, s.failure)
+	}
+	return "tcp", s.primary, nil
+}

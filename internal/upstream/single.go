@@ -1,0 +1,121 @@
+package upstream
+
+import (
+	"bytes"
+	"context"
+	"net"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// RecheckPause spaces out the questions that a run of failures causes.
+const RecheckPause = 50 * time.Millisecond
+
+var (
+	helloCommand = resp.Command("HELLO", "2")
+	onlyPrimary  = []string{""}
+	onlyHome     = &Home{Left: context.Background()}
+)
+
+// Single is the Topology of one primary, which redis.url leads to.
+type Single struct {
+	redis    *Redis
+	readOnly chan Identity // of a connection that was refused a write
+}
+
+// NewSingle returns a Single.
+func NewSingle(r *Redis) *Single { return &Single{redis: r, readOnly: make(chan Identity, 1)} }
+
+// Follow leaves a demoted primary once redis.url leads to another server, which is how managed services fail over.
+// A proxy that was put in front of a replica on purpose keeps its connections.
+func (s *Single) Follow(ctx context.Context, found func()) {
+	found()
+	for {
+		select {
+		case identity := <-s.readOnly:
+			if s.IsPrimary("", identity) {
+				s.redis.Leave("")
+			}
+			time.Sleep(RecheckPause)
+			// What came meanwhile is about the connections that have just been closed, or will come again.
+			select {
+			case <-s.readOnly:
+			default:
+			}
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// Suspect implements Topology.
+func (s *Single) Suspect(identity Identity, readOnly bool) {
+	if readOnly {
+		select {
+		case s.readOnly <- identity:
+		default:
+		}
+	}
+}
+
+// IsPrimary asks a node for its role on a new connection, by HELLO, which every user may send.
+func (s *Single) IsPrimary(node string, identity Identity) bool {
+	conn := s.redis.OpenProbe(node, identity, s.redis.Timeout())
+	defer conn.Close()
+	replies, _ := conn.Do(helloCommand)
+	return bytes.Contains(replies[0], []byte("$4\r\nrole\r\n$6\r\nmaster\r\n"))
+}
+
+// Address implements Topology.
+func (s *Single) Address(context.Context, string) (network, address string, err error) {
+	return s.redis.dialer.url.Network, s.redis.dialer.url.Addr, nil
+}
+
+// Clustered implements Topology.
+func (*Single) Clustered() bool { return false }
+
+// Primaries implements Topology.
+func (*Single) Primaries() []string { return onlyPrimary }
+
+// PrimaryOf implements Topology.
+func (*Single) PrimaryOf([]byte) string { return "" }
+
+// SlotTags implements Topology.
+func (*Single) SlotTags() []string { return []string{""} }
+
+// Home implements Topology.
+func (*Single) Home(bool) *Home { return onlyHome }
+
+// Redirection implements Topology.
+func (*Single) Redirection(string, []byte) (string, bool) { return "", false }
+
+// Shared implements Topology.
+func (s *Single) Shared(identity Identity, clientID int) Shared {
+	return s.redis.SharedTo("", identity, clientID)
+}
+
+// Private implements Topology.
+func (s *Single) Private(identity Identity, labels Labels, owner Owner) Private {
+	return s.redis.OpenPrivate("", identity, labels, nil, owner)
+}
+
+// NewClient implements Topology.
+func (s *Single) NewClient(db int) redis.UniversalClient {
+	options := s.redis.ClientOptions(s.redis.dialer.url.Addr, func(ctx context.Context, _ string) (net.Conn, error) { return s.redis.DialOwn(ctx, "") })
+	options.DB = db
+	return redis.NewClient(options)
+}
+
+// Ping implements Topology.
+func (s *Single) Ping(ctx context.Context, ownWork bool) error {
+	ctx, cancel := context.WithTimeout(ctx, s.redis.Timeout())
+	defer cancel()
+	err := s.redis.Own(s.redis.dialer.url.DB).Ping(ctx).Err()
+	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
+		return nil
+	}
+	return err
+}

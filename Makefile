@@ -22,6 +22,7 @@ dist: $(GORELEASER)
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
 test: servers clients
 	$(GO_TEST) $(PACKAGES)
+	go test -vet=off -count=1 -run AllocatesNothing ./proxy
 
 # A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.
 test-newest: servers

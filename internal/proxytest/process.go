@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
@@ -21,6 +22,8 @@ const configVariable = "CACHEPROXY_TEST_CONFIG"
 //
 //	func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
 func Main(m *testing.M) int {
+	// With four threads, each user has two shared connections, as on a machine with five cores.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4))
 	yaml, isProxy := os.LookupEnv(configVariable)
 	if !isProxy {
 		defer sentinels.close()

@@ -160,10 +160,15 @@ func (p *Pool) DialOwn(ctx context.Context, node string) (net.Conn, error) {
 		}
 		return closeWith(current, conn)
 	})
-	if err == nil {
-		p.CheckServer(ctx, node)
+	if err != nil {
+		return nil, err
 	}
-	return conn, err
+	p.CheckServer(ctx, node)
+	if ctx.Err() != nil {
+		_ = conn.Close() // The check may not have finished, and go-redis would keep the connection.
+		return nil, ctx.Err()
+	}
+	return conn, nil
 }
 
 // SetServerCheck replaces the ServerCheck. At first there is none.

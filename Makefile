@@ -4,7 +4,10 @@ GORELEASER_VERSION := v2.17.0
 GORELEASER ?= .tools/$(GORELEASER_VERSION)/goreleaser
 VERSION ?= $(shell deploy/version)
 PACKAGES ?= ./...
-NODE_CLIENTS := internal/clienttest/testdata
+# The tests with real client libraries are a module of their own. They are left out when PACKAGES names some packages.
+CLIENTS := internal/test/clients
+MODULES := . $(if $(filter ./...,$(PACKAGES)),$(CLIENTS))
+NODE_CLIENTS := $(CLIENTS)/testdata
 
 # PostgreSQL will not run as root, so this must be a folder that other users can reach.
 NEWEST ?= $(or $(TMPDIR),/tmp)/cacheproxy-newest-$(shell id -u)
@@ -21,7 +24,7 @@ dist: $(GORELEASER)
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
 test: servers clients
-	$(GO_TEST) $(PACKAGES)
+	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) $(PACKAGES)); done
 	go test -vet=off -count=1 -run AllocatesNothing ./proxy
 
 # A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.
@@ -37,8 +40,7 @@ packages_with = $(sort $(dir $(shell grep -rl --include='*_test.go' '$(1)' .)))
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \
 		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
-	go vet $(PACKAGES)
-	$(GOLANGCI_LINT) run $(PACKAGES)
+	set -e; for module in $(MODULES); do (cd $$module && go vet $(PACKAGES) && $(abspath $(GOLANGCI_LINT)) run $(PACKAGES)); done
 
 bench: servers
 	go run ./bench

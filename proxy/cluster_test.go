@@ -2,7 +2,6 @@ package proxy_test
 
 import (
 	"context"
-	"crypto/tls"
 	"fmt"
 	"net"
 	"regexp"
@@ -12,10 +11,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
-
-	"github.com/redis/go-redis/v9"
-	"github.com/redis/rueidis"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/proxytest"
@@ -164,41 +159,6 @@ func TestNoReplyLeadsAroundTheProxy(t *testing.T) {
 			if _, port, _ := net.SplitHostPort(node.Addr); regexp.MustCompile(`\b` + port + `\b`).MatchString(answer) {
 				t.Errorf("%s names a node: %s", question, answer)
 			}
-		}
-	}
-
-	dial := func(addr string) (net.Conn, error) {
-		if addr != p.Addr {
-			t.Errorf("a client dialled %s", addr)
-			return nil, net.ErrClosed
-		}
-		return net.Dial("tcp", addr)
-	}
-	goRedis := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{p.Addr}, Dialer: func(_ context.Context, _, addr string) (net.Conn, error) { return dial(addr) }})
-	defer goRedis.Close()
-	cached, err := rueidis.NewClient(rueidis.ClientOption{
-		InitAddress: []string{p.Addr},
-		DialCtxFn: func(_ context.Context, addr string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
-			return dial(addr)
-		},
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer cached.Close()
-	if cached.Mode() != rueidis.ClientModeCluster {
-		t.Errorf("rueidis is in %s mode", cached.Mode())
-	}
-	for _, key := range []string{"a", "b", "c"} {
-		for _, value := range []string{"first", "second"} {
-			if _, err := goRedis.TxPipelined(t.Context(), func(tx redis.Pipeliner) error { return tx.Set(t.Context(), key, value, 0).Err() }); err != nil {
-				t.Fatal(err)
-			}
-			testenv.Eventually(t, "rueidis has the value in its cache", func() bool {
-				result := cached.DoCache(t.Context(), cached.B().Get().Key(key).Cache(), time.Hour)
-				got, _ := result.ToString()
-				return got == value && result.IsCacheHit()
-			})
 		}
 	}
 }

@@ -122,7 +122,7 @@ func goRedisCache(t *testing.T, addr string, load func()) {
 
 // documentedRule returns the configuration under a heading of the manual.
 func documentedRule(t *testing.T, heading string) string {
-	manual := must(os.ReadFile("../../docs/cache-aside.md"))(t)
+	manual := must(os.ReadFile("../../../docs/cache-aside.md"))(t)
 	block := regexp.MustCompile("(?s)\n### " + regexp.QuoteMeta(heading) + "\n[^#]*?```yaml\n(.*?)```").FindSubmatch(manual)
 	if block == nil {
 		t.Fatalf("the manual has no rule for %s", heading)

@@ -1,14 +1,18 @@
 package command_test
 
 import (
+	"context"
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"pgregory.net/rapid"
 
+	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 )
 
@@ -63,4 +67,26 @@ func TestACompanionIsFoundByItsNameItsPrefixesAndItsGlob(t *testing.T) {
 			}
 		}
 	})
+}
+
+// The companion holds the negative entry, so a write must end it, and another proxy's local copy of it.
+func TestANegativeEntryEndsForAKeyWithAHashTag(t *testing.T) {
+	var exists atomic.Bool
+	loaders := proxytest.Loaders{"shop": backend.LoaderFunc(func(context.Context, backend.Request) (backend.Value, error) {
+		if !exists.Load() {
+			return backend.Value{}, backend.ErrNotFound
+		}
+		return backend.Value{Bytes: []byte("row")}, nil
+	})}
+	config := proxytest.Standalone(t).Config + `
+sources: {shop: {custom: true}}
+rules: [{prefix: "u:", params: "<id:text>", ttl: 1h, negative_ttl: 1h, local: 10m, load: {source: shop}}]`
+	p, writer := proxytest.Start(t, config, loaders), proxytest.Start(t, config, loaders).Dial()
+	reader := p.Dial()
+	testenv.Eventually(t, "the nil is a local copy", func() bool {
+		return reader.Do("GET u:{1}") == "nil" && p.Metric("cacheproxy_local_hits_total") > 0
+	})
+	exists.Store(true)
+	writer.Must("DEL u:{1}", "0")
+	testenv.Eventually(t, "the row is read", func() bool { return reader.Do("GET u:{1}") == "row" })
 }

@@ -103,9 +103,9 @@ func (l *Locks) Close() {
 }
 
 var commands = []script.Command[rule]{
-	{Name: "lock.acquire", Least: 3, Most: 8, Run: (*rule).acquire},
-	{Name: "lock.extend", Least: 3, Most: 5, Run: (*rule).extend},
-	{Name: "lock.release", Least: 3, Most: 3, Run: (*rule).release},
+	{Name: "lock.acquire", MinArgs: 3, MaxArgs: 8, Run: (*rule).acquire},
+	{Name: "lock.extend", MinArgs: 3, MaxArgs: 5, Run: (*rule).extend},
+	{Name: "lock.release", MinArgs: 3, MaxArgs: 3, Run: (*rule).release},
 }
 
 // Handle implements feature.Feature.

@@ -68,12 +68,14 @@ func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
 			channels = append(channels, lockKey{db, string(key)}.channel())
 		}
 	}
-	if channels == nil || cmd.Spec.Is(command.Grows) && !cmd.Spec.Is(command.Script) || cmd.Spec.Name == "move" {
+	// A command that can take memory deletes nothing, unless it is a script. A MOVE may concern the cache of another database.
+	_, _, arrives := cmd.Spec.Arrival(cmd.Args)
+	if channels == nil || cmd.Spec.Is(command.Grows) && !cmd.Spec.Is(command.Script) || arrives {
 		return false
 	}
 	for at := range cmd.Spec.Keys(cmd.Args) {
 		if rule := config.Match(db, cmd.Args[at]); rule != nil && rule.Kind.Caches() {
-			return false // The cache must have this command. The waiters' recheck finds what it did.
+			return false // The cache must handle this command. The waiters find the lock free at their next recheck.
 		}
 	}
 	script.Relay(c, cmd.Raw, func(reply []byte) []byte {

@@ -47,7 +47,7 @@ type Limits struct {
 type rule struct {
 	runner          *script.Runner
 	action          *script.Action
-	settings        []string // the script's arguments behind the units
+	settings        []string // the script's arguments that follow the units
 	burst           int64
 	allowed, denied prometheus.Counter
 }
@@ -87,7 +87,7 @@ func (l *Limits) newRule(settings *policy.Rule) *rule {
 // Close implements feature.Feature.
 func (*Limits) Close() {}
 
-var commands = []script.Command[rule]{{Name: "rate.take", Least: 2, Most: 3, Run: (*rule).take}}
+var commands = []script.Command[rule]{{Name: "rate.take", MinArgs: 2, MaxArgs: 3, Run: (*rule).take}}
 
 // Handle implements feature.Feature.
 func (l *Limits) Handle(c feature.Client, cmd *feature.Command) bool {
@@ -97,7 +97,7 @@ func (l *Limits) Handle(c feature.Client, cmd *feature.Command) bool {
 func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 	units := "1"
 	if len(args) == 3 {
-		// No wait would make room for more than the limit.
+		// More units than the burst could never be allowed, however long the client waited.
 		if _, failure := script.Number("units", args[2], 1, r.burst); failure != nil {
 			return failure
 		}

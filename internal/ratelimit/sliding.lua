@@ -1,5 +1,5 @@
 -- The key lists the window's takes, oldest first: when, and a running total before and after.
--- Totals wrap, so that they stay exact on a key that never rests.
+-- Totals wrap, so that they stay exact on a key that is never idle.
 local wrap = 2 ^ 40
 local function parse(text)
   local at, before, after = text:match('^sliding (%d+) (%d+) (%d+)$')
@@ -11,7 +11,7 @@ end
 local last = parse(state)
 local length = last and redis.call('LLEN', key) or 0
 
--- Returns the first index from low on whose entry passes, or length. Mostly that is low or just behind it.
+-- Returns the first index from low on whose entry passes, or length. It gallops, since that is mostly at or near low.
 local function search(low, passes)
   local high, step = low, 1
   while high < length and not passes(entry(high)) do
@@ -36,9 +36,9 @@ local function text(before)
   return string.format('sliding %.0f %.0f %.0f', at, before, (total + units) % wrap)
 end
 -- Above a limit of 1000, takes that are close together share the entry of the latest, which bounds the list.
-local grain = limit > 1000 and math.ceil(per / 1000) or 1
+local resolution = limit > 1000 and math.ceil(per / 1000) or 1
 local writes = {{'RPUSH', key, text(total)}, {'LTRIM', key, first, -1}, {'PEXPIREAT', key, at + per}}
-if used > 0 and math.floor(last.at / grain) == math.floor(at / grain) then
+if used > 0 and math.floor(last.at / resolution) == math.floor(at / resolution) then
   writes[1] = {'LSET', key, -1, text(last.before)}
 elseif not last and state ~= '' then
   table.insert(writes, 1, {'DEL', key})

@@ -17,26 +17,26 @@ const MaxExact = 1<<53 - 1
 // ErrSyntax is the reply to an unknown, repeated or incomplete option.
 var ErrSyntax = resp.Errorf("syntax error")
 
-// Command is a command that the proxy adds, for keys whose rules are an R at run time.
+// Command is a command that the proxy adds. R is the type in which its feature keeps a rule.
 type Command[R any] struct {
 	Name string // in lower case
-	// Least is how many arguments it needs, counting its name and the key behind that.
-	Least, Most int
+	// These count its name, and the key that follows that.
+	MinArgs, MaxArgs int
 	// Run either answers the client, or returns an error reply.
 	Run func(rule *R, c feature.Client, args [][]byte) (failure []byte)
 }
 
 // Rules is the rules of one kind in one configuration.
 type Rules[R any] struct {
-	Config  *policy.Config
-	kind    policy.Kind
-	byIndex []*R // nil for other kinds
-	unruled *R   // for keys under no rule; nil if they need one
+	Config   *policy.Config
+	kind     policy.Kind
+	byIndex  []*R // nil for other kinds
+	fallback *R   // for keys under no rule; nil if they need one
 }
 
 // NewRules calls build for each rule of the kind.
-func NewRules[R any](cfg *policy.Config, kind policy.Kind, build func(*policy.Rule) *R, unruled *R) *Rules[R] {
-	r := &Rules[R]{cfg, kind, make([]*R, len(cfg.Rules)), unruled}
+func NewRules[R any](cfg *policy.Config, kind policy.Kind, build func(*policy.Rule) *R, fallback *R) *Rules[R] {
+	r := &Rules[R]{cfg, kind, make([]*R, len(cfg.Rules)), fallback}
 	for i, rule := range cfg.Rules {
 		if rule.Kind == kind {
 			r.byIndex[i] = build(rule)
@@ -70,7 +70,7 @@ func (r *Rules[R]) Handle(c feature.Client, cmd *feature.Command, commands []Com
 }
 
 func (r *Rules[R]) run(c feature.Client, added *Command[R], args [][]byte) (failure []byte) {
-	if len(args) < added.Least || len(args) > added.Most {
+	if len(args) < added.MinArgs || len(args) > added.MaxArgs {
 		return resp.Errorf("wrong number of arguments for '%s' command", added.Name)
 	}
 	switch rule := r.Config.Match(c.Identity().DB, args[1]); {
@@ -80,10 +80,10 @@ func (r *Rules[R]) run(c feature.Client, added *Command[R], args [][]byte) (fail
 		return resp.Errorf("'%s' cannot use a key under the %v rule %s: choose another key, or give it a %v rule", added.Name, rule.Kind, rule.Name, r.kind)
 	case bytes.HasPrefix(args[1], []byte(policy.ReservedPrefix)):
 		return resp.Errorf("keys under %s are the proxy's own", policy.ReservedPrefix)
-	case r.unruled == nil:
+	case r.fallback == nil:
 		return resp.Errorf("no %v rule covers this key", r.kind)
 	}
-	return added.Run(r.unruled, c, args)
+	return added.Run(r.fallback, c, args)
 }
 
 // Number reads the argument that the command's syntax calls name.

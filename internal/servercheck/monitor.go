@@ -33,11 +33,12 @@ type Monitor struct {
 	reloaded chan struct{}
 	config   atomic.Pointer[policy.Config]
 	servers  atomic.Pointer[[]server]
+	findings map[string]string // the last of each check, by its name; only run uses it
 }
 
 // NewMonitor returns a Monitor that begins with its first configuration.
 func NewMonitor(env feature.Env) *Monitor {
-	m := &Monitor{redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1)}
+	m := &Monitor{redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1), findings: map[string]string{}}
 	m.servers.Store(&[]server{{policy: unknownPolicy}})
 	env.Metrics.MustRegister(m)
 	return m
@@ -58,7 +59,6 @@ func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {
 	ctx := m.tasks.Context()
-	logged := map[string]finding{}
 	for pause := checkPause; ; {
 		select {
 		case <-m.reloaded:
@@ -75,39 +75,26 @@ func (m *Monitor) run() {
 				continue
 			}
 			for _, check := range s.checks(cfg) {
-				if f := findingOf(check, cfg); logged[check.Name] != f {
-					logged[check.Name] = f
-					m.report(check.Name, f)
-				}
+				m.report(check, cfg)
 			}
 		}
 		m.servers.Store(&servers)
 	}
 }
 
-// finding is a line for the log. Its zero value is for a check that found nothing.
-type finding struct {
-	level         slog.Level
-	message, text string
-}
-
-func findingOf(check feature.Check, cfg *policy.Config) finding {
-	switch {
-	case check.Err != nil:
-		return finding{slog.LevelError, "Redis lacks what a rule needs", check.Err.Error()}
-	case check.Warning == "":
-		return finding{}
-	case keepsState(cfg):
-		return finding{slog.LevelWarn, "Redis may evict locks or stock", check.Warning}
+// report logs what a check has found, unless it found the same last time.
+func (m *Monitor) report(check feature.Check, cfg *policy.Config) {
+	// Locks and stock need no rule, so a policy that evicts them is mentioned even if there is none.
+	level, message, finding := slog.LevelInfo, "Redis may evict locks or stock", check.Warning
+	if check.Err != nil {
+		level, message, finding = slog.LevelError, "Redis lacks what a rule needs", check.Err.Error()
+	} else if keepsState(cfg) {
+		level = slog.LevelWarn
 	}
-	// Locks and stock need no rule, so they may be in use all the same.
-	return finding{slog.LevelInfo, "Redis may evict locks or stock", check.Warning}
-}
-
-func (m *Monitor) report(name string, f finding) {
-	if f != (finding{}) {
-		m.log.Log(m.tasks.Context(), f.level, f.message, "check", name, "finding", f.text)
+	if finding != "" && finding != m.findings[check.Name] {
+		m.log.Log(m.tasks.Context(), level, message, "check", check.Name, "finding", finding)
 	}
+	m.findings[check.Name] = finding
 }
 
 // Describe implements prometheus.Collector.

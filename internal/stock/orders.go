@@ -1,8 +1,10 @@
 package stock
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
+	"errors"
 	"log/slog"
 	"strconv"
 	"strings"
@@ -36,7 +38,7 @@ const (
 	// ordersGlob matches both.
 	ordersGlob = command.ReservedPrefix + "order*"
 
-	// A key's orders are checked so many at a time, until at most a tenth of those have lapsed.
+	// A key's orders are checked trimSample at a time, until at most a tenth of a sample has lapsed.
 	trimSample = 200
 	// longestOrderPause is the pause between sweeps, unless orders are remembered for less.
 	longestOrderPause = 10 * time.Minute
@@ -65,10 +67,18 @@ func (s *orderSweeper) sweepForever(db int) {
 	ctx := s.tasks.Context()
 	for afterFailure := leastSweepPause; ; {
 		var scans atomic.Int64
+		var failure atomic.Pointer[error]
 		err := s.redis.Scan(ctx, db, ordersGlob, func(names []string) error {
 			scans.Add(1)
-			return s.sweep(ctx, db, names)
+			// A key that fails, as one in a moving slot may, must not end the sweep for the others.
+			if err := errors.Join(s.migrate(ctx, db, names), s.trim(ctx, db, names)); err != nil {
+				failure.Store(&err)
+			}
+			return nil
 		})
+		if last := failure.Load(); last != nil {
+			err = *last
+		}
 		pause := s.interval()
 		if err == nil {
 			s.migrated.Store(db, true)
@@ -93,30 +103,37 @@ func (s *orderSweeper) interval() time.Duration {
 	return interval
 }
 
-func (s *orderSweeper) sweep(ctx context.Context, db int, names []string) error {
-	var migrations, trims [][]byte
+// migrate moves those of names that are orders of format 1.
+func (s *orderSweeper) migrate(ctx context.Context, db int, names []string) error {
+	var migrations [][]byte
 	for _, name := range names {
 		if key, order, ok := parseOldOrderKey(name); ok {
 			migrations = append(migrations, migration(key, order))
-		} else if kind, _, _ := command.CompanionOwner(name); kind == ordersKind {
+		}
+	}
+	_, err := s.runner.Own(ctx, db, migrations...)
+	return err
+}
+
+// trim deletes lapsed orders from those of names that hold a key's orders.
+func (s *orderSweeper) trim(ctx context.Context, db int, names []string) (failure error) {
+	var trims [][]byte
+	for _, name := range names {
+		if kind, _, _ := command.CompanionOwner(name); kind == ordersKind {
 			trims = append(trims, trimming.Eval([]string{name}, strconv.Itoa(trimSample)).Raw)
 		}
 	}
 	for len(trims) > 0 {
 		replies, err := s.runner.Own(ctx, db, trims...)
-		if err != nil {
-			return err
-		}
 		var again [][]byte
 		for i, reply := range replies {
 			if lapsed, _ := resp.Int(reply); lapsed > trimSample/10 {
 				again = append(again, trims[i])
 			}
 		}
-		trims = again
+		trims, failure = again, cmp.Or(failure, err)
 	}
-	_, err := s.runner.Own(ctx, db, migrations...)
-	return err
+	return failure
 }
 
 // migrateBefore prepares for a take or a return. Its script finds an order of format 1 by itself, but not one that

@@ -85,9 +85,11 @@ func TestTakesDeleteLapsedOrdersWithNoSweep(t *testing.T) {
 func TestTheSweepDeletesTheLapsedOrdersOfAnIdleKeyFromAFullRedis(t *testing.T) {
 	store := proxytest.Standalone(t)
 	lapsedOrders(t, store, "idle", 5000)
+	// This key fails each sweep, and must not keep the other from being trimmed.
+	store.Direct.Set(t.Context(), ordersOf("broken"), "no hash", 0)
 	store.OnPrimaries(t, "CONFIG SET maxmemory 1")
 	proxytest.Start(t, store.Config+stockRule)
-	testenv.Eventually(t, "the orders are gone", func() bool { return ownKeys(t, store, "*") == nil })
+	testenv.Eventually(t, "the orders are gone", func() bool { return store.Direct.Exists(t.Context(), ordersOf("idle")).Val() == 0 })
 }
 
 // format1Orders is what format 1 stored after takes from the keys 0 and {0}x, of which one was returned.

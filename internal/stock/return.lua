@@ -1,7 +1,7 @@
 -- Returns the units left, or an empty array if the order holds none, or else what the key holds.
-if (not held or held == '0') and (fit or not text) then
+if (not held or held == '0') and (isInteger or not text) then
   return {}
-elseif not fit then
+elseif not isInteger then
   return text
 elseif left + held >= 2 ^ 53 then
   return {err = 'ERR increment or decrement would overflow'}

@@ -19,34 +19,34 @@ import (
 var (
 	//go:embed take.lua
 	takeLua string
-	//go:embed book.lua
-	bookLua string
-	//go:embed order.lua
-	orderLua string
+	//go:embed sale.lua
+	saleLua string
+	//go:embed take_order.lua
+	takeOrderLua string
 	//go:embed return.lua
 	returnLua string
 	//go:embed orders.lua
 	ordersLua string
 
-	taking    = script.New("stock.take", "DECRBY", "GET DECRBY", takeLua)
-	ordering  = newBookScript("stock.order", "HRANDFIELD", orderLua)
-	returning = newBookScript("stock.return", "", returnLua)
+	taking      = script.New("stock.take", "DECRBY", "GET DECRBY", takeLua)
+	takingOrder = newSaleScript("stock.order", "HRANDFIELD", takeOrderLua)
+	returning   = newSaleScript("stock.return", "", returnLua)
 )
 
-func newBookScript(name, calls, body string) *script.Action {
-	return script.New(name, "DECRBY", "TIME GET PEXPIRETIME DECRBY HGET HSET HDEL XLEN XADD "+calls, script.Commit, script.Clock, ordersLua, bookLua, body)
+func newSaleScript(name, calls, body string) *script.Action {
+	return script.New(name, "DECRBY", "TIME GET PEXPIRETIME DECRBY HGET HSET HDEL XLEN XADD "+calls, script.Commit, script.Clock, ordersLua, saleLua, body)
 }
 
 // Needs returns the commands that a stock rule needs of Redis.
 func Needs(settings *policy.Stock) []string {
-	needs := append(script.Calls(taking, ordering, returning, trimming, migrating), "SCAN")
+	needs := append(script.Calls(taking, takingOrder, returning, trimming, migrating), "SCAN")
 	if settings.Record != nil {
 		needs = append(needs, script.Calls(batching)...)
 	}
 	return needs
 }
 
-// Stock is the feature. What outlives a change of rules lives here.
+// Stock is the feature. It holds the background work, which outlives a change of rules.
 type Stock struct {
 	runner  *script.Runner
 	tasks   *feature.Tasks
@@ -59,9 +59,9 @@ type Stock struct {
 type rule struct {
 	*Stock
 	name     string
-	remember string           // milliseconds
+	remember string           // remember_ids, in milliseconds
 	recorder *source.Recorder // nil if sales are not recorded
-	lease    string           // a writer's, in milliseconds
+	lease    string           // how long a writer's lease lasts, in milliseconds
 	stats    ruleMetrics
 }
 
@@ -101,8 +101,8 @@ func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 func (s *Stock) Close() { s.tasks.Close() }
 
 var commands = []script.Command[rule]{
-	{Name: "stock.take", Least: 3, Most: 5, Run: (*rule).take},
-	{Name: "stock.return", Least: 4, Most: 4, Run: (*rule).giveBack},
+	{Name: "stock.take", MinArgs: 3, MaxArgs: 5, Run: (*rule).take},
+	{Name: "stock.return", MinArgs: 4, MaxArgs: 4, Run: (*rule).returnOrder},
 }
 
 // Handle implements feature.Feature.
@@ -128,15 +128,15 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 			return failure
 		}
 	}
-	return r.book(c, ordering, key, r.stats.taken, order, units, r.remember)
+	return r.sendSale(c, takingOrder, key, r.stats.taken, order, units, r.remember)
 }
 
-func (r *rule) giveBack(c feature.Client, args [][]byte) (failure []byte) {
+func (r *rule) returnOrder(c feature.Client, args [][]byte) (failure []byte) {
 	order, failure := orderIn(args[2:])
 	if failure != nil {
 		return failure
 	}
-	return r.book(c, returning, args[1], r.stats.returns, order)
+	return r.sendSale(c, returning, args[1], r.stats.returns, order)
 }
 
 var errNoOrder = resp.Errorf("the ID is empty: give a value that no other order uses")
@@ -151,8 +151,8 @@ func orderIn(option [][]byte) (order string, failure []byte) {
 	return string(option[1]), nil
 }
 
-// book runs a script that may remember an order and record a sale.
-func (r *rule) book(c feature.Client, action *script.Action, key []byte, sales prometheus.Counter, order string, more ...string) (failure []byte) {
+// sendSale runs a script that may remember an order and record a sale.
+func (r *rule) sendSale(c feature.Client, action *script.Action, key []byte, sales prometheus.Counter, order string, more ...string) (failure []byte) {
 	identity := c.Identity()
 	at, event := stockKey{identity.DB, string(key)}, ""
 	if failure := r.orders.migrateBefore(at, order); failure != nil {
@@ -178,11 +178,11 @@ func (r *rule) book(c feature.Client, action *script.Action, key []byte, sales p
 func isSale(reply []byte) bool { return reply[0] == ':' }
 
 var (
-	errUnset = resp.Errorf("the stock is not set: SET the key to the units for sale")
-	errUnfit = []byte("-ERR value is not an integer or out of range\r\n")
+	errUnset      = resp.Errorf("the stock is not set: SET the key to the units for sale")
+	errNotInteger = []byte("-ERR value is not an integer or out of range\r\n")
 )
 
-// conclude turns a script's reply into the client's. sales counts one that moved units.
+// conclude turns a script's reply into the client's. It adds one to sales if units were taken or returned.
 func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []byte {
 	switch {
 	case isSale(reply):
@@ -192,9 +192,9 @@ func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []
 		return reply
 	case resp.IsNull(reply):
 		return errUnset
-	case reply[0] != '*':
+	case reply[0] != '*': // The script has returned the key's value, which is too low or no number.
 		if left, ok := resp.Int(reply); !ok || left > script.MaxExact || left < -script.MaxExact {
-			return errUnfit
+			return errNotInteger
 		}
 		r.stats.short.Inc()
 	case len(resp.Contents(reply)) > 0:

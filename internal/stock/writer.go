@@ -34,12 +34,12 @@ var (
 )
 
 const (
-	// A key's sales are written one by one, in order. So many keys are written at once.
+	// parallelKeys is how many keys are written at once. Each key's sales are written one by one, in order.
 	parallelKeys = 8
-	// After so many sales or so long, those written are trimmed and the lease is renewed.
+	// After batchSize sales or batchTime, those that were written are removed from Redis and the lease is renewed.
 	batchSize = 128
 	batchTime = time.Second
-	// retryPause follows a failure, or a lease that another proxy has.
+	// retryPause is the wait after a failure, or while another proxy has the lease.
 	retryPause = 500 * time.Millisecond
 
 	salesKind = "sales"
@@ -51,7 +51,7 @@ type stockKey struct {
 	key string
 }
 
-// salesKeys reslots the keys for batch.lua, by one of the two ways of naming a companion.
+// salesKeys returns the keys for batch.lua, by one of the two ways of naming a companion.
 func salesKeys(key string, naming func(kind string, key []byte) string) []string {
 	return []string{naming(salesKind, []byte(key)), naming("writer", []byte(key)), naming("rejected", []byte(key))}
 }
@@ -64,8 +64,8 @@ type writer struct {
 	warnings stats.Throttle
 	rules    *atomic.Pointer[script.Rules[rule]]
 	tasks    *feature.Tasks
-	id       string // in the leases that it holds
-	slots    *semaphore.Weighted
+	id       string // is the value of the leases that it holds
+	running  *semaphore.Weighted
 	sweeping sync.Once
 
 	mu sync.Mutex
@@ -76,13 +76,13 @@ type writer struct {
 func newWriter(env feature.Env, runner *script.Runner, tasks *feature.Tasks, rules *atomic.Pointer[script.Rules[rule]]) *writer {
 	return &writer{
 		redis: env.Redis, runner: runner, log: env.Log, rules: rules, tasks: tasks,
-		id: rand.Text(), slots: semaphore.NewWeighted(parallelKeys), active: map[stockKey]bool{},
+		id: rand.Text(), running: semaphore.NewWeighted(parallelKeys), active: map[stockKey]bool{},
 	}
 }
 
 func (w *writer) start() { w.sweeping.Do(func() { w.tasks.Go(w.sweepForever) }) }
 
-// ruleFor reslots the rule that records a key's sales, or nil.
+// ruleFor returns the rule that records a key's sales, or nil.
 func (w *writer) ruleFor(at stockKey) *rule {
 	if r := w.rules.Load().Match(at.db, []byte(at.key)); r != nil && r.recorder != nil {
 		return r
@@ -96,21 +96,21 @@ func (w *writer) backlog() float64 {
 	return float64(len(w.active))
 }
 
-// notify sees to it that a key's sales are written. It does not block.
+// notify ensures that a key's sales are written. It does not block.
 func (w *writer) notify(at stockKey) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if _, active := w.active[at]; !active {
-		w.tasks.Go(func() { w.empty(at) })
+		w.tasks.Go(func() { w.drain(at) })
 	}
 	w.active[at] = true
 }
 
-// again reports whether to look at a key's sales once more. If not, its goroutine must end.
-func (w *writer) again(at stockKey, emptied bool) bool {
+// keepGoing reports whether to look at a key's sales once more. If not, its goroutine must end.
+func (w *writer) keepGoing(at stockKey, drained bool) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if emptied && !w.active[at] {
+	if drained && !w.active[at] {
 		delete(w.active, at)
 		return false
 	}
@@ -118,15 +118,15 @@ func (w *writer) again(at stockKey, emptied bool) bool {
 	return true
 }
 
-func (w *writer) empty(at stockKey) {
+func (w *writer) drain(at stockKey) {
 	ctx := w.tasks.Context()
-	for emptied := false; w.again(at, emptied); {
-		if w.slots.Acquire(ctx, 1) != nil {
+	for drained := false; w.keepGoing(at, drained); {
+		if w.running.Acquire(ctx, 1) != nil {
 			return
 		}
 		var err error
-		emptied, err = w.write(ctx, at)
-		w.slots.Release(1)
+		drained, err = w.write(ctx, at)
+		w.running.Release(1)
 		if err != nil && !w.tasks.Sleep(retryPause) {
 			return
 		}
@@ -134,7 +134,7 @@ func (w *writer) empty(at stockKey) {
 }
 
 // write records sales for about batchTime, so that one busy key keeps no other waiting.
-func (w *writer) write(ctx context.Context, at stockKey) (emptied bool, err error) {
+func (w *writer) write(ctx context.Context, at stockKey) (drained bool, err error) {
 	r := w.ruleFor(at)
 	if r == nil {
 		return true, nil // The sweep reports these.
@@ -142,33 +142,33 @@ func (w *writer) write(ctx context.Context, at stockKey) (emptied bool, err erro
 	keys := salesKeys(at.key, command.Companion)
 	// Format 1 gave some keys' streams another name. Sales that wait there are the older ones.
 	if old := salesKeys(at.key, command.CompanionV1); old[0] != keys[0] {
-		if emptied, err := w.writeStream(ctx, r, at, old); !emptied {
+		if drained, err := w.writeStream(ctx, r, at, old); !drained {
 			return false, err
 		}
 	}
 	return w.writeStream(ctx, r, at, keys)
 }
 
-func (w *writer) writeStream(ctx context.Context, r *rule, at stockKey, keys []string) (emptied bool, err error) {
+func (w *writer) writeStream(ctx context.Context, r *rule, at stockKey, keys []string) (drained bool, err error) {
 	end := time.Now().Add(batchTime)
-	sales, err := w.exchange(ctx, at, keys, r.lease, nil)
+	sales, err := w.nextBatch(ctx, at, keys, r.lease, nil)
 	for len(sales) > 0 && err == nil {
 		var seen []string
 		seen, err = r.record(ctx, sales, end)
 		if err != nil || time.Now().After(end) {
-			// This runs at shutdown too: a sale that is not trimmed is written again, and a lease keeps other proxies waiting.
+			// This runs at shutdown too: a sale that is not removed is written again, and a lease keeps other proxies waiting.
 			last, cancel := context.WithTimeout(context.WithoutCancel(ctx), batchTime)
 			defer cancel()
-			_, trimErr := w.exchange(last, at, keys, "0", seen)
-			return false, w.failed(r, errors.Join(err, trimErr))
+			_, trimErr := w.nextBatch(last, at, keys, "0", seen)
+			return false, w.report(r, errors.Join(err, trimErr))
 		}
-		sales, err = w.exchange(ctx, at, keys, r.lease, seen)
+		sales, err = w.nextBatch(ctx, at, keys, r.lease, seen)
 	}
-	return err == nil, w.failed(r, err)
+	return err == nil, w.report(r, err)
 }
 
-// failed counts and logs err, unless it only says that another proxy is at work.
-func (w *writer) failed(r *rule, err error) error {
+// report counts and logs err, and returns it. It ignores one that only says that another proxy is at work.
+func (w *writer) report(r *rule, err error) error {
 	if err != nil && !errors.Is(err, errLeased) && w.tasks.Context().Err() == nil {
 		r.stats.failures.Inc()
 		w.warnings.Warn(w.log, "cannot record sales; they stay in Redis", "rule", r.name, "error", err)
@@ -182,7 +182,7 @@ type entry struct {
 	source.Sale
 }
 
-// record writes sales until one fails or end has passed. It reslots the arguments that trim those that SQL has seen.
+// record writes sales until one fails or end has passed. It returns the arguments with which batch.lua removes those that SQL has seen.
 func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen []string, _ error) {
 	for _, sale := range sales {
 		cause := ""
@@ -197,15 +197,16 @@ func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen [
 		default:
 			return seen, err
 		}
-		if seen = append(seen, sale.id, sale.Event, cause); time.Now().After(end) {
+		seen = append(seen, sale.id, sale.Event, cause)
+		if time.Now().After(end) {
 			break
 		}
 	}
 	return seen, nil
 }
 
-// exchange trims the sales that were seen, and returns the next ones.
-func (w *writer) exchange(ctx context.Context, at stockKey, keys []string, lease string, seen []string) ([]entry, error) {
+// nextBatch removes the sales that SQL has seen, and returns the next ones.
+func (w *writer) nextBatch(ctx context.Context, at stockKey, keys []string, lease string, seen []string) ([]entry, error) {
 	request := batching.Eval(keys, append([]string{w.id, lease, strconv.Itoa(batchSize)}, seen...)...)
 	replies, err := w.runner.Own(ctx, at.db, request.Raw)
 	if err != nil {

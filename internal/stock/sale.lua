@@ -4,7 +4,7 @@
 local orders, order, event = KEYS[2], ARGV[1], ARGV[2]
 local text = redis.call('GET', KEYS[1])
 local left = tonumber(text)
-local fit = left and math.abs(left) < 2 ^ 53 and (text == '0' or text:find('^%-?[1-9]%d*$'))
+local isInteger = left and math.abs(left) < 2 ^ 53 and (text == '0' or text:find('^%-?[1-9]%d*$'))
 local answer, held, deadline
 if order ~= '' then
   answer, held, deadline = parseOrder(redis.call('HGET', orders, order))

@@ -3,7 +3,7 @@
 local units = ARGV[4]
 if answer then
   return {tonumber(answer)}
-elseif not fit or left < tonumber(units) then
+elseif not isInteger or left < tonumber(units) then
   return text
 end
 left = left - units

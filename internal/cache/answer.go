@@ -6,6 +6,7 @@ import (
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -16,21 +17,23 @@ const rereadRounds = 2
 // readThrough returns the answer to a read that did not find its key.
 func (r *rule) readThrough(who *reader, l *lookup) []byte {
 	args, _ := resp.Args(l.request, nil)
-	name := r.set.redis.Commands().Lookup(args).Name
-	if (name == "zrank" || name == "zrevrank") && !resp.IsNull(l.reply) {
+	op := r.set.redis.Commands().Lookup(args).Op()
+	if op == command.GetRank && !resp.IsNull(l.reply) && !r.distrusted() {
 		r.stats.hits.Add(who.seat, 1) // Rank 0 only looks like nothing.
 		return l.reply
 	}
 	out := r.resolve(l.key, who.arrived, who.seat)
 	var answer []byte
 	switch {
-	case name == "get" || name == "getex" || name == "mget":
+	case op == command.GetValue || op == command.GetValues:
 		answer = r.value(who, l.key, out)
-	case name == "exists" && out.err == nil && !out.missing:
+	case op == command.Exists && out.err == nil && !out.missing:
 		answer = redcon.AppendInt(nil, 1)
 	default:
-		if answer = r.reread(who, *who.identity, l.key, args, out); answer == nil {
+		if answer = r.reread(who, *who.identity, l.key, args, out); answer == nil && (looksAbsent(l.reply) && op != command.GetRank || resp.IsNull(l.reply)) {
 			answer = l.reply
+		} else if answer == nil {
+			answer = r.set.redis.Do(*who.identity, l.request)[0] // Redis had a value that was not trusted.
 		}
 	}
 	r.keepNegative(l.ticket, answer, out)

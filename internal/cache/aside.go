@@ -6,6 +6,7 @@ import (
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
@@ -83,12 +84,13 @@ func (h *hold) wait() {
 // readAside returns the answer for a cache-aside key once any hold on it has ended.
 func (r *rule) readAside(who *reader, l *lookup, h *hold) []byte {
 	args, _ := resp.Args(l.request, nil)
+	spec := r.set.redis.Commands().Lookup(args)
 	if !l.absent {
-		return r.refreshAside(who, l, args)
+		return r.refreshAside(who, l, spec, args)
 	}
 	// The reply that hurried a hold may be the fill's own, which the gate has yet to see.
 	if l.verdict == filled || h != nil && h.hurried && (l.verdict == held || l.verdict == undecided && r.Hold > 0) {
-		reply := r.readAgain(who, l, args)
+		reply := r.readAgain(who, l, spec)
 		if !resp.IsError(reply) && !wake.Happened(h.signals.Overtaken) && !bytes.Equal(reply, l.reply) {
 			r.stats.holdsFilled.Inc()
 			r.stats.coalesced.Inc()
@@ -102,22 +104,22 @@ func (r *rule) readAside(who *reader, l *lookup, h *hold) []byte {
 	return l.reply
 }
 
-func (r *rule) readAgain(who *reader, l *lookup, args [][]byte) []byte {
+func (r *rule) readAgain(who *reader, l *lookup, spec *command.Spec) []byte {
 	reply := r.set.redis.Do(*who.identity, l.request)[0]
 	switch {
 	case resp.IsError(reply):
-	case resp.Is(args[0], "mget"):
+	case spec.Op() == command.GetValues:
 		return resp.Contents(reply)
-	case resp.Is(args[0], "getex"):
+	case spec.Is(command.Write):
 		r.tellLate(lateExtend, l.key)
 	}
 	return reply
 }
 
 // refreshAside gives one reader of an entry near its end an early nil, and everyone else the value.
-func (r *rule) refreshAside(who *reader, l *lookup, args [][]byte) []byte {
+func (r *rule) refreshAside(who *reader, l *lookup, spec *command.Spec, args [][]byte) []byte {
 	// A GETEX with a TTL has just renewed the entry.
-	if r.set.locks.has(l.key) || resp.Is(args[0], "getex") && len(args) > 2 {
+	if r.set.locks.has(l.key) || spec.Is(command.Write) && len(args) > 2 {
 		return l.reply
 	}
 	state, life := r.askForLease(leaseDue, l.key)
@@ -131,9 +133,9 @@ func (r *rule) refreshAside(who *reader, l *lookup, args [][]byte) []byte {
 	r.expectFill(l.key)
 	null := resp.Null(who.identity.Protocol)
 	switch {
-	case resp.Is(args[0], "hgetall"):
+	case spec.Op() == command.GetHash:
 		return append(l.reply[:1], "0\r\n"...)
-	case resp.Is(args[0], "hmget"):
+	case spec.Op() == command.GetFields:
 		return append(redcon.AppendArray(nil, len(args)-2), bytes.Repeat(null, len(args)-2)...)
 	}
 	return null

@@ -5,6 +5,7 @@ package cache
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,8 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/acl"
+	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
@@ -26,11 +29,17 @@ import (
 // Cache is the feature. What outlives a change of rules lives here.
 type Cache struct {
 	redis   *upstream.Redis
+	acl     *acl.Checker
 	log     *slog.Logger
 	metrics *metrics
 	tasks   *feature.Tasks
 	rules   atomic.Pointer[ruleset]
 	copies  atomic.Pointer[local.Copies] // nil unless a rule has local
+
+	journal   invalidate.Journal
+	distrust  distrust
+	env       feature.Env
+	replaying sync.Once
 }
 
 // ruleset is the cache rules of one configuration.
@@ -39,7 +48,6 @@ type ruleset struct {
 	config  *policy.Config
 	rules   []*rule // by policy.Rule.Index; nil for other kinds of rule
 	empty   bool
-	grants  sync.Map // grant to grantAnswer
 	due     *dueTimes
 	queried *otter.Cache[keyID, time.Time] // when the query began that a key under on_write: apply was last filled from
 	locks   recentKeys                     // cache-aside keys whose last write was NX
@@ -57,6 +65,7 @@ type rule struct {
 	// refreshBelow is the remaining life below which a read refreshes an entry, or 0.
 	refreshBelow time.Duration
 	lastWarning  stats.Throttle
+	topics       [rights]string // of its questions about rights
 
 	// For read-through rules.
 	valueType command.Type
@@ -64,13 +73,14 @@ type rule struct {
 	flights   singleflight.Group
 
 	// For cache-aside rules.
-	holds holds
+	holds          holds
+	fixedDeadlines atomic.Bool // the application has given a key a deadline, not a TTL
 }
 
 // New returns a cache with no rules.
 func New(env feature.Env) *Cache {
 	c := &Cache{
-		redis: env.Redis, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
+		env: env, redis: env.Redis, acl: env.ACL, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
 	}
 	c.registerCopyMetrics(env.Metrics)
 	return c
@@ -84,6 +94,9 @@ func (c *Cache) Configure(cfg *policy.Config, sources *loaders.Set) {
 			continue
 		}
 		r := &rule{Rule: settings, set: s, stats: c.metrics.forRule(settings), refreshBelow: settings.RefreshAhead + settings.StaleFor}
+		for what := range r.topics {
+			r.topics[what] = fmt.Sprint("cache ", what, " ", r.Name)
+		}
 		if r.readsThrough() {
 			r.loader, r.valueType = sources.Loader(settings), typeOf(settings.Load.As)
 		}
@@ -100,6 +113,9 @@ func (c *Cache) Configure(cfg *policy.Config, sources *loaders.Set) {
 		old.replaced = true
 		old.storing.Unlock()
 	}
+	if !s.empty {
+		c.replaying.Do(func() { invalidate.StartReplayer(c.env, c.tasks, &c.journal, cfg.Redis.DB, c.clearLost) })
+	}
 	s.startCopies()
 }
 
@@ -111,18 +127,26 @@ func (c *Cache) Close() {
 
 // Handle implements feature.Feature.
 func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {
-	switch cmd.Spec.Name {
-	case "scan", "keys", "randomkey":
-		return hideOwnKeys(client, cmd)
-	case "flushall", "flushdb", "swapdb":
+	s := c.rules.Load()
+	switch cmd.Spec.Op() {
+	case command.ListKeys, command.ScanKeys:
+		s.list(client, cmd)
+		return true
+	case command.RandomKey:
+		if client.State()&feature.InMulti != 0 {
+			return false
+		}
+		client.Reply(drawKey(client, cmd.Raw))
+		return true
+	case command.Flush, command.FlushDatabase:
 		// Companions go with their keys, so running loads are voided with no help.
 		client.Overtake(feature.AnyKey, false)
 		client.AwaitKey(feature.AnyKey)
-		return c.outdatesAll(client, cmd)
-	case "acl|setuser", "acl|deluser", "acl|load":
-		return c.outdatesAll(client, cmd)
+		return s.outdatesAll(client, cmd)
+	case command.ChangeRights:
+		return s.outdatesAll(client, cmd)
+	default:
 	}
-	s := c.rules.Load()
 	switch {
 	case s.empty:
 		return false
@@ -139,6 +163,15 @@ func (s *ruleset) match(db int, key []byte) *rule {
 	return nil
 }
 
+// inForce returns the rule that loads key now. A transaction may have been queued under an older configuration, whose
+// loads store nothing. If no rule of the same type covers key any more, that is r itself.
+func (r *rule) inForce(key []byte) *rule {
+	if now := r.set.Cache.rules.Load().match(r.DB, key); now != nil && now.readsThrough() && now.valueType == r.valueType {
+		return now
+	}
+	return r
+}
+
 func (r *rule) readsThrough() bool { return r.Kind == policy.ReadThrough }
 
 // entryTTL draws how long a new entry stays in Redis.
@@ -149,9 +182,7 @@ func (r *rule) context() context.Context { return r.set.tasks.Context() }
 
 // warn logs at most once a second for each rule. It never names a key, which may be a secret.
 func (r *rule) warn(message string, err error) {
-	if r.lastWarning.Allow() {
-		r.set.log.Warn(message, "rule", r.Name, "error", err)
-	}
+	r.lastWarning.Warn(r.set.log, message, "rule", r.Name, "error", err)
 }
 
 func typeOf(shape policy.Shape) command.Type {

@@ -7,14 +7,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
-
-// scanPage is how many keys Redis looks at for one SCAN.
-const scanPage = 1000
 
 // sweep is the keys that a clear deletes in one database.
 type sweep struct {
@@ -36,6 +31,10 @@ func (s *ruleset) clear(ctx context.Context, rules []*policy.Rule) error {
 			sweeps[r.DB].add(reached)
 		}
 	}
+	return s.runSweeps(ctx, sweeps)
+}
+
+func (s *ruleset) runSweeps(ctx context.Context, sweeps map[int]*sweep) error {
 	for _, w := range sweeps {
 		if err := w.run(ctx); err != nil {
 			return err
@@ -71,7 +70,7 @@ func (w *sweep) run(ctx context.Context) error {
 }
 
 func (w *sweep) deleteMatching(ctx context.Context, pattern string, keyOf func(name string) []byte) error {
-	return w.scanKeys(ctx, pattern, func(names []string) error {
+	return w.set.redis.Scan(ctx, w.db, pattern, func(names []string) error {
 		var keys [][]byte
 		for _, name := range names {
 			if key := keyOf(name); key != nil && w.covers(key) {
@@ -89,25 +88,6 @@ func (w *sweep) covers(key []byte) bool {
 	bypassed := func(c policy.Candidate) bool { return c.Outcome == policy.Bypassed }
 	return slices.ContainsFunc(w.strays, func(keys *regexp.Regexp) bool { return keys.Match(key) }) &&
 		!bytes.HasPrefix(key, reservedPrefix) && !slices.ContainsFunc(w.set.config.Explain(w.db, key), bypassed)
-}
-
-// scanKeys gives page the names that match, on every node. It may call it from several goroutines.
-func (w *sweep) scanKeys(ctx context.Context, pattern string, page func(names []string) error) error {
-	scan := func(ctx context.Context, node *redis.Client) error {
-		// On one connection, since a cursor means nothing to a server that has restarted.
-		conn := node.Conn()
-		defer conn.Close()
-		for cursor := uint64(0); ; {
-			names, next, err := conn.Scan(ctx, cursor, pattern, scanPage).Result()
-			if err == nil {
-				err = page(names)
-			}
-			if cursor = next; err != nil || cursor == 0 {
-				return err
-			}
-		}
-	}
-	return w.set.redis.EachPrimary(ctx, w.db, scan)
 }
 
 var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)

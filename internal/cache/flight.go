@@ -38,6 +38,7 @@ type outcome struct {
 
 // resolve returns key's value for a reader that arrived at the given time, and counts the read.
 func (r *rule) resolve(key []byte, arrived time.Time, seat int) *outcome {
+	r = r.inForce(key)
 	out, led := r.await(key, arrived)
 	loaded := !out.queried.IsZero()
 	switch {
@@ -97,6 +98,11 @@ func (r *rule) timedOut() error {
 // fly finds the value in Redis, or waits for another proxy's fill, or takes the lease and loads.
 func (r *rule) fly(key []byte) *outcome {
 	l := r.newLease(key)
+	if r.distrusted() {
+		if failure := r.set.run(r.DB, unlinkCommands(key)); failure != nil {
+			return &outcome{err: replyError(failure)}
+		}
+	}
 	giveUp := time.Now().Add(2 * r.Load.Source.Timeout)
 	awaited, holder := 0, ""
 	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {

@@ -2,7 +2,6 @@ package cache
 
 import (
 	"bytes"
-	"cmp"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -18,17 +17,10 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 		return false
 	}
 	p := s.newPlan(c, cmd)
-	e, timed := findExpiry("getex", cmd.Args)
-	life, valid := e.life(cmd.Args)
-	switch {
-	case !setsTTL(cmd.Args):
-	case t.rule.readsThrough():
-		p.rewrite(cmd.Args[:2])
-		if timed && valid {
-			p.after = [][]byte{resp.Command("PEXPIRE", string(t.key), milliseconds(life), "LT")}
-		}
-	default:
-		if timed && !t.rule.set.locks.has(t.key) {
+	if t.rule.readsThrough() {
+		p.shortenAfter(t)
+	} else if rest, ok := cmd.Spec.WithoutExpiry(cmd.Args); ok && len(rest) < len(cmd.Args) {
+		if e, timed := cmd.Spec.Expiry(cmd.Args); timed && !s.locks.has(t.key) {
 			p.jitter(t, e)
 		}
 		p.noteLate(t, lateExtend)
@@ -52,27 +44,6 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 		c.Relay(feature.Request{Raw: read.Raw, Hook: getexHook{p, t.rule}, Note: read.Raw, Key: feature.KeyOf(t.key)})
 	}
 	return true
-}
-
-// setsTTL reports whether a GETEX has an option that Redis will accept. It accepts the same one many times.
-func setsTTL(args [][]byte) bool {
-	var only string
-	for at, word := range options("getex", args) {
-		if only = cmp.Or(only, word); word != only {
-			return false
-		}
-		if _, timed := expiryWords[word]; !timed {
-			continue
-		}
-		if at+1 == len(args) {
-			return false
-		}
-		if _, ok := resp.ParseInt(args[at+1]); !ok && at+2 == len(args) {
-			return false
-		}
-	}
-	_, timed := expiryWords[only]
-	return timed || only == "persist"
 }
 
 // getexHook limits the TTL after a hit, and treats a miss as GET's.

@@ -1,42 +1,48 @@
 package cache
 
 import (
-	"time"
-
-	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// grantLife is how long Redis's word on a user's rights is used to choose a way
-// of writing. It gives no access: Redis still checks each command.
-const grantLife = 5 * time.Second
+// right is something that the proxy would like to send on a client's connection, if its user may.
+type right int
 
-// grant is a question of the form "may this user do this to this rule's keys".
-type grant struct {
-	user string
-	rule *rule
-	what string
+const (
+	mayVoid right = iota
+	mayGuard
+	mayCompare
+	mayMarkWritten
+	mayReadDeadline
+	mayReadLife
+	maySet
+	mayPSETEX
+	mayPEXPIRE
+	mayPEXPIREAT
+	rights
+)
+
+// allows reports whether who has a right to the rule's keys, by Redis's recent answer. Without one, it
+// asks about the client's own command, if there is one, and about the commands that examples returns.
+func (r *rule) allows(who *upstream.Identity, what right, own []byte, examples func() [][]byte) bool {
+	return r.set.acl.Recall(who, r.topics[what], func() (plain, extra [][]byte) {
+		if own != nil {
+			plain = [][]byte{own}
+		}
+		return plain, examples()
+	}) == acl.Allowed
 }
 
-type grantAnswer struct {
-	allowed bool
-	asked   time.Time
+// allows is rule.allows for commands that would go with the write.
+func (p *plan) allows(r *rule, what right, commands ...[]byte) bool {
+	return r.allows(p.identity, what, p.original, func() [][]byte { return commands })
 }
 
-// allows reports whether who may run commands like the samples, for which what is a name.
-func (r *rule) allows(who *upstream.Identity, what string, samples ...[]byte) bool {
-	question := grant{who.User, r, what}
-	if known, ok := r.set.grants.Load(question); ok && time.Since(known.(grantAnswer).asked) < grantLife {
-		return known.(grantAnswer).allowed
-	}
-	for _, sample := range samples {
-		if refusal := r.set.redis.Refusal(who, sample); refusal != nil {
-			if !resp.IsOwnError(refusal) {
-				r.set.grants.Store(question, grantAnswer{false, time.Now()})
-			}
-			return false
+// forgetRights is for when Redis has refused what it had allowed.
+func (p *plan) forgetRights() {
+	for _, t := range p.targets {
+		for _, topic := range t.rule.topics {
+			p.set.acl.Forget(p.identity, topic)
 		}
 	}
-	r.set.grants.Store(question, grantAnswer{true, time.Now()})
-	return true
 }

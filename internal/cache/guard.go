@@ -36,17 +36,28 @@ func (p *plan) guard(t target, guard []byte) {
 		return
 	}
 	p.guards = append(p.guards, guard)
-	p.unguarded = p.unguarded || !t.rule.allows(p.identity, "guard", multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
+	allowed := func() bool {
+		return p.allows(t.rule, mayGuard, multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
+	}
+	if p.unguarded || allowed() {
+		return
+	}
+	p.unguarded = true
+	if p.inMulti || p.spec.HidesKeys() {
+		// The write will be refused, so it takes an answer about this very key.
+		p.forgetRights()
+		p.unguarded = !allowed()
+	}
 }
 
 // guardScript lets a key survive a script only if it is the same entry as before.
 // A script can give a fragment a TTL, and nothing tells its SET from its APPEND.
 func (p *plan) guardScript(c feature.Client, t target) {
-	c.Settle()
+	_ = c.Settle() // Behind a lost write, the script is not sent.
 	guard := dropKey(t.key)
 	if deadline := t.rule.deadline(t.key); deadline > 0 {
 		compare := resp.Command("EVAL", guardLua, "1", string(t.key), strconv.FormatInt(deadline, 10))
-		if t.rule.allows(p.identity, "eval", compare, resp.Command("PEXPIRETIME", string(t.key))) {
+		if p.allows(t.rule, mayCompare, compare, resp.Command("PEXPIRETIME", string(t.key))) {
 			guard = compare
 		}
 	}
@@ -74,7 +85,7 @@ func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bo
 		// Without MULTI the write ran on its own; or else it was refused.
 		return queued, nil, false
 	case resp.HasCode(exec, "EXECABORT"):
-		p.set.grants.Clear()
+		p.forgetRights()
 		if failure := resp.FirstError(replies); resp.HasCode(failure, "OOM") {
 			return failure, nil, false
 		}

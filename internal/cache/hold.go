@@ -26,15 +26,16 @@ const (
 
 // The events of hold.lua.
 const (
-	leaseMiss    = "miss"
-	leaseDue     = "due"   // a hit that may be near the entry's end
-	leaseClaim   = "claim" // an NX fill that may answer an early nil
-	leaseWritten = "written"
+	leaseMiss  = "miss"
+	leaseDue   = "due"   // a hit that may be near the entry's end
+	leaseClaim = "claim" // an NX fill that may answer an early nil
 )
 
 var (
 	//go:embed hold.lua
-	holdLua    string
+	holdLua string
+	//go:embed written.lua
+	writtenLua string
 	holdScript = redis.NewScript(holdLua)
 )
 
@@ -177,17 +178,14 @@ func (r *rule) keep(key string, g *gate) {
 
 // askForLease runs hold.lua. A failure holds nobody: a hold never ends in an error.
 func (r *rule) askForLease(event string, key []byte) (state string, left time.Duration) {
-	fields, err := holdScript.Run(r.context(), r.set.redis.Own(r.DB), []string{string(key), companion(key)}, r.leaseArgs(event)).StringSlice()
+	fields, err := r.runPaired(holdScript, []string{string(key), companion(key)},
+		event, rand.Text(), r.Hold.Milliseconds(), (restFactor * r.Hold).Milliseconds(), r.RefreshAhead.Milliseconds()).StringSlice()
 	if err != nil {
 		r.warn("cannot ask Redis for a lease", err)
 		return refused, 0
 	}
 	ms, _ := resp.ParseInt([]byte(fields[1]))
 	return fields[0], time.Duration(ms) * time.Millisecond
-}
-
-func (r *rule) leaseArgs(event string) []string {
-	return []string{event, rand.Text(), milliseconds(r.Hold), milliseconds(restFactor * r.Hold), milliseconds(r.RefreshAhead)}
 }
 
 // sift lets go of the readers that must not be held, and reports whether there were any others.

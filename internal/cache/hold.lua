@@ -25,16 +25,10 @@ elseif event == 'due' then
   end
   redis.call('SET', companion, string.format('E%d:%s', life, token), 'PX', life)
   return {'granted', '0'}
-elseif event == 'claim' then
-  if kind ~= 'E' then
-    return {'leased', '0'}
-  end
-  redis.call('SET', companion, 'F', 'KEEPTTL')
-  return {'granted', '0'}
 end
--- Written. An entry that is born near its end gets half of its life in peace, or it would never be hit.
-redis.call('DEL', companion)
-if life > 1 and life < 2 * ahead then
-  redis.pcall('SET', companion, 'F', 'PX', math.floor(life / 2))
+-- The event is 'claim'.
+if kind ~= 'E' then
+  return {'leased', '0'}
 end
-return {'cached', '0'}
+redis.call('SET', companion, 'F', 'KEEPTTL')
+return {'granted', '0'}

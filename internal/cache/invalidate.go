@@ -17,14 +17,22 @@ func (s *ruleset) invalidate(db int, keys [][]byte) (failure []byte) {
 		if r.LateFillTTL > 0 {
 			commands = append(commands, r.lateCommand(lateDelete, key))
 		}
-		// One command takes both, so no fill can come between.
-		commands = append(commands, resp.Command("UNLINK", string(key), companion(key)))
+		commands = append(commands, unlinkCommands(key)...)
 		targets = append(targets, target{r, key})
 	}
 	failure = s.run(db, commands)
+	for _, key := range keys {
+		s.journal.Note(db, s.config.Match(db, key), key)
+	}
 	for _, t := range targets {
 		t.rule.stats.invalidations.Inc()
 		t.rule.written(t.key)
 	}
 	return failure
+}
+
+// unlinkCommands delete a key and void its load. The lease goes first, so that no fill can follow the key's delete.
+// They are two because a Cluster that is moving the slot may have the keys on different nodes.
+func unlinkCommands(key []byte) [][]byte {
+	return [][]byte{resp.Command("UNLINK", companion(key)), resp.Command("UNLINK", string(key))}
 }

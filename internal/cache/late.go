@@ -24,7 +24,11 @@ var lateLua string
 
 // lateCommand tells late_fill_ttl's record of an event. It counts, so it must not go through go-redis.
 func (r *rule) lateCommand(event string, key []byte) []byte {
-	return resp.Command("EVAL", lateLua, "2", string(key), lateRecord(key),
+	declared := string(key)
+	if event == lateMiss || event == lateDelete {
+		declared = lateRecord(key)
+	}
+	return resp.Command("EVAL", lateLua, "1", declared, string(key), lateRecord(key),
 		event, milliseconds(max(slowestFill, 2*r.Hold)), milliseconds(r.LateFillTTL))
 }
 

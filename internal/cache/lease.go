@@ -65,12 +65,34 @@ func (r *rule) newLease(key []byte) *lease {
 
 func (l *lease) redis() redis.UniversalClient { return l.rule.set.redis.Own(l.rule.DB) }
 
+var errMoving = errors.New("the key's Cluster slot is being moved")
+
+// runPaired runs a script on a key and its companions. While a Cluster moves their slot, it runs only on a node that
+// has them all, which may be never. So it is sent straight to the slot's primary, and fails with errMoving at once.
+func (r *rule) runPaired(script *redis.Script, keys []string, args ...any) *redis.Cmd {
+	ctx, client := r.context(), r.set.redis.Own(r.DB)
+	if cluster, ok := client.(*redis.ClusterClient); ok {
+		if node, err := cluster.MasterForKey(ctx, keys[0]); err == nil {
+			cmd := script.Run(ctx, node, keys, args...)
+			if err := cmd.Err(); redis.HasErrorPrefix(err, "ASK ") || redis.HasErrorPrefix(err, "TRYAGAIN ") {
+				cmd.SetErr(errMoving)
+				return cmd
+			} else if err == nil || errors.Is(err, redis.Nil) {
+				return cmd
+			}
+		}
+	}
+	return script.Run(ctx, client, keys, args...)
+}
+
 // acquire asks for the lease on an absent key or, with refreshBelow, on an entry that has less than that to live.
 func (l *lease) acquire(refreshBelow time.Duration) (finding, error) {
 	withValue := refreshBelow == 0 && l.rule.valueType == command.String
-	fields, err := acquireScript.Run(l.rule.context(), l.redis(), l.keys,
+	fields, err := l.rule.runPaired(acquireScript, l.keys,
 		l.token, leaseTTL.Milliseconds(), refreshBelow.Milliseconds(), withValue).StringSlice()
-	if err != nil {
+	if errors.Is(err, errMoving) {
+		return finding{state: refused, text: err.Error()}, nil
+	} else if err != nil {
 		return finding{}, err
 	}
 	life, _ := resp.ParseInt([]byte(fields[2]))
@@ -129,7 +151,7 @@ func (l *lease) fill(fingerprint string, out *outcome) error {
 		return errVoided
 	}
 	sent := time.Now()
-	deadline, err := fillScript.Run(r.context(), l.redis(), keys, l.token, fingerprint, form, ttl.Milliseconds(), out.value.Bytes).Int64()
+	deadline, err := r.runPaired(fillScript, keys, l.token, fingerprint, form, ttl.Milliseconds(), out.value.Bytes).Int64()
 	switch {
 	case errors.Is(err, redis.Nil):
 		return errVoided

@@ -11,6 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 var pttlWord = []byte("PTTL")
@@ -27,7 +29,7 @@ func (s *ruleset) startCopies() {
 	}
 	var copies *local.Copies
 	if prefixes != nil {
-		copies = local.New(s.redis, s.log, s.config.LocalMemory, prefixes, func(name []byte) []byte {
+		copies = local.New(s.redis, s.log, s.config.Redis.DB, s.config.LocalMemory, prefixes, func(name []byte) []byte {
 			if _, key, ok := command.CompanionOwner(string(name)); ok {
 				return key
 			}
@@ -37,30 +39,28 @@ func (s *ruleset) startCopies() {
 	s.setCopies(copies)
 }
 
+// Check tries what the cache rules need of Redis beyond its commands.
+func Check(redis *upstream.Redis, cfg *policy.Config) []feature.Check {
+	if !slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Local > 0 }) {
+		return nil
+	}
+	return []feature.Check{{Name: "local copies", Err: local.Check(redis, cfg.Redis.DB)}}
+}
+
 func (c *Cache) setCopies(copies *local.Copies) {
 	if old := c.copies.Swap(copies); old != nil {
 		old.Close()
 	}
 }
 
-// copiable reports whether a read's reply depends on nothing but its key's value.
-func copiable(name string) bool {
-	switch name {
-	case "get", "mget", "strlen", "getrange", "hget", "hmget", "hgetall", "hkeys", "hvals", "hlen", "hexists",
-		"zscore", "zmscore", "zrank", "zrevrank", "zcard", "zcount", "zrange", "zrevrange", "zrangebyscore", "zrevrangebyscore":
-		return true
-	}
-	return false
-}
-
 // readLocally answers a read of key from its copy, or relays it so that a copy is made. It reports false if it does neither.
 func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) bool {
 	copies := r.set.copies.Load()
 	// Under WATCH and tracking, Redis must see the read.
-	if copies == nil || c.State() != 0 || !copiable(cmd.Spec.Name) {
+	if copies == nil || c.State() != 0 || !cmd.Spec.Repeatable() {
 		return false
 	}
-	if cmd.Spec.Name == "mget" {
+	if cmd.Spec.Op() == command.GetValues {
 		return r.set.mgetLocally(c, cmd, copies)
 	}
 	copies.Warm(c.Upcoming())
@@ -76,7 +76,7 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 	if ticket == nil {
 		return false
 	}
-	hook := &copyHook{rule: r, ticket: ticket, exact: cmd.Spec.Name == "get"}
+	hook := &copyHook{rule: r, ticket: ticket, exact: cmd.Spec.Op() == command.GetValue}
 	raw := resp.AppendCommand(bytes.Clone(cmd.Raw), pttlWord, key)
 	c.Relay(feature.Request{Raw: raw, Extra: 1, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)})
 	return true
@@ -93,7 +93,7 @@ func (r *rule) countLocalHit(seat int, negative bool) {
 // ticket is nil also for a user who may not ask how long the key lives. Expiry sends no timely notice, so a copy must know.
 func (r *rule) ticket(c feature.Client, copies *local.Copies, key, request []byte) *local.Ticket {
 	ticket := copies.Ticket(c.Identity(), key, request)
-	if ticket == nil || !r.allows(c.Identity(), "pttl", resp.AppendCommand(nil, pttlWord, key)) {
+	if ticket == nil || !r.allows(c.Identity(), mayReadLife, request, func() [][]byte { return [][]byte{resp.AppendCommand(nil, pttlWord, key)} }) {
 		return nil
 	}
 	return ticket
@@ -102,12 +102,12 @@ func (r *rule) ticket(c feature.Client, copies *local.Copies, key, request []byt
 // keepCopy makes a copy of a reply, given Redis's reply to PTTL.
 func (r *rule) keepCopy(ticket *local.Ticket, reply, pttl []byte) {
 	ms, ok := resp.Int(pttl)
-	if !ok || ms < -1 || resp.IsError(reply) {
+	if !ok || ms < -1 || resp.IsError(reply) || r.distrusted() {
 		return
 	}
 	life := r.Local
 	if ms >= 0 {
-		left := time.Duration(min(ms, longestTTL.Milliseconds())) * time.Millisecond
+		left := time.Duration(min(ms, command.LongestTTL.Milliseconds())) * time.Millisecond
 		// Reads must reach Redis again when a refresh is due, and now and then until it is done.
 		if r.refreshBelow > 0 {
 			left = min(left, max(left-r.refreshBelow, r.refreshPause()))
@@ -208,13 +208,20 @@ func (h mgetCopyHook) Replied(call feature.Call, replies []byte) []byte {
 }
 
 // outdatesAll handles a command after which no copy can be trusted, and drops them before it is acknowledged.
-func (c *Cache) outdatesAll(client feature.Client, cmd *feature.Command) bool {
-	copies := c.copies.Load()
-	if copies == nil {
+func (s *ruleset) outdatesAll(client feature.Client, cmd *feature.Command) bool {
+	copies := s.copies.Load()
+	flushed := s.flushedBy(cmd, client.Identity().DB)
+	if copies == nil && flushed == nil {
 		return false
 	}
 	flush := func(reply []byte, _ [][]byte) []byte {
-		if !resp.IsRefusal(reply) {
+		if resp.IsRefusal(reply) {
+			return reply
+		}
+		for _, r := range flushed {
+			s.journal.NoteFlush(r)
+		}
+		if copies != nil {
 			copies.Flush()
 		}
 		return reply
@@ -225,4 +232,14 @@ func (c *Cache) outdatesAll(client feature.Client, cmd *feature.Command) bool {
 		client.Reply(flush(client.Do(cmd.Raw)[0], nil))
 	}
 	return true
+}
+
+// flushedBy returns the read-through rules whose keys a command may remove wholesale.
+func (s *ruleset) flushedBy(cmd *feature.Command, db int) (rules []*policy.Rule) {
+	for _, r := range s.config.Rules {
+		if cmd.Spec.Op() == command.Flush && r.Kind == policy.ReadThrough || cmd.Spec.Op() == command.FlushDatabase && r.Kind == policy.ReadThrough && r.DB == db {
+			rules = append(rules, r)
+		}
+	}
+	return rules
 }

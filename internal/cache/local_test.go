@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
 const localHits = "cacheproxy_local_hits_total"
@@ -218,5 +219,45 @@ func TestALocalCopyDoesNotHideADueRefresh(t *testing.T) {
 	awaitReply(t, c, "GET row:1", "new")
 	if misses := p.Metric("cacheproxy_misses_total"); misses != 1 {
 		t.Errorf("%d misses", misses)
+	}
+}
+
+func TestAServerWithoutTrackingIsNamedOnce(t *testing.T) {
+	server := testenv.NewRedis(t, strings.Fields("--user proxy on >pw ~* +@all -client|tracking")...)
+	link := testenv.NewLink(t, server.Addr)
+	yaml := "redis: {url: 'redis://proxy:pw@" + link.Addr + "'}\nrules: [{prefix: 'page:', local: 1h, hold: 0}]"
+	p := proxytest.Start(t, yaml)
+	p.Dial().Must("GET page:1", "nil")
+	awaitTries := func(n int64) {
+		testenv.Eventually(t, "the proxy tries again", func() bool {
+			for _, entry := range server.Client().ACLLog(t.Context(), 10).Val() {
+				if entry.Object == "client|tracking" {
+					return entry.Count >= n
+				}
+			}
+			return false
+		})
+	}
+	awaitTries(2)
+	connections := link.Accepted()
+	awaitTries(4)
+	if n, named := link.Accepted()-connections, strings.Count(p.Log(), "CLIENT TRACKING"); n > 0 || named != 1 {
+		t.Errorf("%d new connections, and %d warnings", n, named)
+	}
+
+	failed := func() (names []string) {
+		for _, finding := range proxy.Check(t.Context(), proxytest.Config(t, yaml), proxy.Options{}) {
+			if finding.Err != nil {
+				names = append(names, finding.Err.Error())
+			}
+		}
+		return names
+	}
+	if names := failed(); len(names) != 1 || !strings.Contains(names[0], "CLIENT TRACKING") {
+		t.Errorf("check finds %q", names)
+	}
+	proxytest.Dial(t, server.Addr).Must("ACL SETUSER proxy +client|tracking", "OK")
+	if names := failed(); names != nil {
+		t.Errorf("check finds %q", names)
 	}
 }

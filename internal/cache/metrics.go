@@ -45,7 +45,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		errors:        counter("cacheproxy_load_errors_total", "Loads that failed."),
 		invalidations: counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate or invalidate_on."),
 		holds:         counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "outcome"),
-		clears:        counter("cacheproxy_rule_clears_total", "Times that invalidate_on deleted every key of the rule."),
+		clears:        counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted, by invalidate_on or because Redis had lost invalidations."),
 		holdPaused: factory.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "cacheproxy_hold_paused", Help: "1 while a rule holds nobody because its leases are seldom filled.",
 		}, []string{"rule"}),

@@ -27,8 +27,9 @@ func (s *ruleset) mgetReplied(call feature.Call, reply []byte, tickets []*local.
 	var places []int
 	for i, value, rest := 0, []byte(nil), resp.Contents(reply); len(rest) > 0; i++ {
 		value, rest = resp.Cut(rest)
-		key, absent := args[i+1], resp.IsNull(value)
+		key := args[i+1]
 		r := s.match(call.Identity().DB, key)
+		absent := resp.IsNull(value) || r != nil && r.distrusted()
 		if r == nil || r.readsThrough() && r.valueType != command.String || !absent && r.hit(call, key) {
 			continue
 		}
@@ -87,8 +88,9 @@ func (h *existsHook) Replied(call feature.Call, replies []byte) []byte {
 	}
 	var missed []*lookup
 	for i, l := range h.lookups {
-		if looksAbsent(counts[i]) {
-			l.reply, missed = bytes.Clone(counts[i]), append(missed, l)
+		if looksAbsent(counts[i]) || l.rule.distrusted() {
+			counts[i] = redcon.AppendInt(nil, 0)
+			l.reply, missed = counts[i], append(missed, l)
 		} else {
 			l.rule.hit(call, l.key)
 		}

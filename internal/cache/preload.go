@@ -28,7 +28,7 @@ type sources []source
 
 func (s *ruleset) sourcesOf(c feature.Client, cmd *feature.Command) (all sources) {
 	for at, access := range cmd.Spec.Keys(cmd.Args) {
-		if access != command.Reads && cmd.Spec.Name != "getex" {
+		if access != command.Reads && !cmd.Spec.Op().Reads() {
 			continue
 		}
 		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.readsThrough() && r.covers(cmd.Spec) {
@@ -42,8 +42,9 @@ func (s *ruleset) sourcesOf(c feature.Client, cmd *feature.Command) (all sources
 // Unless mustStay, a key that is voided or refused is no failure.
 func (all sources) load(seat int, mustStay bool) []byte {
 	return each(len(all), func(i int) []byte {
-		r, key := all[i].rule, all[i].key
 		for range preloadRounds {
+			key := all[i].key
+			r := all[i].rule.inForce(key)
 			out := r.resolve(key, time.Now(), seat)
 			if all[i].found = out; out.err != nil {
 				return resp.Error(out.err)
@@ -51,7 +52,8 @@ func (all sources) load(seat int, mustStay bool) []byte {
 			if out.stored && r.refreshBelow > 0 && r.set.due.reached(r, key) {
 				r.refreshInBackground(key)
 			}
-			if out.stored || out.missing || !mustStay {
+			// Where a reload has removed the rule, the command sees the key as Redis has it.
+			if out.stored || out.missing || !mustStay || r.set != r.set.Cache.rules.Load() && r.inForce(key) == r {
 				return nil
 			}
 		}
@@ -76,8 +78,10 @@ func (s *ruleset) preloadSources(c feature.Client, cmd *feature.Command) []byte 
 	if len(all) == 0 {
 		return nil
 	}
-	c.Settle()
-	if refusal := s.redis.Refusal(c.Identity(), cmd.Raw); refusal != nil {
+	if err := c.Settle(); err != nil {
+		return resp.Error(err)
+	}
+	if refusal := s.acl.Check(c.Identity(), cmd.Raw); refusal != nil {
 		return refusal
 	}
 	return all.load(c.Seat(), true)
@@ -85,11 +89,11 @@ func (s *ruleset) preloadSources(c feature.Client, cmd *feature.Command) []byte 
 
 // watch loads keys before they are watched, since a fill afterwards would abort the transaction.
 func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
-	c.Settle()
+	_ = c.Settle() // Behind a lost write, the WATCH is not sent.
 	var readable sources
 	for _, src := range s.sourcesOf(c, cmd) {
 		read := resp.Command(typeReads[src.rule.valueType], string(src.key))
-		if s.redis.Refusal(c.Identity(), read) == nil {
+		if s.acl.Check(c.Identity(), read) == nil {
 			readable = append(readable, src)
 		}
 	}
@@ -103,7 +107,7 @@ var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HG
 
 // queueRead adds a read to the client's transaction.
 func (s *ruleset) queueRead(c feature.Client, cmd *feature.Command) {
-	if name := cmd.Spec.Name; name != "mget" && name != "exists" && countKeys(cmd) > 1 {
+	if op := cmd.Spec.Op(); op != command.GetValues && op != command.Exists && countKeys(cmd.Spec, cmd.Args) > 1 {
 		if failure := s.sourcesOf(c, cmd).replacedIn(c); failure != nil {
 			c.Reply(failure)
 			return
@@ -112,8 +116,8 @@ func (s *ruleset) queueRead(c feature.Client, cmd *feature.Command) {
 	c.Queue(s.readStep(c, cmd))
 }
 
-func countKeys(cmd *feature.Command) (n int) {
-	for range cmd.Spec.Keys(cmd.Args) {
+func countKeys(spec *command.Spec, args [][]byte) (n int) {
+	for range spec.Keys(args) {
 		n++
 	}
 	return n
@@ -127,11 +131,11 @@ func countKeys(cmd *feature.Command) (n int) {
 func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step {
 	noteMisses := s.noteMisses(c, cmd)
 	step := feature.Step{Raw: cmd.Raw, After: noteMisses}
-	all, name, seat := s.sourcesOf(c, cmd), cmd.Spec.Name, c.Seat()
+	all, op, seat := s.sourcesOf(c, cmd), cmd.Spec.Op(), c.Seat()
 	if len(all) == 0 {
 		return step
 	}
-	mendable := name == "mget" || countKeys(cmd) == 1
+	mendable := op == command.GetValues || countKeys(cmd.Spec, cmd.Args) == 1
 	step.Load = func() []byte { return all.load(seat, !mendable) }
 	if !mendable {
 		return step
@@ -145,10 +149,10 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 		if noteMisses != nil {
 			noteMisses(reply, nil)
 		}
-		switch name {
-		case "get", "getex":
+		switch op {
+		case command.GetValue:
 			reply = all[0].mendValue(who, reply)
-		case "mget":
+		case command.GetValues:
 			values := resp.Elements(reply)
 			if failure := each(len(all), func(i int) []byte {
 				at := all[i].at - 1
@@ -199,7 +203,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 	if len(watched) == 0 {
 		return nil
 	}
-	many := cmd.Spec.Name == "mget"
+	many := cmd.Spec.Op() == command.GetValues
 	return func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
 			return reply

@@ -33,17 +33,17 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case c.State()&feature.InMulti != 0:
 		s.queueRead(c, cmd)
 	case first.Local > 0 && first.readLocally(c, cmd, key):
-	case spec.Name == "get" || spec.Name == "getex":
+	case spec.Op() == command.GetValue:
 		c.RelayScreened(cmd, getHook{first}, feature.KeyOf(key))
-	case spec.Name == "mget":
+	case spec.Op() == command.GetValues:
 		request := feature.Request{Raw: cmd.Raw, Hook: mgetHook{s}, Note: cmd.Raw, Key: feature.AnyKey}
 		if keys == 1 {
 			request.Key = feature.KeyOf(key)
 		}
 		c.Relay(request)
-	case spec.Name == "exists":
+	case spec.Op() == command.Exists:
 		s.exists(c, cmd)
-	case spec.Name == "watch":
+	case spec.Role == command.Watch:
 		s.watch(c, cmd)
 	case keys == 1:
 		c.RelayScreened(cmd, readHook{first}, feature.KeyOf(key))
@@ -61,13 +61,14 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 // covers reports whether a read of one of the rule's keys loads it or is held for it.
 func (r *rule) covers(spec *command.Spec) bool {
 	if r.readsThrough() {
-		return spec.Type == r.valueType || spec.Name == "exists" || spec.Name == "watch"
+		return spec.Type == r.valueType || spec.Op() == command.Exists || spec.Role == command.Watch
 	}
-	switch spec.Name {
-	case "get", "getex", "mget", "hget", "hmget", "hgetall":
+	switch spec.Op() {
+	case command.GetValue, command.GetValues, command.GetField, command.GetFields, command.GetHash:
 		return true
+	default:
+		return false
 	}
-	return false
 }
 
 // getHook is for GET, whose reply says exactly whether the key is there.
@@ -94,7 +95,7 @@ func (h readHook) Replied(call feature.Call, reply []byte) []byte {
 
 // plainHit counts a read that found its key, unless there is more to do about it.
 func (r *rule) plainHit(seat int, request, reply []byte) bool {
-	if resp.IsError(reply) {
+	if resp.IsError(reply) || r.distrusted() {
 		return false
 	}
 	if r.refreshBelow > 0 {
@@ -111,7 +112,7 @@ func (r *rule) replied(call feature.Call, reply []byte, absent bool, ticket *loc
 	if resp.IsError(reply) {
 		return reply
 	}
-	if !absent && r.refreshBelow == 0 {
+	if absent = absent || r.distrusted(); !absent && r.refreshBelow == 0 {
 		r.stats.hits.Add(call.Client().Seat(), 1)
 		return reply
 	}

@@ -3,6 +3,8 @@ package cache
 import (
 	"bytes"
 	"slices"
+	"strconv"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -21,9 +23,12 @@ type plan struct {
 	identity *upstream.Identity
 	seat     int
 	spec     *command.Spec
+	original []byte // the client's command; valid until Handle returns
+	inMulti  bool
 	args     [][]byte // as they will be sent; valid until Handle returns
 	changed  bool     // args are no longer the client's
 	targets  []target
+	outdated []outdated
 	replaces []feature.Key // read-through keys that it deletes or overwrites
 
 	// before and after go on the client's connection if it is allowed them, else on the proxy's own.
@@ -45,11 +50,16 @@ type target struct {
 	key  []byte
 }
 
+// outdated is a key whose write must be repeated as a delete, should Redis lose it.
+type outdated struct {
+	target
+	probe    int // for a cache-aside key, the index in before of the command that reads its deadline
+	deadline int64
+}
+
 func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
-	if cmd.Spec.Name == "getex" {
-		if e, timed := findExpiry("getex", cmd.Args); !timed || !e.deletes(cmd.Args) {
-			return s.getex(c, cmd)
-		}
+	if cmd.Spec.Op() == command.GetValue && cmd.Spec.OpOn(cmd.Args, command.Updates) == command.GetValue {
+		return s.getex(c, cmd)
 	}
 
 	var p *plan
@@ -62,8 +72,10 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		if p == nil {
 			p = s.newPlan(c, cmd)
 		}
-		if reads = reads || access == command.Reads; access != command.Reads {
-			p.add(c, target{r, bytes.Clone(cmd.Args[at])}, access)
+		op := cmd.Spec.OpOn(cmd.Args, access)
+		reads = reads || op.Reads() || cmd.Spec.Op() == command.Read // HGETEX reads whatever else it does.
+		if !op.Reads() {
+			p.add(c, target{r, bytes.Clone(cmd.Args[at])}, op)
 		}
 	}
 	if moved, ok := s.otherDatabase(cmd); ok {
@@ -80,14 +92,13 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 	if p.changed {
 		raw = resp.AppendCommand(nil, p.args...)
 	}
-	inMulti := c.State()&feature.InMulti != 0
-	if p.refusal == nil && reads && !inMulti {
+	if p.refusal == nil && reads && !p.inMulti {
 		p.refusal = s.preloadSources(c, cmd)
 	}
 	switch {
 	case p.refusal != nil:
 		c.Reply(p.refusal)
-	case inMulti:
+	case p.inMulti:
 		p.queue(c, raw, s.sourcesOf(c, cmd))
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
 		c.Reply(p.runNow(c, raw))
@@ -103,10 +114,10 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 }
 
 func (s *ruleset) newPlan(c feature.Client, cmd *feature.Command) *plan {
-	return &plan{set: s, identity: c.Identity(), seat: c.Seat(), spec: cmd.Spec, args: cmd.Args}
+	return &plan{set: s, identity: c.Identity(), seat: c.Seat(), spec: cmd.Spec, original: cmd.Raw, args: cmd.Args, inMulti: c.State()&feature.InMulti != 0}
 }
 
-func (p *plan) add(c feature.Client, t target, access command.Access) {
+func (p *plan) add(c feature.Client, t target, op command.Op) {
 	r := t.rule
 	p.targets = append(p.targets, t)
 	before, after := len(p.before), len(p.after)
@@ -114,13 +125,20 @@ func (p *plan) add(c feature.Client, t target, access command.Access) {
 	if r.readsThrough() {
 		// The client's earlier reads of the key must not see this write.
 		c.AwaitKey(feature.KeyOf(t.key))
-		changes = p.addReadThrough(c, t, access)
+		changes = p.addReadThrough(c, t, op)
 	} else {
-		changes = p.addAside(c, t, access)
+		changes = p.addAside(c, t, op)
 	}
 	if !p.onOwn && (len(p.before) > before || len(p.after) > after) {
-		key := string(t.key)
-		p.onOwn = !r.allows(p.identity, "void", resp.Command("DEL", companion(t.key), key), resp.Command("PEXPIRE", key, "1"))
+		p.onOwn = !r.allows(p.identity, mayVoid, p.original, func() [][]byte {
+			return [][]byte{resp.Command("DEL", companion(t.key), string(t.key)), resp.Command("PEXPIRE", string(t.key), "1")}
+		})
+	}
+	switch {
+	case changes && r.readsThrough():
+		p.outdated = append(p.outdated, outdated{target: t})
+	case op == command.Delete:
+		p.probeDeadline(t)
 	}
 	if changes && len(r.AlsoInvalidate) > 0 {
 		p.elsewhere = append(p.elsewhere, func() []byte { return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key)) })
@@ -133,7 +151,11 @@ func (p *plan) rewrite(args [][]byte) { p.args, p.changed = args, true }
 func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 	all := resp.Split(replies)
 	reply, clean := all[len(p.before)], p.clean(all)
+	p.readDeadlines(all)
 	if clean {
+		if !resp.IsError(reply) {
+			p.record()
+		}
 		p.written()
 		return reply
 	}
@@ -150,14 +172,40 @@ func (p *plan) clean(all [][]byte) bool {
 // repair is for a write whose guards or companion commands failed, as when the
 // client's rights have just changed. Deleting a cached value is always safe.
 func (p *plan) repair() []byte {
-	p.set.grants.Clear()
+	p.forgetRights()
 	var commands [][]byte
 	for _, t := range p.targets {
 		if t.rule.readsThrough() {
-			commands = append(commands, resp.Command("UNLINK", string(t.key), companion(t.key)))
+			commands = append(commands, unlinkCommands(t.key)...)
 		}
 	}
 	return p.set.run(p.identity.DB, append(commands, p.after...))
+}
+
+// readDeadlines takes replies that start with those to before.
+func (p *plan) readDeadlines(replies [][]byte) {
+	for i := range p.outdated {
+		if o := &p.outdated[i]; !o.rule.readsThrough() {
+			o.deadline, _ = resp.Int(replies[o.probe])
+		}
+	}
+}
+
+// record enters the write in the journal.
+func (p *plan) record() {
+	for _, o := range p.outdated {
+		if o.rule.readsThrough() {
+			p.set.journal.Note(o.rule.DB, o.rule.Rule, o.key)
+		} else {
+			p.set.journal.NoteValue(o.rule.Rule, o.key, o.deadline)
+		}
+	}
+}
+
+func (p *plan) runBefore() []byte {
+	replies, failure := p.set.ask(p.identity.DB, p.before)
+	p.readDeadlines(replies)
+	return failure
 }
 
 func (p *plan) runAfter() []byte { return p.set.run(p.identity.DB, p.after) }
@@ -169,6 +217,7 @@ func (p *plan) conclude(reply []byte, guards [][]byte, rest func() []byte) []byt
 	if resp.IsError(reply) && !lost && !resp.HasCode(reply, "OOM") && (!p.spec.Is(command.Script) || resp.IsRefusal(reply)) {
 		return reply
 	}
+	p.record()
 	var failure []byte
 	for _, work := range append([]func() []byte{rest}, p.elsewhere...) {
 		if work != nil && failure == nil {
@@ -207,7 +256,11 @@ func (r *rule) written(key []byte) {
 
 func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
 	if p.unguarded {
-		c.Reply(errUnguarded)
+		refusal := p.set.acl.Check(p.identity, raw)
+		if refusal == nil {
+			refusal = errUnguarded
+		}
+		c.Reply(refusal)
 		return
 	}
 	if failure := reads.replacedIn(c); failure != nil {
@@ -219,7 +272,7 @@ func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
 		Raw:      raw,
 		Guards:   p.guards,
 		Replaces: p.replaces,
-		Before:   func() []byte { return p.set.run(p.identity.DB, p.before) },
+		Before:   p.runBefore,
 		After:    func(reply []byte, guards [][]byte) []byte { return p.conclude(reply, guards, p.runAfter) },
 	}
 	if len(reads) > 0 {
@@ -233,24 +286,29 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	do, before, after := c.Do, p.before, p.after
 	var rest func() []byte
 	if p.onOwn || p.unguarded {
-		c.Settle()
-		if refusal := p.set.redis.Refusal(p.identity, raw); refusal != nil {
+		if err := c.Settle(); err != nil {
+			return resp.Error(err)
+		}
+		if refusal := p.set.acl.Check(p.identity, raw); refusal != nil {
 			return refusal
 		}
-		if failure := p.set.run(p.identity.DB, p.before); failure != nil {
+		if failure := p.runBefore(); failure != nil {
 			return failure
 		}
 		before, after, rest = nil, nil, p.runAfter
 	}
 	if p.unguarded {
 		// Redis has just allowed the client this very command. But what a script or SORT goes on to touch, it checks only as they run.
-		if p.spec.Is(command.Script) || p.spec.Name == "sort" {
+		if p.spec.HidesKeys() {
 			return errUnguarded
 		}
 		do = p.doOnOwn
 	}
 
 	all := do(slices.Concat(before, p.guarded(raw), after)...)
+	if before != nil {
+		p.readDeadlines(all)
+	}
 	reply, guards, whole := p.unwrap(all[len(before) : len(all)-len(after)])
 	if !whole || rest == nil && !p.clean(all) {
 		rest = p.repair
@@ -269,35 +327,30 @@ func (p *plan) doOnOwn(commands ...[]byte) [][]byte {
 
 // run sends the proxy's own commands, and returns the first error reply.
 func (s *ruleset) run(db int, commands [][]byte) (failure []byte) {
-	if len(commands) == 0 {
-		return nil
-	}
-	failure = resp.FirstError(s.redis.Do(s.redis.OwnIdentity(db, 2), commands...))
-	if failure != nil && !resp.IsOwnError(failure) {
-		return resp.Errorf("Redis refused the proxy's own command: %s", resp.Text(failure))
-	}
+	_, failure = s.ask(db, commands)
 	return failure
+}
+
+// ask is run that also returns the replies.
+func (s *ruleset) ask(db int, commands [][]byte) (replies [][]byte, failure []byte) {
+	if len(commands) == 0 {
+		return nil, nil
+	}
+	replies = s.redis.Do(s.redis.OwnIdentity(db, 2), commands...)
+	if failure = resp.FirstError(replies); failure != nil && !resp.IsOwnError(failure) {
+		failure = resp.Errorf("Redis refused the proxy's own command: %s", resp.Text(failure))
+	}
+	return replies, failure
 }
 
 // otherDatabase returns the key that MOVE or COPY creates in another database, if a rule covers it there.
 func (s *ruleset) otherDatabase(cmd *feature.Command) (target, bool) {
-	args := cmd.Args
-	var key, db []byte
-	switch {
-	case cmd.Spec.Name == "move" && len(args) == 3:
-		key, db = args[1], args[2]
-	case cmd.Spec.Name == "copy":
-		for i := 3; i+1 < len(args); i++ {
-			if resp.Is(args[i], "db") {
-				key, db = args[2], args[i+1]
-			}
-		}
+	db, key, ok := cmd.Spec.Arrival(cmd.Args)
+	if !ok {
+		return target{}, false
 	}
-	if n, ok := resp.ParseInt(db); ok {
-		r := s.match(int(n), key)
-		return target{r, bytes.Clone(key)}, r != nil
-	}
-	return target{}, false
+	r := s.match(db, key)
+	return target{r, bytes.Clone(key)}, r != nil
 }
 
 // addArrival invalidates a key that arrives from another database. No load can overwrite it, so afterwards is soon enough.
@@ -307,6 +360,9 @@ func (p *plan) addArrival(t target) {
 		commands := [][]byte{resp.Command("DEL", companion(t.key))}
 		if r.TTL > 0 {
 			commands = append(commands, r.ensureTTL(t.key))
+		}
+		if r.readsThrough() {
+			p.set.journal.Note(r.DB, r.Rule, t.key)
 		}
 		defer r.written(t.key)
 		if failure := p.set.run(r.DB, commands); failure != nil {
@@ -320,3 +376,5 @@ func (p *plan) addArrival(t target) {
 func (r *rule) ensureTTL(key []byte) []byte {
 	return resp.Command("PEXPIRE", string(key), milliseconds(r.entryTTL()), "NX")
 }
+
+func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }

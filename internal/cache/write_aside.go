@@ -2,7 +2,6 @@ package cache
 
 import (
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -14,16 +13,19 @@ import (
 )
 
 // addAside plans a write to a cache-aside key. It reports whether the write may change the key's value.
-func (p *plan) addAside(c feature.Client, t target, access command.Access) (changes bool) {
-	r, name := t.rule, p.spec.Name
-	e, timed := findExpiry(name, p.args)
-	conditional := name == "setnx" || name == "msetnx" || option(name, p.args, "nx") != 0
+func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool) {
+	r := t.rule
+	e, timed := p.spec.Expiry(p.args)
+	timed = timed && op != command.ExpireFields
+	if timed && e.Absolute() {
+		r.fixedDeadlines.Store(true)
+	}
+	conditional := p.spec.IfAbsent(p.args)
 	// A lock looks like a fill, and shortening its TTL would let a second owner in.
-	mayBeLock := conditional && !r.NXIsFill || mayRenew(name, p.args) && r.set.locks.has(t.key)
-	deletes := access == command.Removes || name == "getdel" || timed && e.deletes(p.args) ||
-		access == command.Updates && (name == "rename" || name == "renamenx" || name == "move")
+	mayBeLock := conditional && !r.NXIsFill || p.spec.MayRenew(p.args) && r.set.locks.has(t.key)
+	deletes := op == command.Delete || op == command.MayDelete || timed && e.Deletes(p.args)
 
-	if (isExpireCommand(name) || name == "persist") && !deletes {
+	if op == command.Expire || op == command.Persist {
 		if timed && !mayBeLock {
 			p.jitter(t, e)
 		}
@@ -32,7 +34,7 @@ func (p *plan) addAside(c feature.Client, t target, access command.Access) (chan
 	}
 
 	c.Overtake(feature.KeyOf(t.key), !deletes && r.holds.isHolder(t.key, p.seat))
-	fills := isWhole(name, access) || name == "hset" || name == "hmset"
+	fills := op == command.Replace || op == command.SetFields
 	if fills {
 		r.set.locks.set(t.key, mayBeLock)
 	}
@@ -57,34 +59,35 @@ func (p *plan) addAside(c feature.Client, t target, access command.Access) (chan
 	switch {
 	case r.RefreshAhead > 0 && !deletes && (life < 2*r.RefreshAhead || r.LateFillTTL > 0):
 		// Only Redis knows whether the entry is left near its end.
-		written := resp.Command(append([]string{"EVAL", holdLua, "2", string(t.key), companion(t.key)}, r.leaseArgs(leaseWritten)...)...)
+		written := resp.Command("EVAL", writtenLua, "1", string(t.key), companion(t.key), milliseconds(r.RefreshAhead))
 		p.after = append(p.after, written)
-		p.onOwn = p.onOwn || !r.allows(p.identity, "written", written)
+		p.onOwn = p.onOwn || !p.allows(r, mayMarkWritten, written)
 	case r.RefreshAhead > 0 || r.Hold > 0:
 		p.after = append(p.after, resp.Command("DEL", companion(t.key)))
 	}
 	return true
 }
 
-// mayRenew reports whether a command is one of those that give a lock more time.
-func mayRenew(name string, args [][]byte) bool {
-	for _, word := range options(name, args) {
-		if word == "xx" || strings.HasPrefix(word, "if") {
-			return true
-		}
+// probeDeadline reads when a key that is being deleted would expire, which tells this value from any later one.
+// That fails where the application gives deadlines itself, since it may give one twice.
+func (p *plan) probeDeadline(t target) {
+	if t.rule.fixedDeadlines.Load() || p.set.locks.has(t.key) {
+		return
 	}
-	return isExpireCommand(name)
+	if probe := resp.Command("PEXPIRETIME", string(t.key)); p.onOwn || p.allows(t.rule, mayReadDeadline, probe) {
+		p.outdated, p.before = append(p.outdated, outdated{target: t, probe: len(p.before)}), append(p.before, probe)
+	}
 }
 
 // jitter shortens the TTL that the command gives, and returns it. It returns 0 if that is no life at all.
-func (p *plan) jitter(t target, e expiry) time.Duration {
-	life, ok := e.life(p.args)
+func (p *plan) jitter(t target, e command.Expiry) time.Duration {
+	life, ok := e.Life(p.args)
 	if !ok || life <= 0 {
 		return 0
 	}
 	shorter := t.rule.ShortenTTL(life)
 	if shorter != life {
-		p.retime(t, e, shorter)
+		p.retime(t, e, life, shorter)
 	}
 	return shorter
 }
@@ -93,19 +96,18 @@ func (p *plan) jitter(t target, e expiry) time.Duration {
 func (p *plan) answerEarlyNil(t target) {
 	var plain [][]byte
 	var stored []byte // the reply that says so, if it is not the plain write's
-	switch name := p.spec.Name; {
-	case name == "set" && option(name, p.args, "xx") == 0:
-		at := option(name, p.args, "nx")
+	switch at := p.spec.Option(p.args, "nx"); {
+	case at != 0 && p.spec.Option(p.args, "xx") == 0 && countKeys(p.spec, p.args) == 1:
 		plain = slices.Delete(slices.Clone(p.args), at, at+1)
-		if option(name, p.args, "get") != 0 {
+		if p.spec.Option(p.args, "get") != 0 {
 			stored = resp.Null(p.identity.Protocol)
 		}
-	case name == "setnx" && len(p.args) == 3:
+	case at == 0 && p.spec.Op() == command.Replace && len(p.args) == 3:
 		plain, stored = [][]byte{[]byte("SET"), p.args[1], p.args[2]}, redcon.AppendInt(nil, 1)
 	default:
 		return
 	}
-	if !t.rule.allows(p.identity, "set", resp.Command("SET", string(t.key), "")) {
+	if !p.allows(t.rule, maySet, resp.Command("SET", string(t.key), "")) {
 		return
 	}
 	if state, _ := t.rule.askForLease(leaseClaim, t.key); state != granted {

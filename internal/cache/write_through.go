@@ -2,7 +2,6 @@ package cache
 
 import (
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -12,33 +11,34 @@ import (
 )
 
 // addReadThrough applies on_write to one key. It reports whether the write may change the key's value.
-func (p *plan) addReadThrough(c feature.Client, t target, access command.Access) (changes bool) {
-	r, name := t.rule, p.spec.Name
-	if p.onlyShortens(t) {
+func (p *plan) addReadThrough(c feature.Client, t target, op command.Op) (changes bool) {
+	r := t.rule
+	if op == command.Expire || op == command.Persist {
+		p.onlyShorten(t, op)
 		return false
 	}
-	invalidate := r.OnWrite == policy.Invalidate
 	wrongType := p.spec.Type != command.AnyType && p.spec.Type != r.valueType
-
-	if invalidate || wrongType || access == command.Removes || isWhole(name, access) || name == "getdel" || isExpireCommand(name) {
+	// A hash that loses fields later would be a fragment.
+	drops := r.OnWrite == policy.Invalidate || wrongType || op == command.ExpireFields || op == command.Unlisted
+	if drops || op == command.Replace || op == command.Delete || op == command.MayDelete {
 		p.replaces = append(p.replaces, feature.KeyOf(t.key))
 	}
-	switch read := incrementRead(name, p.args); {
-	case read != nil && !wrongType:
-		if !p.addIncrement(c, t, read) {
+	switch {
+	case op == command.Increment && !wrongType:
+		if !p.addIncrement(c, t) {
 			return true
 		}
-	case p.spec.Is(command.Script) && !invalidate:
+	case op == command.RunScript && !drops:
 		p.guardScript(c, t)
-	case access == command.Removes:
-	case !p.spec.Is(command.Grows|command.Script|command.Opaque) && access != command.Overwrites:
+	case op == command.Delete:
+	case !p.spec.Is(command.Grows|command.Script|command.Opaque) && op != command.Replace && op != command.Unlisted:
 		// It can only shrink the key, so it needs no guard and works while Redis is out of memory.
-		if invalidate || givesFieldsTTLs(name) {
+		if drops {
 			p.after = append(p.after, dropKey(t.key))
 		}
-	case (invalidate || wrongType || givesFieldsTTLs(name)) && !p.spec.Is(command.Opaque):
+	case drops:
 		p.guard(t, dropKey(t.key))
-	case isWhole(name, access):
+	case op == command.Replace:
 		p.storeWhole(t)
 	default:
 		p.guard(t, dropFragment(t.key))
@@ -48,67 +48,79 @@ func (p *plan) addReadThrough(c feature.Client, t target, access command.Access)
 	return true
 }
 
-func isWhole(name string, access command.Access) bool {
-	return access == command.Overwrites || name == "set" || name == "getset" || name == "setex" || name == "psetex" || name == "setnx"
-}
-
-// givesFieldsTTLs reports whether a command can make a hash lose fields later, which would leave a fragment.
-func givesFieldsTTLs(name string) bool {
-	return strings.HasPrefix(name, "hexpire") || strings.HasPrefix(name, "hpexpire") || name == "hsetex" || name == "hgetex"
-}
-
 // storeWhole gives a stored value the rule's TTL if it brings none.
 func (p *plan) storeWhole(t target) {
 	r := t.rule
-	e, timed := findExpiry(p.spec.Name, p.args)
+	e, timed := p.spec.Expiry(p.args)
 	switch {
 	case !timed:
 		p.supplyTTL(t)
 	case r.StaleFor > 0:
-		if life, ok := e.life(p.args); ok && life > 0 {
-			p.retime(t, e, life+r.StaleFor)
+		if life, ok := e.Life(p.args); ok && life > 0 {
+			p.retime(t, e, life, life+r.StaleFor)
 		}
 	}
 }
 
 func (p *plan) supplyTTL(t target) {
-	if p.spec.Name == "set" && len(p.args) >= 3 && option("set", p.args, "keepttl") == 0 {
+	if p.spec.TakesTTL(p.args) {
 		p.rewrite(append(slices.Clip(p.args), []byte("PX"), []byte(milliseconds(t.rule.entryTTL()))))
 	} else {
 		p.after = append(p.after, t.rule.ensureTTL(t.key))
 	}
 }
 
-// retime changes the TTL that the command gives. For milliseconds it may need another command, if the user is allowed that.
-func (p *plan) retime(t target, e expiry, life time.Duration) {
-	args := e.with(p.args, life, true)
-	if e.word == 0 && e.unit != time.Millisecond && !t.rule.allows(p.identity, e.precise, resp.AppendCommand(nil, args...)) {
-		args = e.with(p.args, life, false)
+// retime changes the life that the command gives one key. For milliseconds it may need another command, if the user is allowed that.
+func (p *plan) retime(t target, e command.Expiry, given, life time.Duration) {
+	if p.spec.SharesTTL() {
+		// The other keys may fall under other rules, or under none.
+		condition := "LT"
+		if life > given {
+			condition = "GT"
+		}
+		if life < given || !p.spec.IfAbsent(p.args) && !p.spec.MayRenew(p.args) {
+			p.after = append(p.after, resp.Command("PEXPIRE", string(t.key), milliseconds(life), condition))
+		}
+		return
+	}
+	args := e.With(p.args, life, true)
+	if e.Renames() && !p.allows(t.rule, preciseRights[string(args[0])], resp.AppendCommand(nil, args...)) {
+		args = e.With(p.args, life, false)
 	}
 	p.rewrite(args)
 }
 
-// onlyShortens rewrites PERSIST and the EXPIRE family so that they cannot make
-// an entry outlive its rule. It reports false for any other write, and for one of them that deletes.
-func (p *plan) onlyShortens(t target) bool {
-	name := p.spec.Name
-	if name == "persist" {
+var preciseRights = map[string]right{"PSETEX": mayPSETEX, "PEXPIRE": mayPEXPIRE, "PEXPIREAT": mayPEXPIREAT}
+
+// onlyShorten rewrites PERSIST and the EXPIRE family so that they cannot make an entry outlive its rule.
+func (p *plan) onlyShorten(t target, op command.Op) {
+	switch {
+	case op == command.Persist:
 		if len(p.args) == 2 {
 			// An entry has a TTL, so this too answers that nothing changed.
 			args, _ := resp.Args(t.rule.ensureTTL(t.key), nil)
 			p.rewrite(args)
 		}
-		return true
-	}
-	if e, _ := findExpiry(name, p.args); !isExpireCommand(name) || e.deletes(p.args) {
-		return false
-	}
-	switch {
-	case len(p.args) < 3 || option(name, p.args, "nx") != 0:
-	case option(name, p.args, "gt") != 0:
+	case len(p.args) < 3 || p.spec.Option(p.args, "nx") != 0:
+	case p.spec.Option(p.args, "gt") != 0:
 		p.rewrite(append(p.args[:3:3], []byte("NX")))
 	default:
 		p.rewrite(append(slices.Clip(p.args), []byte("LT")))
 	}
+}
+
+// shortenAfter takes the TTL out of a GETEX or an INCREX, and has it applied afterwards only if it is shorter than the entry's.
+// It reports false, and does nothing, if Redis may refuse the TTL.
+func (p *plan) shortenAfter(t target) bool {
+	rest, ok := p.spec.WithoutExpiry(p.args)
+	if !ok || len(rest) == len(p.args) {
+		return ok
+	}
+	// With ENX it is only for a key that has no TTL, and an entry has one.
+	e, _ := p.spec.Expiry(p.args)
+	if life, ok := e.Life(p.args); ok && p.spec.Option(p.args, "enx") == 0 {
+		p.after = append(p.after, resp.Command("PEXPIRE", string(t.key), milliseconds(life), "LT"))
+	}
+	p.rewrite(rest)
 	return true
 }

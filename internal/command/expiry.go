@@ -51,6 +51,14 @@ func (s *Spec) Expiry(args [][]byte) (found Expiry, timed bool) {
 	return found, timed
 }
 
+// TakesTTL reports whether a TTL can be appended to a write of one whole value that has none.
+func (s *Spec) TakesTTL(args [][]byte) bool {
+	return s.op == Replace && s.Type == String && s.optionsAt > 0 && len(args) >= s.optionsAt && s.Option(args, "keepttl") == 0
+}
+
+// SharesTTL reports whether the command gives one TTL to several keys.
+func (s *Spec) SharesTTL() bool { return s.optionsAt == behindKeys }
+
 // Life returns how long from now the command lets its key live, which may be negative.
 func (e Expiry) Life(args [][]byte) (time.Duration, bool) {
 	if e.form.unit == 0 || e.number >= len(args) {

@@ -36,7 +36,8 @@ const (
 	ListKeys
 	ScanKeys
 	RandomKey
-	Flush // removes or replaces keys wholesale
+	Flush         // removes or replaces keys wholesale
+	FlushDatabase // the same, in the connection's database only
 	ChangeRights
 )
 

@@ -58,7 +58,7 @@ type stripe struct {
 
 // New starts following the keys with the given prefixes. keyOf turns the name
 // of a changed key into the key whose copies it outdates.
-func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string, keyOf func(name []byte) []byte) *Copies {
+func New(redis *upstream.Redis, log *slog.Logger, db, budget int, prefixes []string, keyOf func(name []byte) []byte) *Copies {
 	c := &Copies{redis: redis, largest: min(budget/8, 1<<24)}
 	c.byKey = otter.Must(&otter.Options[uint64, []*replyCopy]{
 		MaximumWeight: uint64(budget),
@@ -76,6 +76,7 @@ func New(redis *upstream.Redis, log *slog.Logger, budget int, prefixes []string,
 			}
 		},
 	})
+	c.db = db
 	c.startTracking(log, prefixes, keyOf)
 	return c
 }

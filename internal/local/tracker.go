@@ -1,7 +1,7 @@
 package local
 
 import (
-	"errors"
+	"fmt"
 	"hash/maphash"
 	"log/slog"
 	"maps"
@@ -11,13 +11,16 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 // heartbeat is how often each primary is asked whether it is there and whether its users have changed.
 const heartbeat = 200 * time.Millisecond
+
+// longestPause is the most time between two tries for a primary that does not track.
+const longestPause = 5 * time.Second
 
 var (
 	listUsers = resp.Command("ACL", "LIST")
@@ -27,7 +30,8 @@ var (
 // tracker has each primary broadcast its changes. While one does not, its keys have no copies.
 type tracker struct {
 	log       *slog.Logger
-	warnings  stats.Throttle
+	warned    atomic.Bool // since a primary last began to track
+	db        int         // one that the proxy's user may select
 	subscribe []byte
 	keyOf     func(name []byte) []byte
 
@@ -39,6 +43,11 @@ type tracker struct {
 
 func (c *Copies) startTracking(log *slog.Logger, prefixes []string, keyOf func([]byte) []byte) {
 	c.log, c.keyOf, c.stop, c.flushed = log, keyOf, make(chan struct{}), make(chan struct{}, 1)
+	c.subscribe = trackCommand(prefixes)
+	c.running.Go(c.followPrimaries)
+}
+
+func trackCommand(prefixes []string) []byte {
 	args, last := []string{"CLIENT", "TRACKING", "ON", "BCAST"}, ""
 	// Redis refuses prefixes that overlap. In order, each comes right after any that covers it.
 	for i, prefix := range slices.Sorted(slices.Values(prefixes)) {
@@ -46,8 +55,24 @@ func (c *Copies) startTracking(log *slog.Logger, prefixes []string, keyOf func([
 			args, last = append(args, "PREFIX", prefix), prefix
 		}
 	}
-	c.subscribe = resp.Command(args...)
-	c.running.Go(c.followPrimaries)
+	return resp.Command(args...)
+}
+
+func refusal(reply []byte) error {
+	return fmt.Errorf("local copies need HELLO 3 and CLIENT TRACKING: %s", resp.Text(reply))
+}
+
+// Check reports whether each primary lets the proxy's user track keys.
+func Check(redis *upstream.Redis, db int) error {
+	for _, node := range redis.Primaries() {
+		conn := redis.Open(node, redis.OwnIdentity(db, 3), nil)
+		replies, _ := conn.Do(trackCommand([]string{command.ReservedPrefix}))
+		conn.Close()
+		if resp.IsError(replies[0]) {
+			return refusal(replies[0])
+		}
+	}
+	return nil
 }
 
 // Close stops the tracking, and with it the copies.
@@ -75,6 +100,7 @@ func (c *Copies) Following() float64 {
 func (c *Copies) followPrimaries() {
 	c.redis.AwaitCommands()
 	followers := map[string]*follower{}
+	pauses := map[string]time.Duration{} // by primary; they grow while it does not track
 	for tick := time.Tick(heartbeat); ; {
 		c.scarce.Store(c.byKey.WeightedSize() > c.byKey.GetMaximum()/2)
 		primaries := c.redis.Primaries()
@@ -82,12 +108,15 @@ func (c *Copies) followPrimaries() {
 			if !slices.Contains(primaries, node) {
 				f.conn.Close()
 			}
+			if f.ended.Load() {
+				pauses[node] = f.pause
+			}
 			return f.ended.Load()
 		})
 		for _, node := range primaries {
 			if followers[node] == nil {
-				f := &follower{copies: c, lost: make(chan struct{})}
-				f.conn, followers[node] = c.redis.Open(node, c.redis.OwnIdentity(0, 3), f), f
+				f := &follower{copies: c, lost: make(chan struct{}), pause: pauses[node]}
+				f.conn, followers[node] = c.redis.Open(node, c.redis.OwnIdentity(c.db, 3), f), f
 				c.running.Go(func() { f.follow(node) })
 			}
 		}
@@ -111,6 +140,7 @@ type follower struct {
 	conn   *upstream.Conn
 	lost   chan struct{}
 	ended  atomic.Bool
+	pause  time.Duration // after the last refusal
 }
 
 func (f *follower) follow(node string) {
@@ -118,12 +148,24 @@ func (f *follower) follow(node string) {
 	defer f.ended.Store(true)
 	defer f.conn.Close()
 	replies, _ := f.conn.Do(c.subscribe, listUsers)
-	if resp.IsError(replies[0]) {
-		if c.warnings.Allow() {
-			c.log.Warn("no local copies, since Redis is not tracking", "error", errors.New(string(resp.Text(replies[0]))))
+	// A refusal may be lifted, so the question is repeated, on the same connection if that lasts.
+	for resp.IsError(replies[0]) {
+		if !c.warned.Swap(true) {
+			c.log.Warn("no local copies, since Redis is not tracking", "error", refusal(replies[0]))
 		}
-		return
+		f.pause = min(max(2*f.pause, heartbeat), longestPause)
+		select {
+		case <-time.After(f.pause):
+		case <-c.stop:
+			return
+		}
+		if f.conn.Dead() {
+			return
+		}
+		replies, _ = f.conn.Do(c.subscribe, listUsers)
 	}
+	f.pause = 0
+	c.warned.Store(false)
 	// A read may have been redirected to this node before it was known.
 	c.Flush()
 	c.followed.Store(node, struct{}{})

@@ -1,0 +1,206 @@
+package cache
+
+import (
+	"bytes"
+	_ "embed"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// Frameworks clear a cache by listing its keys and deleting each. That would miss a negative entry and a
+// running load, whose keys are absent. So a listing first goes through the companions of the keys that it
+// asks for: it drops the negative entries, and lists the keys that are being loaded.
+//
+// One pass for both would not do. A SCAN could pass a key while it is absent, and its lease once the fill has removed that.
+
+const (
+	// One page of a client's SCAN looks at this many pages of this size for companions.
+	companionPages, companionPageSize = 10, 1000
+	// A cursor of the first pass has this tag in its high bits. It stays below 2^53, which JavaScript needs.
+	firstPassTag, cursorBits = 0x1a, 48
+	// randomKeyDraws is how often RANDOMKEY is tried before it answers that there is none.
+	randomKeyDraws = 20
+)
+
+var (
+	//go:embed listed.lua
+	listedLua      string
+	reservedPrefix = []byte(command.ReservedPrefix)
+	typeNames      = map[command.Type]string{command.String: "string", command.Hash: "hash", command.SortedSet: "zset"}
+)
+
+// listing is a KEYS, or one page of a SCAN.
+type listing struct {
+	set      *ruleset
+	identity *upstream.Identity
+	name     string
+	scan     bool
+	glob     string
+	typeName []byte // nil for any
+	pageSize int64
+	slot     []string // CLUSTERSCAN's option
+	cursor   string   // of the first pass
+	loading  [][]byte // encoded names
+}
+
+// list answers KEYS and SCAN without the proxy's own keys.
+func (s *ruleset) list(c feature.Client, cmd *feature.Command) {
+	l := &listing{set: s, identity: c.Identity(), name: cmd.Spec.Name, scan: cmd.Spec.Op() == command.ScanKeys}
+	raw, firstPass := cmd.Raw, l.parse(cmd)
+	if firstPass && l.scan {
+		raw = resp.AppendCommand(nil, slices.Concat([][]byte{cmd.Args[0], []byte("0")}, cmd.Args[2:])...)
+	}
+	if c.State()&feature.InMulti != 0 {
+		step := feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return l.Replied(nil, reply) }}
+		if firstPass {
+			step.Before = func() []byte { return l.visitCompanions(math.MaxInt) }
+		}
+		c.Queue(step)
+		return
+	}
+	if firstPass {
+		if err := c.Settle(); err != nil {
+			c.Reply(resp.Error(err))
+			return
+		}
+		if failure := l.visitCompanions(companionPages); failure != nil {
+			c.Reply(failure)
+			return
+		}
+		if l.cursor != "0" {
+			c.Reply(resp.Array([][]byte{redcon.AppendBulkString(nil, l.cursor), resp.Array(l.loading)}))
+			return
+		}
+	}
+	c.Relay(feature.Request{Raw: raw, Hook: l})
+}
+
+// parse reports whether the command starts or continues a pass through companions.
+func (l *listing) parse(cmd *feature.Command) (firstPass bool) {
+	args := cmd.Args
+	if len(args) < 2 || !l.scan && len(args) > 2 {
+		return false
+	}
+	l.glob, l.cursor, l.pageSize = string(args[1]), "0", companionPageSize
+	if l.scan {
+		l.glob = "*"
+		for at, word := range cmd.Spec.Options(args[:len(args)-1]) {
+			switch value := args[at+1]; word {
+			case "match":
+				l.glob = string(value)
+			case "type":
+				l.typeName = bytes.Clone(value)
+			case "count":
+				count, _ := resp.ParseInt(value)
+				l.pageSize = max(count, companionPageSize)
+			case "slot":
+				l.slot = []string{"SLOT", string(value)}
+			}
+		}
+		if cursor, err := strconv.ParseUint(string(args[1]), 10, 64); err != nil || cursor != 0 {
+			l.cursor = strconv.FormatUint(cursor&(1<<cursorBits-1), 10)
+			return cursor>>cursorBits == firstPassTag
+		}
+	}
+	start := command.GlobPrefix(l.glob)
+	return slices.ContainsFunc(l.set.rules, func(r *rule) bool {
+		return l.lists(r) && (strings.HasPrefix(r.Prefix, start) || strings.HasPrefix(start, r.Prefix))
+	})
+}
+
+func (l *listing) lists(r *rule) bool {
+	return r != nil && r.readsThrough() && r.DB == l.identity.DB && (l.typeName == nil || resp.Is(l.typeName, typeNames[r.valueType]))
+}
+
+// visitCompanions goes through about so many pages, and leaves the client's next cursor, or 0 after the last.
+// It lists them with the client's own command and rights, so Redis has allowed the listing before anything is dropped.
+func (l *listing) visitCompanions(pages int) (failure []byte) {
+	for glob := command.CompanionGlob(l.glob); ; pages-- {
+		request := []string{l.name, glob}
+		if l.scan {
+			request = append([]string{l.name, l.cursor, "MATCH", glob, "COUNT", strconv.FormatInt(l.pageSize, 10)}, l.slot...)
+		}
+		names := l.set.redis.Do(*l.identity, resp.Command(request...))[0]
+		if resp.IsError(names) {
+			return names
+		}
+		if l.scan {
+			page := resp.Elements(names)
+			l.cursor, names = string(resp.Text(page[0])), page[1]
+		}
+		if failure := l.visit(resp.Elements(names)); failure != nil || l.cursor == "0" {
+			return failure
+		}
+		// A cursor that has no room for the tag cannot be given to the client.
+		if cursor, err := strconv.ParseUint(l.cursor, 10, cursorBits); err == nil && pages <= 1 {
+			l.cursor = strconv.FormatUint(firstPassTag<<cursorBits|cursor, 10)
+			return nil
+		}
+	}
+}
+
+func (l *listing) visit(names [][]byte) (failure []byte) {
+	var found []target
+	var commands [][]byte
+	for _, name := range names {
+		kind, key, ok := command.CompanionOwner(string(resp.Text(name)))
+		if r := l.set.match(l.identity.DB, key); ok && kind == "" && l.lists(r) && command.MatchGlob(l.glob, string(key)) {
+			found, commands = append(found, target{r, key}), append(commands, resp.Command("EVAL", listedLua, "1", string(resp.Text(name))))
+		}
+	}
+	replies, failure := l.set.ask(l.identity.DB, commands)
+	if failure != nil {
+		return failure
+	}
+	for i, t := range found {
+		if leased, _ := resp.Int(replies[i]); leased == 1 {
+			l.loading = append(l.loading, redcon.AppendBulk(nil, t.key))
+		} else {
+			l.set.journal.Note(t.rule.DB, t.rule.Rule, t.key)
+			t.rule.written(t.key)
+		}
+	}
+	return nil
+}
+
+// Replied takes the proxy's own keys out of a listing, and adds those that are being loaded.
+func (l *listing) Replied(_ feature.Call, reply []byte) []byte {
+	if reply == nil || resp.IsError(reply) || l.loading == nil && !bytes.Contains(reply, reservedPrefix) {
+		return reply
+	}
+	if !l.scan {
+		return l.amend(reply)
+	}
+	page := resp.Elements(reply)
+	return resp.Array([][]byte{page[0], l.amend(page[1])})
+}
+
+func (l *listing) amend(names []byte) []byte {
+	loading := map[string]bool{}
+	for _, name := range l.loading {
+		loading[string(name)] = true
+	}
+	others := slices.DeleteFunc(resp.Elements(names), func(name []byte) bool { return isOwnKey(name) || loading[string(name)] })
+	return resp.Array(append(others, l.loading...))
+}
+
+// drawKey answers RANDOMKEY without the proxy's own keys.
+func drawKey(c feature.Client, raw []byte) []byte {
+	for range randomKeyDraws {
+		if reply := c.Do(raw)[0]; !isOwnKey(reply) {
+			return reply
+		}
+	}
+	return resp.Null(c.Identity().Protocol)
+}
+
+func isOwnKey(reply []byte) bool { return bytes.HasPrefix(resp.Text(reply), reservedPrefix) }

@@ -1,0 +1,199 @@
+package cache_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/testenv"
+)
+
+// firstAnswer repeats a command while Redis cannot be reached, and returns the first real reply.
+func firstAnswer(t *testing.T, p *proxytest.Proxy, command string) (reply string) {
+	testenv.Eventually(t, "Redis answers", func() bool {
+		c := p.Dial()
+		defer c.Close()
+		reply = c.Do(command)
+		return !proxytest.Matches(reply, "-*") && reply != proxytest.Closed
+	})
+	return reply
+}
+
+func expectFirstAnswer(t *testing.T, p *proxytest.Proxy, command, want string) {
+	t.Helper()
+	if got := firstAnswer(t, p, command); got != want {
+		t.Errorf("%s gave %s, want %s", command, got, want)
+	}
+}
+
+func restart(server *testenv.Redis) {
+	server.Kill()
+	server.Start()
+}
+
+// overflow deletes more than the journal holds.
+func overflow(c *proxytest.Conn, prefix string) {
+	for i := range 20 {
+		c.Must(fmt.Sprint("DEL ", prefix, i, ":", strings.Repeat("x", 1<<20)), "0")
+	}
+}
+
+func TestDeletesAreRepeatedAfterARestartFromASnapshot_redisVersions(t *testing.T) {
+	for name, args := range map[string][]string{"by default": nil, "without INFO": {"--rename-command", "INFO", ""}} {
+		t.Run(name, func(t *testing.T) {
+			store := proxytest.Standalone(t, args...)
+			var source rows
+			source.set(0, "")
+			p, direct := source.start(t, store), proxytest.Dial(t, store.Primaries[0].Addr)
+			c := p.Dial()
+			c.Must("MGET row:0 row:1 row:2 row:3 row:4", "[nil old old old old]")
+			c.Pipeline("SET page:1 old EX 900", "SET page:2 old EX 900", "SET other old", "SAVE")
+			c.Expect("OK", "OK", "OK", "OK")
+			for id := range int64(4) {
+				source.set(id, "new")
+			}
+			c.Pipeline("DEL row:0 row:1 page:1 other", "SET row:2 new", "MULTI", "UNLINK row:3 page:2", "EXEC")
+			c.Expect("3", "OK", "OK", "QUEUED", "[2]")
+			direct.Must("GET row:1", "nil")
+
+			for range 2 {
+				restart(store.Primaries[0])
+				loads := source.loads.Load()
+				expectFirstAnswer(t, p, "MGET row:0 row:1 row:2 row:3 row:4 page:1 page:2 other", "[new new new new old nil nil old]")
+				if n := source.loads.Load() - loads; n != 4 {
+					t.Errorf("%d loads, want 4", n)
+				}
+			}
+		})
+	}
+}
+
+func TestALockOrSessionThatWasTakenAgainIsNeverDeleted(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var source rows
+	p, direct := source.start(t, store), proxytest.Dial(t, store.Primaries[0].Addr)
+	c := p.Dial()
+	const keys = "page:lock page:bare page:session page:fixed"
+	take := func(on *proxytest.Conn) {
+		on.Pipeline("SET page:lock 1 NX PX 900000", "SETNX page:bare 1", "SET page:session data EX 900", "SET page:fixed data EXAT 4000000000")
+		on.Expect("OK", "1", "OK", "OK")
+	}
+	take(direct)
+	c.Must("SET page:other data EXAT 4000000000", "OK")
+	c.Must("DEL "+keys, "4")
+	take(direct)
+	direct.Must("SAVE", "OK")
+	restart(store.Primaries[0])
+	expectFirstAnswer(t, p, "MGET "+keys, "[1 1 data data]")
+}
+
+func TestPastTheJournalsBoundTheRuleIsCleared(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var source rows
+	p := source.start(t, store)
+	c := p.Dial()
+	c.Must("MGET long:1:a long:2:a row:9", "[old old old]")
+	c.Pipeline("DEBUG POPULATE 200000", "SET page:session data EX 900", "SET page:gone data EX 900", "SAVE")
+	c.Expect("OK", "OK", "OK", "OK")
+	source.set(1, "new")
+	source.set(2, "")
+	c.Must("DEL long:1:a long:2:a page:gone", "3")
+	overflow(c, "long:")
+	restart(store.Primaries[0])
+
+	// These reads come while the scan is still under way, or else after it.
+	source.set(9, "unasked")
+	expectFirstAnswer(t, p, "MGET long:1:a row:9 page:session", "[new old data]")
+	c = p.Dial()
+	c.Pipeline("STRLEN long:2:a", "EXISTS long:2:a", "GET long:1:a")
+	c.Expect("0", "0", "new")
+	testenv.Eventually(t, "the rule is cleared", func() bool {
+		_, page := p.Get("/metrics")
+		return strings.Contains(page, `cacheproxy_rule_clears_total{rule="long:`)
+	})
+	c.Must("MGET long:1:a long:2:a row:9 page:session", "[new nil old data]")
+}
+
+func TestALostFlushClearsTheRule(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var source rows
+	p := source.start(t, store)
+	c := p.Dial()
+	c.Must("GET row:1", "old")
+	c.Pipeline("SAVE", "FLUSHDB")
+	c.Expect("OK", "OK")
+	source.set(1, "new")
+	restart(store.Primaries[0])
+	expectFirstAnswer(t, p, "GET row:1", "new")
+}
+
+func TestALostConnectionRepeatsNothing(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var source rows
+	p := source.start(t, store)
+	p.Dial().Must("SET row:1 mine", "OK")
+	store.OnPrimaries(t, "CLIENT KILL TYPE normal")
+	expectFirstAnswer(t, p, "GET row:1", "mine")
+
+	// Its first replica gives a primary a new replication ID.
+	testenv.NewRedis(t, append([]string{"--replicaof"}, strings.Split(store.Primaries[0].Addr, ":")...)...)
+	testenv.Eventually(t, "the replica is there", func() bool { return strings.Contains(store.Direct.Info(t.Context()).Val(), "connected_slaves:1") })
+	store.OnPrimaries(t, "CLIENT KILL TYPE normal")
+	expectFirstAnswer(t, p, "GET row:1", "mine")
+}
+
+func TestAFailoverRepeatsOnlyWhatTheReplicaLacks(t *testing.T) {
+	for name, start := range map[string]func(*testing.T) *testenv.Topology{
+		"sentinel": func(t *testing.T) *testenv.Topology { return testenv.NewSentinel(t, "") },
+		"cluster":  func(t *testing.T) *testenv.Topology { return testenv.NewCluster(t) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			store := proxytest.StoreOf(t, start(t))
+			var source rows
+			p, primary, replica := source.start(t, store), store.Primaries[0], store.Replicas[0]
+			c, lost, kept := p.Dial(), numbered("row:", 1, 30), numbered("row:", 31, 60)+" "+numbered("long:1:", 1, 30)
+			overflow(c, "long:")
+			c.Do("DEL " + lost + " " + kept)
+			c.Do("MGET " + lost + " " + kept)
+			awaitCheckpoint(t, c, primary)
+			direct := proxytest.Dial(t, primary.Addr)
+			testenv.Eventually(t, "the replica is in step", func() bool {
+				direct.Pipeline("PUBLISH x y", "FUNCTION FLUSH", "WAIT 1 1000")
+				return direct.Receive()+direct.Receive()+direct.Receive() == "0OK1"
+			})
+
+			proxytest.Dial(t, replica.Addr).Must("CONFIG SET masterauth wrong", "OK")
+			direct.Must("CLIENT KILL TYPE replica", "1")
+			for id := range int64(30) {
+				source.set(id+1, "new")
+			}
+			c.Must("DEL "+lost, "30")
+			loads := source.loads.Load()
+			primary.Kill()
+			if store.Clustered {
+				proxytest.Dial(t, replica.Addr).Must("CLUSTER FAILOVER TAKEOVER", "OK")
+			}
+			firstAnswer(t, p, "MGET "+numbered("other", 1, 30))
+			expectFirstAnswer(t, p, "MGET "+lost, "["+strings.TrimSpace(strings.Repeat("new ", 30))+"]")
+			firstAnswer(t, p, "MGET "+kept)
+			if n := source.loads.Load() - loads; n != 30 {
+				t.Errorf("%d loads, want one for each of the 30 lost deletes", n)
+			}
+		})
+	}
+}
+
+// awaitCheckpoint waits until the proxy has asked a primary for its offset twice, and so once after all earlier writes.
+func awaitCheckpoint(t *testing.T, c *proxytest.Conn, primary *testenv.Redis) {
+	monitor := proxytest.Dial(t, primary.Addr)
+	defer monitor.Close()
+	monitor.Must("MONITOR", "OK")
+	for asked := 0; asked < 2 && !t.Failed(); {
+		if strings.Contains(monitor.Receive(), `"INFO" "server" "replication"`) {
+			asked++
+			c.Must("DEL row:999", "0")
+		}
+	}
+}

@@ -20,7 +20,7 @@ var (
 // A Feed reports which keys a source's commits outdate, by the rules' invalidate_on.
 // A feed and its stream are for one goroutine, except where a method says otherwise.
 type Feed interface {
-	// Verify reports what keeps the feed from being followed, with the SQL that mends it. It creates nothing.
+	// Verify reports what keeps the feed from being followed, with the SQL that repairs it. It creates nothing.
 	Verify(ctx context.Context) error
 	// Follow creates what the feed needs in the database, and opens its stream. Callers that give the
 	// same group share one stream: while one has it, the others get [ErrFollowed]. The stream covers

@@ -254,7 +254,7 @@ func (d *ruleDraft) parseBatchQuery(sql string) (*Query, error) {
 	if err != nil {
 		return nil, err
 	}
-	if name := params[0].name; len(q.marks) != 1 || q.marks[0].name != name || !q.fillsInList(q.marks[0], driver) {
+	if name := params[0].name; len(q.marks) != 1 || q.marks[0].name != name || !q.fillsInList(q.marks[0]) {
 		return nil, fmt.Errorf("must use :%s exactly once, as the whole of an IN list, and no other parameter: write WHERE column IN (:%[1]s)", name)
 	}
 	return &q, nil

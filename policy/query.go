@@ -125,10 +125,9 @@ func parseQuery(sql string, driver Driver) (Query, error) {
 }
 
 // fillsInList reports whether m stands as IN (:name), and not after NOT.
-func (q Query) fillsInList(m mark, driver Driver) bool {
-	d := dialects[driver]
-	before := " " + strings.ToLower(strings.Join(d.tokens(q.SQL[:m.at]), " "))
-	after := d.tokens(q.SQL[m.at+len(":")+len(m.name):])
+func (q Query) fillsInList(m mark) bool {
+	before := " " + strings.ToLower(strings.Join(q.dialect.tokens(q.SQL[:m.at]), " "))
+	after := q.dialect.tokens(q.SQL[m.at+len(":")+len(m.name):])
 	return strings.HasSuffix(before, " in (") && !strings.HasSuffix(before, " not in (") && len(after) > 0 && after[0] == ")"
 }
 

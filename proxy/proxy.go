@@ -33,6 +33,8 @@ var ErrClosed = server.ErrClosed
 type Options struct {
 	// Loaders holds the loader of each source that has custom: true, by the source's name.
 	Loaders map[string]backend.Loader
+	// Drivers replaces the built-in driver of each kind of database that it holds.
+	Drivers map[policy.Driver]backend.Driver
 	// Logger is slog.Default() if nil.
 	Logger *slog.Logger
 	// Registerer, if not nil, gets the proxy's metrics too, until Shutdown. Those of the Go runtime and the process are left out.
@@ -97,7 +99,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 		registry: prometheus.NewRegistry(),
 		started:  cfg,
 	}
-	p.sources = source.NewRegistry(options.Loaders, p.log)
+	p.sources = source.NewRegistry(options.Loaders, options.Drivers, p.log)
 	defer func() {
 		if err != nil {
 			p.close()

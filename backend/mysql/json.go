@@ -49,15 +49,15 @@ func (c *conn) findJSONColumns(ctx context.Context, s backend.Statement) (*jsonC
 		return nil, err
 	}
 	columns := &jsonColumns{count: len(types), found: time.Now()}
+	if !slices.ContainsFunc(types, isText) {
+		return columns, nil
+	}
 	names, tests := make([]string, len(types)), make([]string, len(types))
 	for i, typeName := range types {
 		names[i], tests[i] = fmt.Sprint("c", i), "NULL"
 		if isText(typeName) {
 			tests[i] = "COALESCE(" + names[i] + ", JSON_ARRAY())"
 		}
-	}
-	if !slices.ContainsFunc(types, isText) {
-		return columns, nil
 	}
 	sql := fmt.Sprintf("WITH cacheproxy_rows (%s) AS (%s) SELECT JSON_ARRAY(%s) FROM (SELECT 1) one LEFT JOIN cacheproxy_rows ON FALSE",
 		strings.Join(names, ", "), noRows, strings.Join(tests, ", "))

@@ -14,15 +14,9 @@ import (
 	"time"
 
 	"github.com/go-sql-driver/mysql"
-)
 
-// clientOptions tune the pool and timeouts of an application's own library. The source's settings do that here.
-var clientOptions = []string{
-	"pool", "timeout", "checkout_timeout", "idle_timeout", "reaping_frequency", "reconnect", "prepared_statements", "advisory_locks", // Rails
-	"connection_limit", "pool_timeout", "socket_timeout", "statement_cache_size", "max_connection_lifetime", "max_idle_connection_lifetime", // Prisma
-	"connect_timeout", "read_timeout", "write_timeout", "use_unicode", "binary_prefix", // SQLAlchemy
-	"parseTime", // Go
-}
+	"github.com/cacheproxy/cacheproxy/backend/internal/urlopt"
+)
 
 // tlsModes translates the words of MySQL's own client, and Prisma's, to the values of the tls option.
 var tlsModes = map[string]string{
@@ -87,7 +81,7 @@ func setOption(config *mysql.Config, name, value string) error {
 		on, err := strconv.ParseBool(value)
 		return errors.Join(err, config.Apply(mysql.TinyInt1IsBool(on)))
 	default:
-		if !slices.Contains(clientOptions, name) {
+		if !slices.Contains(urlopt.Ignored, name) {
 			return errors.New("it is unknown: the options are socket, tls, tls_ca, time_zone, collation and tinyInt1IsBool")
 		}
 	}

@@ -48,7 +48,7 @@ func (f *feed) serverProblems(c *catalog) (problems []error) {
 		add("max_slot_wal_keep_size is unlimited, so a forgotten slot would fill the disk (to accept that, give the source allow_unlimited_wal: true)",
 			"max_slot_wal_keep_size = '10GB'"+reload, "max_slot_wal_keep_size = 10240")
 	}
-	if c.freeSlots+c.spareSlots == 0 {
+	if c.freeSlots+c.proxySlots == 0 {
 		more := fmt.Sprint("max_replication_slots = ", c.maxSlots+4)
 		add("no replication slot is free, and adding one takes a restart", more, more)
 	}

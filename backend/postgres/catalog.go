@@ -14,10 +14,10 @@ type catalog struct {
 	publishesGenerated                     bool // as PostgreSQL 18 and later can
 	onRDS                                  bool
 	inRecovery, mayCreate                  bool
-	maxSlots, freeSlots, spareSlots        int // spare: a proxy's own, in this database
+	maxSlots, freeSlots, proxySlots        int // the last are those that proxies have made in this database
 
 	trees map[string][]member // by the table's name as written; the table itself is first
-	// shapes has one for each of the feed's tables. It changes when rows may have, with no word in the stream.
+	// shapes has a hash of each table's definition. A change to that can alter rows without any message in the stream.
 	shapes []string
 
 	version  string   // of the publication; it changes with any ALTER
@@ -51,7 +51,7 @@ SELECT quote_ident(current_user), quote_ident(current_database()), current_setti
 	current_setting('server_version_num')::int >= 180000, to_regrole('rds_replication') IS NOT NULL, pg_is_in_recovery(),
 	has_database_privilege(current_database(), 'CREATE'), current_setting('max_replication_slots')::int,
 	current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
-	(SELECT count(*) FROM (` + slotsQuery + `) spare)`
+	(SELECT count(*) FROM (` + slotsQuery + `) ours)`
 
 // Row filters and column lists came with PostgreSQL 15, hence to_jsonb.
 const publicationQuery = `
@@ -114,7 +114,7 @@ func (f *feed) readCatalog(ctx context.Context) (*catalog, error) {
 	queries.Queue(serverQuery).QueryRow(func(row pgx.Row) error {
 		return row.Scan(&c.role, &c.database, &c.walLevel, &c.walLimit, &c.standbys, &c.encoding, &c.publishesGenerated, &c.onRDS,
 			&c.inRecovery, &c.mayCreate,
-			&c.maxSlots, &c.freeSlots, &c.spareSlots)
+			&c.maxSlots, &c.freeSlots, &c.proxySlots)
 	})
 	queries.Queue(publicationQuery, f.publication).QueryRow(func(row pgx.Row) error {
 		return row.Scan(&c.version, &c.listed, &c.complete, &c.mayAlter)

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/urlopt"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -43,14 +44,6 @@ func connectError(err error) error {
 	return err
 }
 
-// clientOptions tune an application's own library. They are no settings of the server, which would refuse them.
-var clientOptions = []string{
-	"pool", "timeout", "checkout_timeout", "idle_timeout", "reaping_frequency", "reconnect", "prepared_statements", "advisory_locks", "encoding", "min_messages", // Rails
-	"connection_limit", "pool_timeout", "socket_timeout", "statement_cache_size", "max_connection_lifetime", "max_idle_connection_lifetime", "pgbouncer", // Prisma
-	"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "prepared_statement_cache_size", // SQLAlchemy
-	"schema", "schema_search_path",
-}
-
 // parseURL returns the search path that Prisma's or Rails's option asks for apart, since a pooler refuses it as a setting.
 func parseURL(address string) (_ *pgx.ConnConfig, searchPath string, _ error) {
 	config, err := pgx.ParseConfig(translateTLSOptions(address))
@@ -64,8 +57,8 @@ func parseURL(address string) (_ *pgx.ConnConfig, searchPath string, _ error) {
 	if schema := config.RuntimeParams["schema"]; schema != "" {
 		searchPath = pgx.Identifier{schema}.Sanitize()
 	}
-	for _, name := range clientOptions {
-		delete(config.RuntimeParams, name)
+	for _, name := range append([]string{"schema", "schema_search_path", "encoding"}, urlopt.Ignored...) {
+		delete(config.RuntimeParams, name) // the server would refuse it as a setting
 	}
 	// Values are read as text, so these must not follow the server's settings.
 	config.RuntimeParams["client_encoding"] = "UTF8"

@@ -103,6 +103,10 @@ func (f *feed) exec(ctx context.Context, sql string, args ...any) error {
 	})
 }
 
+func (f *feed) queryRow(ctx context.Context, sql string, args []any, into ...any) error {
+	return f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error { return conn.QueryRow(ctx, sql, args...).Scan(into...) })
+}
+
 func (f *feed) Close() {
 	if f.conn != nil {
 		f.disconnect(f.conn.PgConn())
@@ -174,10 +178,7 @@ func (f *feed) follow(ctx context.Context, prefix string, after backend.Position
 	if slices.ContainsFunc(slots, func(s feedSlot) bool { return s.PID != 0 && strings.HasPrefix(s.Name, prefix) }) {
 		return nil, backend.ErrFollowed
 	}
-	c, err := f.readCatalog(ctx)
-	if err == nil && f.mustRepair(c) {
-		c, err = f.repair(ctx, c)
-	}
+	c, err := f.repairPublications(ctx)
 	if err != nil {
 		return nil, err
 	}

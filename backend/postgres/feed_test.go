@@ -72,16 +72,16 @@ func TestAFollowerDropsAbandonedSlotsOfProxiesOnly_sqlVersions(t *testing.T) {
 	opened, err := feed.Follow(t.Context(), "group", "")
 	must(t, err)
 	defer opened.Close()
-	watchLeaves := func(slots, publications int) {
+	inspectionLeaves := func(slots, publications int) {
 		t.Helper()
-		must(t, opened.(*stream).watch(t.Context()))
+		must(t, opened.(*stream).inspect(t.Context()))
 		if s, p := feedCount(t, db, feedSlotRows), feedCount(t, db, "pg_publication"); s != slots || p != publications {
 			t.Errorf("there are %d slots and %d publications, want %d and %d", s, p, slots, publications)
 		}
 	}
-	watchLeaves(3, 2)
+	inspectionLeaves(3, 2)
 	feed.abandonedAfter = time.Nanosecond
-	watchLeaves(2, 1)
+	inspectionLeaves(2, 1)
 }
 
 func TestAnAbandonedSlotMakesRoomAtOnce_sqlVersions(t *testing.T) {

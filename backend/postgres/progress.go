@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/jackc/pglogrepl"
-	"github.com/jackc/pgx/v5"
 )
 
 // progress tells how far a stream is behind the database. The stream alone cannot: while the server decodes a
@@ -29,9 +28,7 @@ const walSampleQuery = `SELECT clock_timestamp(), pg_current_wal_flush_lsn()::te
 
 func (p *progress) sample(ctx context.Context, f *feed, senderPID int32) error {
 	s := walSample{taken: time.Now()}
-	err := f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
-		return conn.QueryRow(ctx, walSampleQuery, senderPID).Scan(&s.serverTime, &s.end, &s.senderIdle)
-	})
+	err := f.queryRow(ctx, walSampleQuery, []any{senderPID}, &s.serverTime, &s.end, &s.senderIdle)
 	if err == nil {
 		p.pending = append(p.pending, s)
 	}

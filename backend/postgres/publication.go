@@ -87,23 +87,20 @@ func (h hazard) advice() error {
 	return advise(fmt.Sprintf("publication %s %s a table's UPDATEs and DELETEs fail", h.Publication, verb), h.repairSQL())
 }
 
-// mustRepair reports whether there is a hazard that the role can remove, or the feed's own publication blocks writes.
-func (f *feed) mustRepair(c *catalog) bool {
-	return slices.ContainsFunc(c.hazards, func(h hazard) bool { return h.Owned || h.Blocks && h.Publication == f.publication })
-}
-
-// repair returns the catalog as the repairs leave it. It fails if the feed's own publication still blocks writes.
-func (f *feed) repair(ctx context.Context, c *catalog) (*catalog, error) {
-	var failures []error
+// repairPublications removes the hazards that the role owns, and returns the catalog as that leaves it.
+// It fails if the feed's own publication still blocks writes.
+func (f *feed) repairPublications(ctx context.Context) (*catalog, error) {
+	c, err := f.readCatalog(ctx)
+	repaired := false
 	for _, h := range c.hazards {
 		if h.Owned {
-			failures = append(failures, f.exec(ctx, h.repairSQL()))
+			err, repaired = errors.Join(err, f.exec(ctx, h.repairSQL())), true
 		} else if h.Blocks && h.Publication == f.publication {
-			failures = append(failures, h.advice(), f.problems(c))
+			err = errors.Join(err, h.advice(), f.problems(c))
 		}
 	}
-	if err := errors.Join(failures...); err != nil {
-		return nil, err
+	if err != nil || !repaired {
+		return c, err
 	}
 	return f.readCatalog(ctx)
 }

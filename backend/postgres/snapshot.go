@@ -3,8 +3,6 @@ package postgres
 import (
 	"context"
 	"slices"
-
-	"github.com/jackc/pgx/v5"
 )
 
 // snapshot is which transactions have ended. The zero value knows of none.
@@ -18,9 +16,7 @@ const snapshotQuery = `SELECT txid_snapshot_xmin(s), txid_snapshot_xmax(s), arra
 
 func (f *feed) readSnapshot(ctx context.Context) (snapshot, error) {
 	s := snapshot{taken: true}
-	err := f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
-		return conn.QueryRow(ctx, snapshotQuery).Scan(&s.xmin, &s.xmax, &s.running)
-	})
+	err := f.queryRow(ctx, snapshotQuery, nil, &s.xmin, &s.xmax, &s.running)
 	return s, err
 }
 

@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pglogrepl"
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -47,7 +45,7 @@ type stream struct {
 	closing   chan struct{}
 	running   sync.WaitGroup
 
-	// For Next.
+	// These belong to the goroutine that calls Next.
 	held        []event // in order of commit
 	reached     pglogrepl.LSN
 	snapshot    snapshot
@@ -65,7 +63,7 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 	}
 	var start pglogrepl.LSN // 0 is wherever the slot stands
 	if f.recovery == skipAhead {
-		start = system.XLogPos
+		start, after = system.XLogPos, ""
 	}
 	err = pglogrepl.StartReplication(limited, conn, slot, start, pglogrepl.StartReplicationOptions{
 		Mode: pglogrepl.LogicalReplication, PluginArgs: []string{"proto_version '1'", "publication_names '" + f.publication + "'"},
@@ -73,7 +71,7 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 	if err != nil {
 		return nil, err
 	}
-	// Only now can nobody else move the slot.
+	// The slot is read again, since others could move it until replication began.
 	slots, err := f.readSlots(ctx)
 	if err != nil {
 		return nil, err
@@ -87,9 +85,6 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 		history: shortHash(system.SystemID, fmt.Sprint(system.Timeline), slot),
 		events:  make(chan event, readAhead), closing: make(chan struct{}),
 	}
-	if f.recovery != noRecovery {
-		after = ""
-	}
 	if err := s.coverGap(ctx, after, system.XLogPos); err != nil {
 		return nil, err
 	}
@@ -101,7 +96,7 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 		defer close(s.events)
 		s.failure = s.read()
 	})
-	s.running.Go(s.report)
+	s.running.Go(s.sendStatus)
 	return s, nil
 }
 
@@ -110,44 +105,6 @@ var (
 	errAltered     = fmt.Errorf("%w, as the followed tables or their publication have been altered", backend.ErrReopen)
 	errUndecodable = fmt.Errorf("%w, past a change that cannot be decoded", backend.ErrReopen)
 )
-
-// position is the LSN, the history, and the shape of each table.
-func (s *stream) position(lsn pglogrepl.LSN) backend.Position {
-	return backend.Position(lsn.String() + " " + s.history + " " + strings.Join(s.catalog.shapes, " "))
-}
-
-func lsnOf(p backend.Position) pglogrepl.LSN {
-	text, _, _ := strings.Cut(string(p), " ")
-	lsn, _ := pglogrepl.ParseLSN(text) // 0 if there is none, which is before every slot
-	return lsn
-}
-
-// coverGap outdates the rules of the tables whose changes since after the slot will not send.
-func (s *stream) coverGap(ctx context.Context, after backend.Position, end pglogrepl.LSN) error {
-	parts := strings.Fields(string(after))
-	continues := slices.Contains(parts, s.history) && s.reached <= lsnOf(after) && lsnOf(after) <= end
-	for _, t := range s.feed.triggers {
-		if !continues || !slices.Contains(parts, s.catalog.shapes[slices.Index(s.feed.tables, t.Table)]) {
-			s.held = append(s.held, event{Change: backend.Change{Rule: t.Rule, Committed: time.Now()}})
-		}
-	}
-	if !continues {
-		s.progress.caughtUp = time.Now() // no earlier commit matters once the rules are cleared
-	}
-	if continues || s.catalog.standbys == "" {
-		return nil
-	}
-	// A commit from before the slot's start may still be waiting for a synchronous replica.
-	// Nothing tells it from a running transaction, so do it again when all of those have ended.
-	return s.feed.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
-		var next int64
-		err := conn.QueryRow(ctx, "SELECT txid_current()").Scan(&next)
-		for _, e := range s.held {
-			s.held = append(s.held, event{Change: e.Change, xid: uint32(next), barrier: true})
-		}
-		return err
-	})
-}
 
 func (s *stream) read() error {
 	for {
@@ -191,8 +148,9 @@ func (s *stream) emit(e event) {
 	}
 }
 
-// report also moves the slot past WAL that holds nothing for it, since the server answers with its own position.
-func (s *stream) report() {
+// sendStatus confirms positions and keeps the stream alive. It also moves the slot past WAL that holds nothing for it, because
+// the server answers with its own position.
+func (s *stream) sendStatus() {
 	tick := time.NewTicker(tickInterval / 2)
 	defer tick.Stop()
 	for {
@@ -248,7 +206,7 @@ func (s *stream) Next(ctx context.Context) (backend.Changes, error) {
 		case <-poll:
 		case <-s.tick.C:
 			ticked = true
-			if err := s.watch(ctx); err != nil {
+			if err := s.inspect(ctx); err != nil {
 				return backend.Changes{}, err
 			}
 		case <-ctx.Done():
@@ -296,8 +254,8 @@ func (s *stream) release(ctx context.Context) (changes backend.Changes, err erro
 	return changes, nil
 }
 
-// watch looks for what the stream does not tell: how far the WAL goes, a dead link, DDL, and slots that nobody reads any more.
-func (s *stream) watch(ctx context.Context) error {
+// inspect looks for what the stream does not tell: how far the WAL goes, a dead link, DDL, and slots that nobody reads any more.
+func (s *stream) inspect(ctx context.Context) error {
 	f := s.feed
 	if err := s.progress.sample(ctx, f, s.pid); err != nil {
 		return err
@@ -309,14 +267,9 @@ func (s *stream) watch(ctx context.Context) error {
 	if !slices.ContainsFunc(slots, func(slot feedSlot) bool { return slot.Name == s.slot && slot.PID == s.pid }) {
 		return errSlotTaken
 	}
-	c, err := f.readCatalog(ctx)
+	c, err := f.repairPublications(ctx)
 	if err != nil {
 		return err
-	}
-	if f.mustRepair(c) {
-		if c, err = f.repair(ctx, c); err != nil {
-			return err
-		}
 	}
 	if c.version != s.catalog.version || !slices.Equal(c.shapes, s.catalog.shapes) {
 		return errAltered

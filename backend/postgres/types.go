@@ -39,15 +39,16 @@ SELECT oid FROM element WHERE base = 0`
 // typeReaders holds the reader of each type that a connection has met, by the type's OID.
 type typeReaders map[uint32]reader
 
-func (t typeReaders) readers(fields []pgconn.FieldDescription) (_ []reader, known bool) {
-	readers := make([]reader, len(fields))
-	for i, field := range fields {
-		if readers[i] = t[field.DataTypeOID]; readers[i] != nil {
-			continue
+// readers takes the built-in types as known, so that a new column of such a type costs no second query.
+func (t typeReaders) readers(fields []pgconn.FieldDescription) (readers []reader, known bool) {
+	for _, field := range fields {
+		read := t[field.DataTypeOID]
+		if read == nil {
+			if read, known = scalarReader(field.DataTypeOID); !known {
+				return nil, false
+			}
 		}
-		if readers[i], known = scalarReader(field.DataTypeOID); !known {
-			return nil, false
-		}
+		readers = append(readers, read)
 	}
 	return readers, true
 }

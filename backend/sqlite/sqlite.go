@@ -10,7 +10,6 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -67,20 +66,30 @@ func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowS
 		return c.Run(ctx, s.SQL(sqlconn.Placeholder), s, into)
 	}
 	s.Query = s.Query.Trimmed()
-	sql := "WITH cacheproxy_rows AS MATERIALIZED (" + s.SQL(sqlconn.Placeholder) + ") SELECT * FROM cacheproxy_rows"
-	return c.Run(ctx, sql, s, originalNames{into})
+	sql := s.SQL(sqlconn.Placeholder)
+	return c.Run(ctx, "WITH cacheproxy_rows AS MATERIALIZED ("+sql+") SELECT * FROM cacheproxy_rows", s, ownNames{into, c.Driver.(describer), sql})
 }
 
-// originalNames undoes the renaming of a second column "id" to "id:1", which WITH brings about.
-type originalNames struct{ backend.RowSink }
+// describer is the library's documented way to learn a query's columns.
+type describer interface {
+	ColumnInfo(query string) ([]sqlite.ColumnInfo, error)
+}
 
-func (o originalNames) SetColumns(names []string) error {
-	names = slices.Clone(names)
-	for i, name := range names {
-		first, renamed := strings.CutSuffix(name, ":1")
-		if renamed && slices.ContainsFunc(names[:i], func(earlier string) bool { return strings.EqualFold(earlier, first) }) {
-			names[i] = first
-		}
+// ownNames gives a sink the names that the query has by itself. WITH spells some differently.
+type ownNames struct {
+	backend.RowSink
+	conn describer
+	sql  string
+}
+
+func (o ownNames) SetColumns([]string) error {
+	columns, err := o.conn.ColumnInfo(o.sql)
+	if err != nil {
+		return err
+	}
+	names := make([]string, len(columns))
+	for i, column := range columns {
+		names[i] = column.Name
 	}
 	return o.RowSink.SetColumns(names)
 }
@@ -95,11 +104,6 @@ func (c *conn) Ping(ctx context.Context) error {
 func (c *conn) Usable() bool {
 	file, err := os.Stat(c.path)
 	return err == nil && os.SameFile(file, c.file) && c.Driver.IsValid()
-}
-
-func (c *conn) Close() {
-	c.CloseStatements()
-	_ = c.Driver.Close()
 }
 
 func (*conn) Abandon(rows driver.Rows) { _ = rows.Close() }

@@ -15,12 +15,12 @@ import (
 
 // backlog is what a stream has given and Redis does not have yet.
 type backlog struct {
-	wake chan struct{} // rules may be wanted; closed when no more will be
+	wake chan struct{} // signalled when a rule is added to wanted; closed when no more will be
 
 	mu      sync.Mutex
-	wanted  map[*policy.Rule]bool // for the next clear
+	wanted  map[*policy.Rule]bool // the rules for the next clear
 	deleted backend.Position      // single keys are deleted up to here
-	done    backend.Position      // and rules are cleared too
+	done    backend.Position      // single keys are deleted, and rules are cleared, up to here
 	// The commit time of the oldest change in each stage, or zero if it has none.
 	heldSince, deletingSince, wantedSince, clearingSince time.Time
 }

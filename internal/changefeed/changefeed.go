@@ -3,6 +3,7 @@
 package changefeed
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -54,22 +55,19 @@ func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 	for name, feed := range sources.Feeds() {
 		settings, key := *cfg.Sources[name], markKey(cfg, name)
 		settings.MaxConcurrent = 0 // the one setting that a feed does not use
-		var f *follower
-		if i := slices.IndexFunc(running, func(old *follower) bool { return old.mark.key == key }); i >= 0 {
-			if running[i].settings == settings {
-				f = running[i]
-			} else {
+		i := slices.IndexFunc(running, func(old *follower) bool { return old.mark.key == key })
+		if i >= 0 && running[i].settings == settings {
+			all.current[name] = running[i]
+			running[i].targets.Store(&[]target{inForce})
+		} else {
+			all.current[name] = all.start(newFollower(all.env, settings, feed, key, inForce, before[name]))
+			if i >= 0 {
 				running[i].stop() // its successor needs the same stream
 			}
+		}
+		if i >= 0 {
 			running = slices.Delete(running, i, i+1)
 		}
-		if f == nil {
-			f = newFollower(all.env, settings, feed, key, cfg.Redis.DB, before[name])
-			f.onProgress = all.release
-			all.start(f, inForce)
-		}
-		f.targets.Store(&[]target{inForce})
-		all.current[name] = f
 	}
 	for _, f := range running {
 		// Proxies that still have the old configuration rely on this follower for their keys too.
@@ -79,20 +77,19 @@ func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 	all.stopOutgoing()
 }
 
-func (all *Followers) start(f *follower, first target) {
-	f.targets.Store(&[]target{first})
+func (all *Followers) start(f *follower) *follower {
 	var ctx context.Context
 	ctx, f.stop = context.WithCancel(all.tasks.Context())
+	f.onProgress = func() {
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		all.stopOutgoing()
+	}
 	all.tasks.Go(func() { f.run(ctx) })
+	return f
 }
 
-func (all *Followers) release() {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	all.stopOutgoing()
-}
-
-// stopOutgoing stops those that have never worked, or that no successor waits on any more. The caller holds mu.
+// stopOutgoing stops those that have never worked, and those whose successors work or need their room. The caller holds mu.
 func (all *Followers) stopOutgoing() {
 	all.outgoing = slices.DeleteFunc(all.outgoing, func(old *follower) bool {
 		successors := slices.Collect(maps.Values(all.current)) // its source may have been renamed
@@ -119,7 +116,8 @@ func (all *Followers) Health() (checks []feature.Check) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(all.current)) {
-		checks = append(checks, feature.Check{Name: "feed " + name, Err: all.current[name].status.health()})
+		s := all.current[name].status
+		checks = append(checks, feature.Check{Name: "feed " + name, Err: cmp.Or(s.lastProblem(), s.silence())})
 	}
 	return checks
 }
@@ -135,17 +133,13 @@ func (all *Followers) collect(out chan<- prometheus.Metric) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	for name, f := range all.current {
-		lag, following := f.status.lag()
-		for _, old := range all.outgoing {
-			if _, oldFollows := old.status.lag(); old.settings.Name == name && oldFollows {
-				following = true
+		following := 0.0
+		for _, candidate := range append([]*follower{f}, all.outgoing...) {
+			if candidate.settings.Name == name && candidate.status.following() {
+				following = 1
 			}
 		}
-		value := 0.0
-		if following {
-			value = 1
-		}
-		out <- prometheus.MustNewConstMetric(followingDesc, prometheus.GaugeValue, value, name)
-		out <- prometheus.MustNewConstMetric(lagDesc, prometheus.GaugeValue, lag.Seconds(), name)
+		out <- prometheus.MustNewConstMetric(followingDesc, prometheus.GaugeValue, following, name)
+		out <- prometheus.MustNewConstMetric(lagDesc, prometheus.GaugeValue, f.status.lag().Seconds(), name)
 	}
 }

@@ -37,15 +37,17 @@ type follower struct {
 }
 
 // newFollower takes the source's follower from before a reload, or nil.
-func newFollower(env feature.Env, settings policy.Source, feed backend.Feed, markKey string, db int, before *follower) *follower {
+func newFollower(env feature.Env, settings policy.Source, feed backend.Feed, markKey string, first target, before *follower) *follower {
 	problem := errors.New("starting; a new slot waits for the transactions that are running")
 	if before != nil {
 		problem = before.status.lastProblem() // a reload must not make a ready proxy unready
 	}
-	return &follower{
-		settings: settings, feed: feed, mark: markStore{env.Redis, db, markKey}, log: env.Log.With("source", settings.Name), group: rand.Text(),
+	f := &follower{
+		settings: settings, feed: feed, mark: markStore{env.Redis, first.config.Redis.DB, markKey}, log: env.Log.With("source", settings.Name), group: rand.Text(),
 		status: &status{markKey: markKey, problem: problem, heard: time.Now(), caughtUp: time.Now()},
 	}
+	f.targets.Store(&[]target{first})
+	return f
 }
 
 func (f *follower) run(ctx context.Context) {

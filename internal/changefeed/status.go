@@ -1,7 +1,6 @@
 package changefeed
 
 import (
-	"cmp"
 	"fmt"
 	"sync"
 	"time"
@@ -24,8 +23,6 @@ type status struct {
 	heard    time.Time // when any follower was last known to be at work
 	caughtUp time.Time // every commit before it has been read, here or by the proxy that follows
 }
-
-func (s *status) health() error { return cmp.Or(s.lastProblem(), s.silence()) }
 
 func (s *status) lastProblem() error {
 	s.mu.Lock()
@@ -68,15 +65,21 @@ func (s *status) setCaughtUp(t time.Time) {
 	}
 }
 
-func (s *status) lag() (lag time.Duration, following bool) {
+func (s *status) following() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.backlog != nil
+}
+
+func (s *status) lag() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	unread := time.Since(s.caughtUp)
 	switch {
 	case s.backlog == nil:
-		return unread, false
+		return unread
 	case unread < caughtUpGrace:
-		return s.backlog.age(), true
+		return s.backlog.age()
 	}
-	return max(unread, s.backlog.age()), true
+	return max(unread, s.backlog.age())
 }

@@ -25,24 +25,17 @@ func (t target) counterpart(rule *policy.Rule) *policy.Rule {
 
 // invalidate takes the changes' keys and their dependents, each once.
 func (t target) invalidate(ctx context.Context, changes []backend.Change) error {
-	byRule := map[*policy.Rule]map[string]bool{}
-	for _, change := range changes {
-		if change.Key == nil {
-			continue
-		}
-		if byRule[change.Rule] == nil {
-			byRule[change.Rule] = map[string]bool{}
-		}
-		byRule[change.Rule][string(change.Key)] = true
+	type ruleKey struct {
+		rule *policy.Rule
+		key  string
 	}
-	byDB := map[int][][]byte{}
-	for rule, names := range byRule {
-		r := t.counterpart(rule)
-		for name := range names {
-			// A row's text may spell a key that is another rule's, or no cache at all.
-			if key := []byte(name); r != nil && t.config.Match(r.DB, key) == r {
-				byDB[r.DB] = append(append(byDB[r.DB], key), t.config.Dependents(r, key)...)
-			}
+	byDB, seen := map[int][][]byte{}, map[ruleKey]bool{}
+	for _, change := range changes {
+		r, key := t.counterpart(change.Rule), change.Key
+		// A row's text may spell a key that is another rule's, or no cache at all.
+		if id := (ruleKey{r, string(key)}); r != nil && key != nil && !seen[id] && t.config.Match(r.DB, key) == r {
+			seen[id] = true
+			byDB[r.DB] = append(append(byDB[r.DB], key), t.config.Dependents(r, key)...)
 		}
 	}
 	for db, keys := range byDB {

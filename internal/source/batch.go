@@ -13,7 +13,7 @@ import (
 
 const (
 	maxBatchKeys = 256
-	// gatherPause is the lull in arrivals that ends a gathering, and maxGather the longest one.
+	// A batch goes once no load has arrived for gatherPause, or after maxGather at the latest.
 	gatherPause = time.Millisecond
 	maxGather   = 5 * time.Millisecond
 	// idleAfter is how long after its last arrival or answer a rule stops being busy.
@@ -103,7 +103,7 @@ func (b *batcher) join(req backend.Request, key policy.Arg) (_ *batch, index int
 	return open, index, nil
 }
 
-// open starts a batch, under a context of its own: it lasts for as long as anyone waits for it.
+// open starts a batch under a context of its own, which lasts for as long as anyone waits for it.
 func (b *batcher) open(now time.Time) {
 	idle := now.Sub(b.lastActive) > idleAfter
 	if idle {

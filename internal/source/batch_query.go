@@ -120,14 +120,14 @@ func (q *batchQuery) findLayout(ctx context.Context, conn backend.Conn) (_ *layo
 	return l, q.checkText()
 }
 
-// NUL marks the IN list in what these are matched against.
+// These are matched against the query with a NUL byte in place of the IN list.
 var (
 	comparedColumn = regexp.MustCompile(`(?i)(\w+)["\x60\]]?\s+IN\s*\(\s*\x00`)
 	parentheses    = regexp.MustCompile(`\([^()\x00]*\)`)
 	limitAfterList = regexp.MustCompile(`(?is)\x00.*\b(LIMIT\s+\d|OFFSET\s+\d|FETCH\s+(FIRST|NEXT)\b)`)
 )
 
-// checkText catches two slips, made when query is copied, that would give wrong values with no error.
+// checkText catches two mistakes that are easy to make when copying query, and give wrong values with no error.
 func (q *batchQuery) checkText() error {
 	sql, _ := q.rule.Load.BatchQuery.Bind(func(int, string) string { return "\x00" })
 	if m := comparedColumn.FindStringSubmatch(sql); m != nil && !strings.EqualFold(m[1], q.param) {

@@ -108,8 +108,8 @@ func (b *breaker) try() (_ attempt, probing context.Context, _ error) {
 	return b.probe(done), nil, nil
 }
 
-// probe does not let a query that hangs put off the next probe until its timeout. If the query
-// was only slow, its success still closes the breaker.
+// probe counts a query that hangs as failed after probeInterval, so that the next probe need not wait
+// for its timeout. If the query was only slow, its success still closes the breaker.
 func (b *breaker) probe(done func(error)) attempt {
 	var dismiss context.CancelFunc
 	b.probing, dismiss = context.WithTimeout(context.Background(), probeWait)

@@ -166,3 +166,10 @@ func TestMariaDBNestsAJSONColumnThatTheQueryPutsInAnObject_sqlVersions(t *testin
 	const query = "SELECT JSON_OBJECT('id', id, 'settings', JSON_EXTRACT(settings, '$')) FROM t WHERE id = :id"
 	setup{url: db.URL, as: "raw", query: query}.open(t).gives("1", `{"id": 1, "settings": {"a": 1}}`)
 }
+
+func TestSQLiteNamesColumnsAndOrdersRowsAsTheQueryAloneDoes(t *testing.T) {
+	db := testenv.NewSQLite(t)
+	db.Exec(t, "CREATE TABLE t (id integer PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'b'), (2, 'a')")
+	setup{url: db.URL, as: "rows", query: "SELECT rowid, t.V, v COLLATE NOCASE, true FROM t WHERE id >= :id ORDER BY v; -- the end"}.open(t).
+		gives("1", `[{"id":2,"v":"a","v COLLATE NOCASE":"a","true":1},{"id":1,"v":"b","v COLLATE NOCASE":"b","true":1}]`)
+}

@@ -49,7 +49,7 @@ func (l *ruleLoader) Load(caller context.Context, req backend.Request) (value ba
 		}
 		return err
 	})
-	if _, refused := errors.AsType[refusal](err); refused {
+	if errors.As(err, new(refusal)) {
 		l.shared.rejected.Add(1)
 	}
 	return value, err
@@ -109,11 +109,10 @@ func (l *ruleLoader) send(ctx context.Context, query func(context.Context) error
 // outcome is what the breaker is told of a query that ended in err.
 func (l *ruleLoader) outcome(ctx context.Context, err error) error {
 	doing, interrupted := errors.AsType[interruption](err)
-	_, refused := errors.AsType[refusal](err)
 	switch {
 	case err == nil, errors.Is(err, backend.ErrNotFound):
 		return nil
-	case refused, errors.Is(err, backend.ErrRejected),
+	case errors.As(err, new(refusal)), errors.Is(err, backend.ErrRejected),
 		interrupted && !errors.Is(context.Cause(ctx), errTimedOut),
 		doing == awaitingTurn && !l.share.holdsAny(): // other rules kept it waiting
 		return errNoVerdict

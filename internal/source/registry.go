@@ -18,7 +18,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-var drivers = map[policy.Driver]backend.Driver{
+var builtInDrivers = map[policy.Driver]backend.Driver{
 	policy.Postgres: postgres.Driver{},
 	policy.MySQL:    mysql.Driver{},
 	policy.SQLite:   sqlite.Driver{},
@@ -28,6 +28,7 @@ var drivers = map[policy.Driver]backend.Driver{
 // Open, Activate and Close must not run at the same time.
 type Registry struct {
 	custom   map[string]backend.Loader
+	drivers  map[policy.Driver]backend.Driver
 	log      *slog.Logger
 	lifetime context.Context
 	stop     context.CancelFunc
@@ -44,9 +45,10 @@ type state struct {
 	queries, rejected atomic.Uint64
 }
 
-// NewRegistry takes the Loader of each custom source, by name.
-func NewRegistry(custom map[string]backend.Loader, log *slog.Logger) *Registry {
-	r := &Registry{custom: custom, log: log, byName: map[string]*state{}}
+// NewRegistry takes the Loader of each custom source, by name, and the drivers that replace built-in ones.
+func NewRegistry(custom map[string]backend.Loader, drivers map[policy.Driver]backend.Driver, log *slog.Logger) *Registry {
+	r := &Registry{custom: custom, drivers: maps.Clone(builtInDrivers), log: log, byName: map[string]*state{}}
+	maps.Copy(r.drivers, drivers)
 	r.lifetime, r.stop = context.WithCancel(context.Background())
 	return r
 }
@@ -67,10 +69,26 @@ func (r *Registry) Open(cfg *policy.Config) (*Set, error) {
 			problems = append(problems, &sourceError{name, errors.New("it has a Loader, but the configuration does not give it custom: true")})
 		}
 	}
+	feeds := map[string]backend.Feed{}
+	for settings, triggers := range triggersBySource(cfg) {
+		if feeds[settings.Name] = r.drivers[settings.Driver].Feed(settings, triggers); feeds[settings.Name] == nil {
+			problems = append(problems, &sourceError{settings.Name, errors.New("invalidate_on names it, but its driver has no feed")})
+		}
+	}
 	if len(problems) > 0 {
 		return nil, errors.Join(problems...)
 	}
-	return newSet(cfg, sources), nil
+	return newSet(cfg, sources, feeds), nil
+}
+
+func triggersBySource(cfg *policy.Config) map[*policy.Source][]backend.Trigger {
+	triggers := map[*policy.Source][]backend.Trigger{}
+	for _, rule := range cfg.Rules {
+		for _, t := range rule.InvalidateOn {
+			triggers[t.Source] = append(triggers[t.Source], backend.Trigger{Trigger: t, Rule: rule})
+		}
+	}
+	return triggers
 }
 
 func (r *Registry) openSource(settings *policy.Source) (_ *source, err error) {
@@ -87,7 +105,7 @@ func (r *Registry) openSource(settings *policy.Source) (_ *source, err error) {
 		return src, err
 	}
 	// The dialer is new even for a pool that stays, because the certificates that the URL names may be.
-	src.dial, err = drivers[settings.Driver].Dialer(settings)
+	src.dial, err = r.drivers[settings.Driver].Dialer(settings)
 	if src.pool = shared.pool; src.pool == nil || src.pool.url != settings.URL || src.pool.timeout != settings.Timeout {
 		src.pool = &pool{url: settings.URL, timeout: settings.Timeout}
 	}

@@ -2,7 +2,6 @@ package source
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"maps"
 	"slices"
@@ -13,8 +12,8 @@ import (
 
 // Set is the sources of one configuration. From its activation until its registry closes, it is safe for concurrent use.
 type Set struct {
-	config    *policy.Config
 	sources   map[string]*source
+	feeds     map[string]backend.Feed
 	loaders   map[*policy.Rule]*ruleLoader
 	recorders map[*policy.Rule]*Recorder
 }
@@ -32,8 +31,8 @@ type source struct {
 	shares []*share // of the rules that use it
 }
 
-func newSet(cfg *policy.Config, sources map[string]*source) *Set {
-	s := &Set{cfg, sources, map[*policy.Rule]*ruleLoader{}, map[*policy.Rule]*Recorder{}}
+func newSet(cfg *policy.Config, sources map[string]*source, feeds map[string]backend.Feed) *Set {
+	s := &Set{sources, feeds, map[*policy.Rule]*ruleLoader{}, map[*policy.Rule]*Recorder{}}
 	for _, rule := range cfg.Rules {
 		if rule.Load != nil {
 			s.loaders[rule] = newRuleLoader(sources[rule.Load.Source.Name].addRule(rule), rule)
@@ -61,21 +60,9 @@ func (s *Set) Loader(rule *policy.Rule) backend.Loader { return s.loaders[rule] 
 // Recorder returns nil if the rule records no sales. It shares the source's limits with the loads.
 func (s *Set) Recorder(rule *policy.Rule) *Recorder { return s.recorders[rule] }
 
-// Feeds returns a new feed for each source that an invalidate_on names, by the source's name.
-// A feed connects when it is first used.
-func (s *Set) Feeds() map[string]backend.Feed {
-	triggers := map[*policy.Source][]backend.Trigger{}
-	for _, rule := range s.config.Rules {
-		for _, t := range rule.InvalidateOn {
-			triggers[t.Source] = append(triggers[t.Source], backend.Trigger{Trigger: t, Rule: rule})
-		}
-	}
-	feeds := map[string]backend.Feed{}
-	for settings, list := range triggers {
-		feeds[settings.Name] = drivers[settings.Driver].Feed(settings, list)
-	}
-	return feeds
-}
+// Feeds returns the feed of each source that an invalidate_on names, by the source's name.
+// A feed connects when it is first used, and whoever uses it closes it.
+func (s *Set) Feeds() map[string]backend.Feed { return s.feeds }
 
 // Stats is what a source is doing, and has done since the proxy started.
 type Stats struct {
@@ -104,7 +91,7 @@ func (s *Set) Stats() []Stats {
 	return all
 }
 
-// Ping reports whether a source answers. A custom source always does.
+// Ping reports whether a source of the configuration answers. A custom source always does.
 func (s *Set) Ping(ctx context.Context, name string) error {
 	return s.check(ctx, name, func(ctx context.Context, conn backend.Conn) error { return conn.Ping(ctx) })
 }
@@ -130,10 +117,7 @@ func (s *Set) Prepare(ctx context.Context, rule *policy.Rule) error {
 }
 
 func (s *Set) check(ctx context.Context, name string, do func(context.Context, backend.Conn) error) error {
-	src, known := s.sources[name]
-	if !known {
-		return &sourceError{name, errors.New("there is no such source")}
-	}
+	src := s.sources[name]
 	if src.pool == nil {
 		return nil
 	}

@@ -81,7 +81,7 @@ func openConfig(t *testing.T, cfg *policy.Config, custom map[string]backend.Load
 }
 
 func newRegistry(custom map[string]backend.Loader) *Registry {
-	return NewRegistry(custom, slog.New(slog.DiscardHandler))
+	return NewRegistry(custom, nil, slog.New(slog.DiscardHandler))
 }
 
 // other is the same source, seen through another of its rules.

@@ -168,11 +168,12 @@ func FirstText(rows driver.Rows) (string, error) {
 	return string(PlainCell(values[0]).Bytes), nil
 }
 
-// CloseStatements releases the prepared statements.
-func (c *Conn) CloseStatements() {
+// Close releases the prepared statements and the connection.
+func (c *Conn) Close() {
 	for _, statement := range c.statements {
 		_ = statement.Close()
 	}
+	_ = c.Driver.Close()
 }
 
 // PlainCell converts a value whose Go type says all there is to know.

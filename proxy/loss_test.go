@@ -235,3 +235,50 @@ func numberedPushes(random *rand.Rand, key string) (raw []byte) {
 	}
 	return resp.AppendCommand(raw, "QUIT")
 }
+
+func TestAClientWithRepliesOffIsClosedByALostWrite(t *testing.T) {
+	p, link, server := linkedByDefault(t, "")
+	c := p.Dial()
+	c.Pipeline("CLIENT REPLY OFF", "RPUSH list 0")
+	testenv.Eventually(t, "the first push has run", func() bool { return server.Client().LLen(t.Context(), "list").Val() == 1 })
+	link.HoldRequests()
+	c.Pipeline("RPUSH list 1")
+	link.AwaitHeld("RPUSH")
+	link.Cut()
+	c.Expect(proxytest.Closed)
+}
+
+func TestAClientRecoversFromLosingAPartOfASplitRead(t *testing.T) {
+	p, store := clustered(t)
+	c, node := p.Dial(), store.Primaries[0]
+	c.Must("MSET a 1 b 2", "OK")
+	testenv.Eventually(t, "a part of an MGET is lost", func() bool {
+		proxytest.Dial(t, node.Addr).Pipeline("DEBUG SLEEP 0.05", "CLIENT KILL TYPE normal")
+		return c.Do("MGET a b") != "[1 2]"
+	})
+	testenv.Eventually(t, "the client is served again", func() bool { return c.Do("MGET a b") == "[1 2]" })
+}
+
+func TestALostConnectionMovesOnlyItsFirstReadersToPrivateOnes(t *testing.T) {
+	p, link, _ := linkedByDefault(t, "")
+	var clients []*proxytest.Conn
+	for range 100 {
+		c := p.Dial()
+		c.Must("GET k", "nil")
+		clients = append(clients, c)
+	}
+	release := link.HoldRequests()
+	for i, c := range clients {
+		c.Pipeline(fmt.Sprintf("GET k%d.", i))
+		link.AwaitHeld(fmt.Sprintf("k%d.", i))
+	}
+	link.Cut()
+	release()
+	for _, c := range clients {
+		c.Expect(unknownOutcome)
+		c.Must("GET k", "nil")
+	}
+	if n := link.Connections(); n > 40 {
+		t.Errorf("100 clients now have %d connections", n)
+	}
+}

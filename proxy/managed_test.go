@@ -150,3 +150,15 @@ func TestTheProxysOwnPasswordIsRotatedWithoutARestart(t *testing.T) {
 	}
 	c.Must("GET {b}echo:5", "5")
 }
+
+func TestAWithdrawnPasswordFailsAnAccessCheckAtOnce_redisVersions(t *testing.T) {
+	server := testenv.NewRedis(t, strings.Fields("--requirepass secret --user proxy on >p ~* &* +@all -acl --user app on >old ~* &* +@all")...)
+	c := proxytest.Start(t, "redis: {url: 'redis://proxy:p@"+server.Addr+"'}").Dial()
+	c.Pipeline("AUTH app old", "GET k")
+	c.Expect("OK", "nil")
+	server.Client().ACLSetUser(t.Context(), "app", "resetpass", ">new")
+	// Either the client's own connection still serves it, or the check says why not.
+	if reply := c.Do("LOCK.ACQUIRE job me PX 1000"); !proxytest.Matches(reply, "1*") && !proxytest.Matches(reply, "*WRONGPASS*") {
+		t.Errorf("got %s", reply)
+	}
+}

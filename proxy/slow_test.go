@@ -107,7 +107,20 @@ func TestOnlyTheClientWithLargeRepliesIsEvicted(t *testing.T) {
 	}
 	bystander.Must("GET k", "v")
 	if !strings.Contains(server.Client().ClientList(t.Context()).Val(), shared) {
-		t.Error("the shared connection was evicted")
+		t.Error("a shared connection was evicted")
+	}
+
+	// A huge reply to a short command is a surprise, but only once.
+	direct.Must("SETRANGE huge 40000000 v", "40000001")
+	surprising := p.Dial()
+	surprising.Must("GET huge", unknownOutcome)
+	for _, c := range []*proxytest.Conn{p.Dial(), p.Dial(), bystander} {
+		c.Must("SET k v", "OK")
+	}
+	sharing := strings.Count(server.Client().ClientList(t.Context()).Val(), " cmd=set ")
+	surprising.Must("GET huge", unknownOutcome)
+	if left := strings.Count(server.Client().ClientList(t.Context()).Val(), " cmd=set "); left != sharing {
+		t.Errorf("%d of %d shared connections are left", left, sharing)
 	}
 }
 
@@ -128,6 +141,7 @@ func TestBesideABusyScriptAClientInAnotherDatabaseSeesWhatRedisShows_redisVersio
 		{"MULTI", "SET k v;EXEC;GET k;SELECT 0;GET k"},
 		{"MULTI;DISCARD;GET k;BLPOP k 1;SUBSCRIBE news", "SET k v;SELECT 0;GET k"},
 		{"WATCH k;GET k;UNWATCH;CLIENT GETNAME;AUTH default x", "MULTI;SET k v;EXEC"},
+		{"MULTI;SELECT 1", "SET k v;EXEC;GET k"},
 		{"MULTI;RESET", "SET k v;SELECT 9;GET k"},
 		{"SCRIPT KILL", "SET k v;SELECT 0;GET k"},
 	} {
@@ -229,4 +243,65 @@ func TestASubscriberThatFallsBehindCatchesUp(t *testing.T) {
 		c.Expect(fmt.Sprint("[message news ", i, padding, "]"))
 	}
 	c.Expect("[pong ]")
+}
+
+func TestASubscriberThatIsBehindLosesNothingByLeaving(t *testing.T) {
+	const messages = 150
+	for _, last := range [][]string{{"QUIT"}, slices.Repeat([]string{"GET k"}, 300)} {
+		p, server := relay(t, "")
+		c := p.Dial()
+		c.Must("SUBSCRIBE news", "[subscribe news 1]")
+		for range messages {
+			server.Client().Publish(t.Context(), "news", strings.Repeat("m", 100_000))
+		}
+		private := idOfConnectionThatRan(t, server, "subscribe")
+		c.Pipeline(append([]string{"UNSUBSCRIBE"}, last...)...)
+		testenv.Eventually(t, "the proxy has given up the private connection", func() bool {
+			return !strings.Contains(server.Client().ClientList(t.Context()).Val(), private)
+		})
+		for i := range messages + 1 + len(last) {
+			if c.Receive() == proxytest.Closed {
+				t.Fatalf("closed after %d frames", i)
+			}
+		}
+	}
+}
+
+func TestASelectThatMeetsABusyScriptAbortsItsTransaction(t *testing.T) {
+	p, link, server := linkedByDefault(t, "rules: [{prefix: 'u:', db: 1, ttl: 100s}]")
+	c := p.Dial()
+	for range 8 {
+		c.Must("SELECT 0", "OK") // This opens every connection for handshakes.
+	}
+	c.Must("MULTI", "OK")
+	kill, release := server.Busy(t), link.HoldReplies()
+	c.Pipeline("SELECT 1", "SET u:1 v", "EXEC")
+	link.AwaitHeld("BUSY")
+	kill()
+	release()
+	c.Expect("QUEUED", "QUEUED", "-EXECABORT*")
+}
+
+func TestALoginBehindAPrivateCommandWorksBesideABusyScript(t *testing.T) {
+	p, server := relay(t, "", strings.Fields("--user app on >pw ~* +@all")...)
+	c := p.Dial()
+	c.Must("SELECT 9", "OK")
+	kill := server.Busy(t)
+	c.Pipeline("BLPOP jobs 1", "AUTH app pw")
+	c.Expect("-BUSY*", "OK")
+	kill()
+	c.Must("ACL WHOAMI", "app")
+}
+
+func TestPausedAccessChecksDelayNoNewClient(t *testing.T) {
+	p, server := relay(t, "", "--rename-command", "ACL", "")
+	proxytest.Dial(t, server.Addr).Must("CLIENT PAUSE 60000 WRITE", "OK")
+	for db := range 4 {
+		p.Dial().Pipeline(fmt.Sprint("SELECT ", db), "LOCK.ACQUIRE job me PX 1000")
+	}
+	testenv.Eventually(t, "the checks are paused", func() bool { return info(t, server, "blocked_clients") >= 4 })
+	c := p.Dial()
+	c.Pipeline("SELECT 5", "GET k")
+	c.Expect("OK", "nil")
+	proxytest.Dial(t, server.Addr).Must("CLIENT UNPAUSE", "OK")
 }

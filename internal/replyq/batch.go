@@ -46,27 +46,27 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 
 // Add makes the current command part of the batch, or reports that it cannot be. slot is that of its one key, on a Cluster.
 // If filter is not nil it sees the reply, and key is as in feature.Request.
-func (b *Batcher) Add(slot uint16, filter feature.Screen, key feature.Key) bool {
-	q := b.q
+func (br *Batcher) Add(slot uint16, filter feature.Screen, key feature.Key) bool {
+	q := br.q
 	raw := q.Command.Raw
 	if q.muted || q.current != nil || len(raw) > maxInBatch {
 		return false
 	}
-	g := b.gathering
-	if g != nil && len(g.Commands) < int(q.window.longestBatch.Load()) && adjoins(g.Raw, raw) {
-		g.Raw = g.Raw[:len(g.Raw)+len(raw)]
+	b := br.gathering
+	if b != nil && len(b.Commands) < int(q.window.longestBatch.Load()) && adjoins(b.Raw, raw) {
+		b.Raw = b.Raw[:len(b.Raw)+len(raw)]
 	} else {
-		b.Send()
-		g = batches.Get().(*batch)
-		g.q, g.Raw, b.gathering = q, raw, g
+		br.Send()
+		b = batches.Get().(*batch)
+		b.q, b.Raw, br.gathering = q, raw, b
 	}
 	if filter != nil {
-		from := int32(len(g.notes))
-		g.notes = append(g.notes, raw...)
-		g.filtered = append(g.filtered, filteredCommand{filter, int32(len(g.Commands)), from, int32(len(g.notes)), keyRead{key: key}})
+		from := int32(len(b.notes))
+		b.notes = append(b.notes, raw...)
+		b.filtered = append(b.filtered, filteredCommand{filter, int32(len(b.Commands)), from, int32(len(b.notes)), keyRead{key: key}})
 	}
-	g.writes = g.writes || !q.Command.Spec.OnlyReads()
-	g.Commands = append(g.Commands, upstream.BatchCommand{End: int32(len(g.Raw)), Slot: slot})
+	b.writes = b.writes || !q.Command.Spec.OnlyReads()
+	b.Commands = append(b.Commands, upstream.BatchCommand{End: int32(len(b.Raw)), Slot: slot})
 	return true
 }
 
@@ -75,65 +75,65 @@ func adjoins(a, b []byte) bool { return cap(a)-len(a) >= len(b) && &a[:len(a)+1]
 
 // Send ends the batch that is being gathered, if any. The Queue does so before it
 // handles any other command. The dispatcher must do so before it lets go of the commands' bytes.
-func (b *Batcher) Send() {
-	if b.gathering != nil {
-		b.send()
+func (br *Batcher) Send() {
+	if br.gathering != nil {
+		br.send()
 	}
 }
 
-func (b *Batcher) send() {
-	q, g := b.q, b.gathering
-	commands, n := g.Batch, len(g.Commands)
-	b.gathering, g.Raw = nil, nil
+func (br *Batcher) send() {
+	q, b := br.q, br.gathering
+	commands, n := b.Batch, len(b.Commands)
+	br.gathering, b.Raw = nil, nil
 
 	q.Mutex.Lock()
 	q.awaitWindowLocked()
 	q.awaitPlaceLocked()
-	k := q.enqueueLocked(false)
-	k.batch, k.flags, k.size, k.awaiting, g.place = g, command.Shared, len(commands.Raw), true, k
-	k.others, k.onlyReads = n-1, !g.writes
-	q.list.commands += k.others
-	q.list.lastOrder += uint64(k.others)
+	call := q.enqueueLocked(false)
+	call.batch, call.flags, call.size, call.awaiting, b.place = b, command.Shared, len(commands.Raw), true, call
+	call.others, call.origin = n-1, origin{pipeline: q.pipeline, onlyReads: !b.writes}
+	q.list.commands += call.others
+	q.list.lastOrder += uint64(call.others)
 	q.window.inflight += n
-	q.window.inflightBytes += k.size
-	q.Keys.reading += len(g.filtered)
+	q.window.inflightBytes += call.size
+	q.Keys.reading += len(b.filtered)
 	q.Mutex.Unlock()
 
-	q.Route.SendBatch(commands, g)
+	q.Route.SendBatch(commands, b)
 }
 
 // Receive implements upstream.Receiver.
-func (g *batch) Receive(reply []byte) upstream.Flusher { return g.ReceiveSeveral([][]byte{reply}) }
+func (b *batch) Receive(reply []byte) upstream.Flusher { return b.ReceiveSeveral([][]byte{reply}) }
 
 // Fail implements upstream.Receiver.
-func (g *batch) Fail(err error) upstream.Flusher { return g.split().Fail(err) }
+func (b *batch) Fail(err error) upstream.Flusher { return b.split().Fail(err) }
 
 // ReceiveSeveral implements upstream.BulkReceiver.
-func (g *batch) ReceiveSeveral(replies [][]byte) upstream.Flusher {
-	q := g.q // The batch is in use again once it has its last reply.
+func (b *batch) ReceiveSeveral(replies [][]byte) upstream.Flusher {
+	q := b.q // The batch is in use again once it has its last reply.
 	for len(replies) > 0 {
-		n, filtered := g.passing(replies)
-		if n > 0 && g.pass(replies[:n], filtered) {
+		n, filtered := b.passing(replies)
+		if n > 0 && b.pass(replies[:n], filtered) {
 			return nil
 		}
 		if n == len(replies) {
 			break
 		}
-		g.split().Receive(replies[n])
+		b.split().Receive(replies[n])
 		replies = replies[n+1:]
 	}
 	return q
 }
 
 // passing returns how many of the next replies go to the client as they are, and how many of those have a filter.
-func (g *batch) passing(replies [][]byte) (n, filtered int) {
-	for i := g.nextFilter; i < len(g.filtered); i++ {
-		f := &g.filtered[i]
-		at := int(f.index) - g.nextCommand
+func (b *batch) passing(replies [][]byte) (n, filtered int) {
+	for i := b.nextFilter; i < len(b.filtered); i++ {
+		f := &b.filtered[i]
+		at := int(f.index) - b.nextCommand
 		if at >= len(replies) {
 			break
 		}
-		if !f.filter.Passes(g.q.ClientID, g.notes[f.from:f.to], replies[at]) {
+		if !f.filter.Passes(b.q.ClientID, b.notes[f.from:f.to], replies[at]) {
 			return at, filtered
 		}
 		filtered++
@@ -142,30 +142,30 @@ func (g *batch) passing(replies [][]byte) (n, filtered int) {
 }
 
 // pass gives the client the next replies. If they are all that it awaits, it writes them, and reports true.
-func (g *batch) pass(replies [][]byte, filtered int) (flushed bool) {
-	q, k := g.q, g.place
+func (b *batch) pass(replies [][]byte, filtered int) (flushed bool) {
+	q, call := b.q, b.place
 	q.Mutex.Lock()
 	largest := 0
 	for _, reply := range replies {
 		largest = max(largest, len(reply))
-		q.giveLocked(k, reply)
+		q.giveLocked(call, reply)
 	}
-	if k == q.list.head {
-		q.outPipeline = k.pipeline
+	if call == q.list.head {
+		q.outPipeline = call.pipeline
 	} else {
-		q.Keys.parkedLocked(k)
+		q.Keys.parkedLocked(call)
 	}
-	q.Pushes.behind = k
+	q.Pushes.behind = call
 	q.Keys.reading -= filtered
 	q.window.inflight -= len(replies)
 	q.window.resize(len(replies), largest)
 
-	g.nextFilter += filtered
-	g.nextCommand += len(replies)
-	if g.nextCommand == len(g.Commands) {
-		q.window.inflightBytes -= k.size
-		k.batch, k.awaiting, k.finished = nil, false, true
-		g.recycle()
+	b.nextFilter += filtered
+	b.nextCommand += len(replies)
+	if b.nextCommand == len(b.Commands) {
+		q.window.inflightBytes -= call.size
+		call.batch, call.awaiting, call.finished = nil, false, true
+		b.recycle()
 		q.advanceLocked()
 	}
 	if q.list.head != nil {
@@ -179,46 +179,46 @@ func (g *batch) pass(replies [][]byte, filtered int) (flushed bool) {
 
 // split returns a Call for the next command alone. It takes over the batch's
 // place, with the replies that wait there, and the rest of the batch gets one behind it.
-func (g *batch) split() *Call {
-	q, k := g.q, g.place
+func (b *batch) split() *Call {
+	q, call := b.q, b.place
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
-	k.batch, k.left = nil, 1
-	if g.nextFilter < len(g.filtered) && int(g.filtered[g.nextFilter].index) == g.nextCommand {
-		f := &g.filtered[g.nextFilter]
-		k.hook, k.keyRead, k.note = f.filter, f.keyRead, append(k.note, g.notes[f.from:f.to]...)
-		g.nextFilter++
+	call.batch, call.left = nil, 1
+	if b.nextFilter < len(b.filtered) && int(b.filtered[b.nextFilter].index) == b.nextCommand {
+		f := &b.filtered[b.nextFilter]
+		call.hook, call.keyRead, call.note = f.filter, f.keyRead, append(call.note, b.notes[f.from:f.to]...)
+		b.nextFilter++
 	}
-	g.nextCommand++
-	behind := len(g.Commands) - g.nextCommand
-	k.others -= behind
-	k.order += uint64(k.others)
+	b.nextCommand++
+	behind := len(b.Commands) - b.nextCommand
+	call.others -= behind
+	call.order += uint64(call.others)
 	if behind == 0 {
-		g.recycle()
-		return k
+		b.recycle()
+		return call
 	}
 
-	rest := q.list.insertAfter(k, q)
-	rest.identity, rest.flags, rest.onlyReads, rest.pipeline = k.identity, k.flags, k.onlyReads, k.pipeline
-	rest.awaiting, rest.batch, rest.others, rest.order = true, g, behind-1, k.order+1
-	rest.size, k.size, g.place = k.size, 0, rest
-	return k
+	rest := q.list.insertAfter(call, q)
+	rest.identity, rest.flags, rest.origin = call.identity, call.flags, call.origin
+	rest.awaiting, rest.batch, rest.others, rest.order = true, b, behind-1, call.order+1
+	rest.size, call.size, b.place = call.size, 0, rest
+	return call
 }
 
 // Charge implements upstream.BatchReceiver.
-func (g *batch) Charge(bytes int) (_ upstream.Flusher, wanted bool) {
-	q := g.q
+func (b *batch) Charge(bytes int) (_ upstream.Flusher, wanted bool) {
+	q := b.q
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	q.account.parked += bytes
 	return q, q.phase.Load() != killed
 }
 
-func (g *batch) recycle() {
-	clear(g.filtered)
-	*g = batch{Batch: upstream.Batch{Commands: g.Commands[:0]}, filtered: g.filtered[:0], notes: g.notes[:0]}
-	if cap(g.notes) > maxInBatch {
-		g.notes = nil
+func (b *batch) recycle() {
+	clear(b.filtered)
+	*b = batch{Batch: upstream.Batch{Commands: b.Commands[:0]}, filtered: b.filtered[:0], notes: b.notes[:0]}
+	if cap(b.notes) > maxInBatch {
+		b.notes = nil
 	}
-	batches.Put(g)
+	batches.Put(b)
 }

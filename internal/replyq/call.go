@@ -16,21 +16,27 @@ const (
 	keptCalls = 16
 )
 
+// origin is what matters of a command if it is lost.
+type origin struct {
+	pipeline  uint64
+	onlyReads bool
+	unheard   bool // the client has turned its replies off
+}
+
 // Call is the place in the queue of one reply, or of a batch's replies. It is used again once they are in the Output.
 type Call struct {
 	q    *Queue
 	next *Call
 
 	// These are fixed before the request is sent.
-	identity  *upstream.Identity
-	state     feature.State
-	pipeline  uint64
-	hook      feature.Hook
-	note      []byte
-	writes    feature.Key
-	flags     command.Flags
-	onlyReads bool
-	size      int // of the request
+	identity *upstream.Identity
+	state    feature.State
+	origin
+	hook   feature.Hook
+	note   []byte
+	writes feature.Key
+	flags  command.Flags
+	size   int // of the request
 
 	// These belong to the reader of the connection to Redis.
 	left    int // replies still to come
@@ -51,91 +57,90 @@ type Call struct {
 }
 
 // Receive implements upstream.Receiver.
-func (k *Call) Receive(reply []byte) upstream.Flusher {
-	k.left--
-	if k.left > 0 || len(k.partial) > 0 {
-		k.partial = append(k.partial, reply...)
-		if k.left > 0 {
+func (call *Call) Receive(reply []byte) upstream.Flusher {
+	call.left--
+	if call.left > 0 || len(call.partial) > 0 {
+		call.partial = append(call.partial, reply...)
+		if call.left > 0 {
 			return nil
 		}
-		reply = k.partial
+		reply = call.partial
 	}
 	size := len(reply)
-	if k.hook != nil {
-		reply = k.hook.Replied(k, reply)
+	if call.hook != nil {
+		reply = call.hook.Replied(call, reply)
 	}
 
-	q := k.q
+	q := call.q
 	q.Mutex.Lock()
-	k.awaiting, q.Pushes.behind = false, k
-	q.window.count(k, -1)
+	call.awaiting, q.Pushes.behind = false, call
+	q.window.count(call, -1)
 	q.window.resize(1, size)
 	switch {
 	case reply != nil:
-		k.finishLocked(reply)
-	case k.finished:
+		call.finishLocked(reply)
+	case call.finished:
 		q.advanceLocked() // Finish came first.
 	default:
-		k.kept = size + len(k.note)
-		q.account.parked += k.kept
+		call.kept = size + len(call.note)
+		q.account.parked += call.kept
 	}
 	q.Mutex.Unlock()
 	return q
 }
 
 // Fail implements upstream.Receiver.
-func (k *Call) Fail(err error) upstream.Flusher {
-	q := k.q
+func (call *Call) Fail(err error) upstream.Flusher {
+	q := call.q
 	q.Mutex.Lock()
-	q.Losses.noteLocked(k.pipeline, k.onlyReads)
+	q.Losses.noteLocked(call.origin)
 	switch {
 	case errors.Is(err, upstream.ErrLogin):
 		// Once it reconnects, the client hears from Redis what is wrong with its password.
 		q.stopLocked()
 	case errors.Is(err, upstream.ErrAbandoned):
-		k.muted = k.muted || q.hungUp
-	case k.onlyReads && errors.Is(err, upstream.ErrOutcomeUnknown):
-		// Its reply may be what made Redis close the connection.
+		call.muted = call.muted || q.hungUp
+	case call.onlyReads && upstream.MayBeEvicted(err):
 		q.window.bulky.Store(true)
 	}
 	q.Mutex.Unlock()
-	return k.Receive(resp.Error(err))
+	return call.Receive(resp.Error(err))
 }
 
 // Finish implements feature.Call.
-func (k *Call) Finish(reply []byte) {
-	q := k.q
+func (call *Call) Finish(reply []byte) {
+	q := call.q
 	q.Mutex.Lock()
-	k.finishLocked(reply)
+	call.finishLocked(reply)
 	q.flushAndUnlock()
 }
 
-func (k *Call) finishLocked(reply []byte) {
-	q := k.q
-	k.finished = true
-	q.account.parked -= k.kept
-	q.Losses.noteReplyLocked(reply, k.pipeline, k.onlyReads)
-	q.Keys.finishedLocked(k)
-	if !k.muted {
-		q.giveLocked(k, reply)
+func (call *Call) finishLocked(reply []byte) {
+	q := call.q
+	call.finished = true
+	q.account.parked -= call.kept
+	q.Losses.noteReplyLocked(reply, call.origin)
+	q.Keys.finishedLocked(call)
+	if !call.muted {
+		q.giveLocked(call, reply)
 	}
 	q.advanceLocked()
 }
 
 // Hold implements feature.Call.
-func (k *Call) Hold() feature.HoldSignals { return k.q.Keys.hold(k) }
+func (call *Call) Hold() feature.HoldSignals { return call.q.Keys.hold(call) }
 
 // Client implements feature.Call.
-func (k *Call) Client() feature.Client { return k.q.Client }
+func (call *Call) Client() feature.Client { return call.q.Client }
 
 // Identity implements feature.Call.
-func (k *Call) Identity() *upstream.Identity { return k.identity }
+func (call *Call) Identity() *upstream.Identity { return call.identity }
 
 // State implements feature.Call.
-func (k *Call) State() feature.State { return k.state }
+func (call *Call) State() feature.State { return call.state }
 
 // Note implements feature.Call.
-func (k *Call) Note() []byte { return k.note }
+func (call *Call) Note() []byte { return call.note }
 
 // callList is the calls whose replies are not yet in the Output, oldest first.
 type callList struct {
@@ -149,48 +154,48 @@ type callList struct {
 var calls = sync.Pool{New: func() any { return new(Call) }}
 
 func (l *callList) add(q *Queue) *Call {
-	k := l.insertAfter(l.tail, q)
+	call := l.insertAfter(l.tail, q)
 	l.commands++
 	l.lastOrder++
-	k.order = l.lastOrder
-	return k
+	call.order = l.lastOrder
+	return call
 }
 
 // insertAfter links in a call that stands for no command yet. before is nil for an empty list.
 func (l *callList) insertAfter(before *Call, q *Queue) *Call {
-	k := l.spare
-	if k != nil {
-		l.spare, k.next = k.next, nil
+	call := l.spare
+	if call != nil {
+		l.spare, call.next = call.next, nil
 		l.spares--
 	} else {
-		k = calls.Get().(*Call)
+		call = calls.Get().(*Call)
 	}
-	k.q = q
+	call.q = q
 	if before == nil {
-		l.head = k
+		l.head = call
 	} else {
-		k.next, before.next = before.next, k
+		call.next, before.next = before.next, call
 	}
 	if before == l.tail {
-		l.tail = k
+		l.tail = call
 	}
-	return k
+	return call
 }
 
 func (l *callList) removeHead() {
-	k := l.head
-	l.head = k.next
+	call := l.head
+	l.head = call.next
 	if l.head == nil {
 		l.tail = nil
 	}
-	l.commands -= 1 + k.others
+	l.commands -= 1 + call.others
 
-	*k = Call{note: emptied(k.note), partial: emptied(k.partial), reply: k.reply}
+	*call = Call{note: emptied(call.note), partial: emptied(call.partial), reply: call.reply}
 	if l.spares < keptCalls {
-		k.next, l.spare = l.spare, k
+		call.next, l.spare = l.spare, call
 		l.spares++
 	} else {
-		calls.Put(k)
+		calls.Put(call)
 	}
 }
 

@@ -53,8 +53,8 @@ func (ks *Keys) Writing(name []byte) bool {
 	key := feature.KeyOf(name)
 	ks.q.Mutex.Lock()
 	defer ks.q.Mutex.Unlock()
-	for k := ks.q.list.head; k != nil; k = k.next {
-		if k.writes != 0 && !k.finished && k.writes.Matches(key) {
+	for call := ks.q.list.head; call != nil; call = call.next {
+		if call.writes != 0 && !call.finished && call.writes.Matches(key) {
 			return true
 		}
 	}
@@ -68,14 +68,14 @@ func (ks *Keys) MarkWritten(key feature.Key, filling bool) {
 	q.Batcher.Send()
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
-	for read, k := range ks.readsLocked(key) {
+	for read, call := range ks.readsLocked(key) {
 		if read.overtaken || read.awaited {
 			continue
 		}
-		read.awaited = filling && k.pipeline != q.pipeline
+		read.awaited = filling && call.pipeline != q.pipeline
 		read.overtaken = !read.awaited
-		if read.overtaken && k.signal != nil {
-			close(k.signal)
+		if read.overtaken && call.signal != nil {
+			close(call.signal)
 		}
 	}
 }
@@ -83,13 +83,13 @@ func (ks *Keys) MarkWritten(key feature.Key, filling bool) {
 // readsLocked yields the unfinished reads of key, each with its call.
 func (ks *Keys) readsLocked(key feature.Key) iter.Seq2[*keyRead, *Call] {
 	return func(yield func(*keyRead, *Call) bool) {
-		for k := ks.q.list.head; k != nil && ks.reading > 0; k = k.next {
-			if k.key != 0 && !k.finished && k.key.Matches(key) && !yield(&k.keyRead, k) {
+		for call := ks.q.list.head; call != nil && ks.reading > 0; call = call.next {
+			if call.key != 0 && !call.finished && call.key.Matches(key) && !yield(&call.keyRead, call) {
 				return
 			}
-			if g := k.batch; g != nil {
-				for i := g.nextFilter; i < len(g.filtered); i++ {
-					if f := &g.filtered[i]; f.key.Matches(key) && !yield(&f.keyRead, k) {
+			if b := call.batch; b != nil {
+				for i := b.nextFilter; i < len(b.filtered); i++ {
+					if f := &b.filtered[i]; f.key.Matches(key) && !yield(&f.keyRead, call) {
 						return
 					}
 				}
@@ -98,35 +98,35 @@ func (ks *Keys) readsLocked(key feature.Key) iter.Seq2[*keyRead, *Call] {
 	}
 }
 
-// countLocked adds k to the unfinished calls or, with sign -1, takes it away.
-func (ks *Keys) countLocked(k *Call, sign int) {
-	if k.key != 0 {
+// countLocked adds call to the unfinished calls or, with sign -1, takes it away.
+func (ks *Keys) countLocked(call *Call, sign int) {
+	if call.key != 0 {
 		ks.reading += sign
 	}
-	if k.writes != 0 {
+	if call.writes != 0 {
 		ks.writing.Add(int32(sign))
 	}
 }
 
-func (ks *Keys) hold(k *Call) feature.HoldSignals {
+func (ks *Keys) hold(call *Call) feature.HoldSignals {
 	q := ks.q
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	delaying := make(chan struct{})
-	if ks.lastParked > k.order {
+	if ks.lastParked > call.order {
 		close(delaying)
 	} else {
-		ks.held = append(ks.held, heldCall{k.order, delaying})
+		ks.held = append(ks.held, heldCall{call.order, delaying})
 	}
 	// With the queue full, the commands behind are not even read, and the fill may be among them.
 	if q.list.commands >= maxQueued {
 		ks.endHoldsLocked()
 	}
-	k.signal = make(chan struct{})
-	if k.overtaken {
-		close(k.signal)
+	call.signal = make(chan struct{})
+	if call.overtaken {
+		close(call.signal)
 	}
-	return feature.HoldSignals{Delaying: delaying, Overtaken: k.signal}
+	return feature.HoldSignals{Delaying: delaying, Overtaken: call.signal}
 }
 
 // endHoldsLocked tells every reply that is held, or will be, that it delays another command.
@@ -137,25 +137,25 @@ func (ks *Keys) endHoldsLocked() {
 	ks.held, ks.lastParked = nil, ks.q.list.lastOrder+1
 }
 
-// finishedLocked ends k's own hold. Unless it is muted, its reply now waits for those ahead.
-func (ks *Keys) finishedLocked(k *Call) {
-	ks.countLocked(k, -1)
-	if k == ks.q.list.head && len(ks.held) == 0 {
+// finishedLocked ends call's own hold. Unless it is muted, its reply now waits for those ahead.
+func (ks *Keys) finishedLocked(call *Call) {
+	ks.countLocked(call, -1)
+	if call == ks.q.list.head && len(ks.held) == 0 {
 		return
 	}
-	ks.held = slices.DeleteFunc(ks.held, func(h heldCall) bool { return h.order == k.order })
-	if !k.muted {
-		ks.parkedLocked(k)
+	ks.held = slices.DeleteFunc(ks.held, func(h heldCall) bool { return h.order == call.order })
+	if !call.muted {
+		ks.parkedLocked(call)
 	}
 }
 
-// parkedLocked tells the held replies ahead of k that a reply in k waits for them.
-func (ks *Keys) parkedLocked(k *Call) {
-	ks.lastParked = max(ks.lastParked, k.order)
+// parkedLocked tells the held replies ahead of call that a reply in call waits for them.
+func (ks *Keys) parkedLocked(call *Call) {
+	ks.lastParked = max(ks.lastParked, call.order)
 	ks.held = slices.DeleteFunc(ks.held, func(h heldCall) bool {
-		if h.order < k.order {
+		if h.order < call.order {
 			close(h.delaying)
 		}
-		return h.order < k.order
+		return h.order < call.order
 	})
 }

@@ -72,19 +72,25 @@ func (l *Losses) endInputLocked(input Input) {
 }
 
 // noteLocked is told of a command that Redis did not answer.
-func (l *Losses) noteLocked(pipeline uint64, onlyReads bool) {
+func (l *Losses) noteLocked(lost origin) {
 	l.routeFailed.Store(true)
-	if !onlyReads && !l.writeLost.Swap(true) {
-		l.lostPipeline, l.silentTicks = pipeline, 0
+	if lost.onlyReads {
+		return
+	}
+	if lost.unheard {
+		l.q.stopLocked() // Only a close can tell this client.
+	}
+	if !l.writeLost.Swap(true) {
+		l.lostPipeline, l.silentTicks = lost.pipeline, 0
 		l.q.Output.Pause(!l.q.Stopped())
 		time.AfterFunc(silenceTick, l.checkSilence)
 	}
 }
 
-// noteReplyLocked finds the losses that a feature has met on the proxy's own connections.
-func (l *Losses) noteReplyLocked(reply []byte, pipeline uint64, onlyReads bool) {
-	if !onlyReads && resp.IsError(reply) && upstream.IsLoss(reply) {
-		l.noteLocked(pipeline, false)
+// noteReplyLocked finds the losses that come as a reply: from a feature, or for a command that was split among nodes.
+func (l *Losses) noteReplyLocked(reply []byte, to origin) {
+	if resp.IsError(reply) && upstream.IsLoss(reply) {
+		l.noteLocked(to)
 	}
 }
 
@@ -100,7 +106,10 @@ func (l *Losses) checkSilence() {
 	if dispatching || q.list.head != nil {
 		l.silentTicks = 0
 	}
-	sentMore, mayHaveMore := q.pipeline != l.lostPipeline+1 || l.latest.More, l.latest.Commands > 1 && l.latest.Bytes > shortPipeline
+	// The lost write's pipeline must be complete, and the last that the client has begun.
+	sentMore := q.pipeline != l.lostPipeline+1 || l.latest.More
+	// A long one may be a piece of one that is longer still.
+	mayHaveMore := l.latest.Commands > 1 && l.latest.Bytes > shortPipeline
 	switch {
 	case !dispatching && (sentMore || mayHaveMore):
 		q.stopLocked()

@@ -33,7 +33,8 @@ func (p *Pushes) Backlog() <-chan struct{} {
 	q := p.q
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
-	// The dispatcher may need a reply, and the client may read nothing until its pipeline is taken.
+	// The limit is lifted while the dispatcher works. It may need a reply from behind the messages,
+	// and the client may read nothing until its whole pipeline is taken, which would be a deadlock.
 	if !p.backloggedLocked() || q.Losses.dispatching.Load() || q.Stopped() {
 		return nil
 	}

@@ -124,7 +124,7 @@ func (q *Queue) Reply(reply []byte) {
 	if q.list.head != nil {
 		q.currentLocked().finishLocked(reply)
 	} else {
-		q.Losses.noteReplyLocked(reply, q.pipeline, q.onlyReads())
+		q.Losses.noteReplyLocked(reply, q.origin())
 		if !q.muted {
 			q.outPipeline = q.pipeline
 			q.Output.Append(reply)
@@ -152,25 +152,27 @@ func (q *Queue) Expect(request feature.Request, aside bool) *Call {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	q.awaitWindowLocked()
-	k := q.currentLocked()
+	call := q.currentLocked()
 	if aside {
-		k = q.enqueueLocked(true)
+		call = q.enqueueLocked(true)
 	}
-	k.hook, k.key, k.note = request.Hook, request.Key, append(k.note, request.Note...)
-	k.left, k.size, k.flags, k.awaiting = 1+request.Extra, len(request.Raw), q.Command.Spec.Flags, true
-	if k.state&feature.InMulti != 0 {
-		k.flags = 0 // It is only being queued.
+	call.hook, call.key, call.note = request.Hook, request.Key, append(call.note, request.Note...)
+	call.left, call.size, call.flags, call.awaiting = 1+request.Extra, len(request.Raw), q.Command.Spec.Flags, true
+	if call.state&feature.InMulti != 0 {
+		call.flags = 0 // It is only being queued.
 	}
 	// Nobody knows which keys a blocking or administrative command changes.
-	if k.writes = request.Writes; k.flags&command.Shared == 0 {
-		k.writes = feature.AnyKey
+	if call.writes = request.Writes; call.flags&command.Shared == 0 {
+		call.writes = feature.AnyKey
 	}
-	q.Keys.countLocked(k, 1)
-	q.window.count(k, 1)
-	return k
+	q.Keys.countLocked(call, 1)
+	q.window.count(call, 1)
+	return call
 }
 
-func (q *Queue) onlyReads() bool { return q.Command.Spec != nil && q.Command.Spec.OnlyReads() }
+func (q *Queue) origin() origin {
+	return origin{pipeline: q.pipeline, onlyReads: q.Command.Spec != nil && q.Command.Spec.OnlyReads(), unheard: q.muted}
+}
 
 func (q *Queue) currentLocked() *Call {
 	if q.current == nil {
@@ -181,42 +183,42 @@ func (q *Queue) currentLocked() *Call {
 }
 
 func (q *Queue) enqueueLocked(muted bool) *Call {
-	k := q.list.add(q)
-	k.identity, k.state = q.Client.Identity(), q.Client.State()
-	k.muted, k.onlyReads, k.pipeline = muted, q.onlyReads(), q.pipeline
-	return k
+	call := q.list.add(q)
+	call.identity, call.state = q.Client.Identity(), q.Client.State()
+	call.muted, call.origin = muted, q.origin()
+	return call
 }
 
-// giveLocked puts a reply in the Output or, if k is not the first in the queue, keeps it in k.
-func (q *Queue) giveLocked(k *Call, reply []byte) {
+// giveLocked puts a reply in the Output or, if call is not the first in the queue, keeps it in call.
+func (q *Queue) giveLocked(call *Call, reply []byte) {
 	switch {
 	case q.phase.Load() == killed:
-	case k == q.list.head:
+	case call == q.list.head:
 		q.Output.Append(reply)
 	default:
-		k.reply = append(k.reply, reply...)
+		call.reply = append(call.reply, reply...)
 		q.account.parked += len(reply)
 	}
 }
 
 // advanceLocked moves replies from the head of the queue to the Output.
 func (q *Queue) advanceLocked() {
-	for k := q.list.head; k != nil; k = q.list.head {
+	for call := q.list.head; call != nil; call = q.list.head {
 		// A batch's first replies may wait in a call that is unfinished.
-		if len(k.reply) > 0 {
-			q.Output.Append(k.reply)
-			q.account.parked -= len(k.reply)
-			k.reply = emptied(k.reply)
+		if len(call.reply) > 0 {
+			q.Output.Append(call.reply)
+			q.account.parked -= len(call.reply)
+			call.reply = emptied(call.reply)
 		}
-		if !k.finished || k.awaiting {
+		if !call.finished || call.awaiting {
 			return
 		}
-		if len(k.pushes) > 0 {
-			q.Output.Append(k.pushes)
-			q.account.parked -= len(k.pushes)
+		if len(call.pushes) > 0 {
+			q.Output.Append(call.pushes)
+			q.account.parked -= len(call.pushes)
 		}
-		q.outPipeline = k.pipeline
-		if q.Pushes.behind == k {
+		q.outPipeline = call.pipeline
+		if q.Pushes.behind == call {
 			q.Pushes.behind = nil
 		}
 		q.list.removeHead()
@@ -231,8 +233,8 @@ func (q *Queue) Flush() {
 
 func (q *Queue) flushAndUnlock() {
 	// Like Redis, the proxy answers a pipeline in one write, so it waits for a reply that Redis is about to give.
-	k := q.list.head
-	restComing := k != nil && k.awaiting && k.pipeline == q.outPipeline && k.flags&command.Shared != 0
+	call := q.list.head
+	restComing := call != nil && call.awaiting && call.pipeline == q.outPipeline && call.flags&command.Shared != 0
 	if !restComing || q.Output.Len() >= worthAWrite {
 		q.Output.Flush()
 	}

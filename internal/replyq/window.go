@@ -53,14 +53,14 @@ func (w *window) resize(replies, largest int) {
 	}
 }
 
-// count adds k to what is in flight or, with sign -1, takes it away.
-func (w *window) count(k *Call, sign int) {
+// count adds call to what is in flight or, with sign -1, takes it away.
+func (w *window) count(call *Call, sign int) {
 	w.inflight += sign
-	w.inflightBytes += sign * k.size
-	if k.flags&command.Slow != 0 {
+	w.inflightBytes += sign * call.size
+	if call.flags&command.Slow != 0 {
 		w.slow += sign
 	}
-	if k.flags&command.Blocking != 0 {
+	if call.flags&command.Blocking != 0 {
 		w.blocked += sign
 		if sign > 0 {
 			w.blockedAt = time.Now()

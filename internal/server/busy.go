@@ -2,7 +2,7 @@ package server
 
 // While a script is past the busy threshold, Redis refuses SELECT, so a new private connection
 // cannot enter a client's database. Most commands then get Redis's BUSY, as they would anyway.
-// The few that Redis would have run ask awaitDatabase first.
+// The few that Redis would have run ask enterDatabase first.
 
 import (
 	"slices"
@@ -16,8 +16,8 @@ var (
 	endScripts = []string{"script|kill", "function|kill", "function|stats", "shutdown"}
 )
 
-// awaitDatabase gives the client a private connection, or returns Redis's BUSY.
-func awaitDatabase(r *route) (busy []byte) {
+// enterDatabase gives the client a private connection, unless a busy script prevents that. It then returns Redis's BUSY.
+func enterDatabase(r *route) (busy []byte) {
 	r.goPrivate()
 	if r.identity.DB == 0 || r.private.Ready() {
 		return nil
@@ -31,7 +31,7 @@ func awaitDatabase(r *route) (busy []byte) {
 
 // endBusyScript runs one of endScripts in database 0 if need be, and reports whether it did.
 func endBusyScript(c *client) bool {
-	if c.route.identity.DB == 0 || !slices.Contains(endScripts, c.cmd.Spec.Name) || awaitDatabase(&c.route) == nil {
+	if c.route.identity.DB == 0 || !slices.Contains(endScripts, c.cmd.Spec.Name) || enterDatabase(&c.route) == nil {
 		return false
 	}
 	c.replies.Reply(askAsNewClient(c, c.cmd.Raw))

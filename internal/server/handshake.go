@@ -13,7 +13,7 @@ import (
 
 // exchange returns Redis's reply to a command that needs no connection of the client's own.
 func exchange(c *client, raw []byte) []byte {
-	if c.route.private != nil {
+	if c.route.private != nil && enterDatabase(&c.route) == nil {
 		return c.route.ask(raw)
 	}
 	return askAsNewClient(c, raw)
@@ -58,7 +58,8 @@ func handshake(c *client) {
 	}
 }
 
-// logIn always has the credentials judged on a connection that was reset. On its own connection, a client may find a way to shift the replies.
+// logIn always has the credentials judged on a connection that was reset. On the client's own one, a reply
+// that an earlier command left out or added could be taken for the answer to AUTH.
 func logIn(c *client) []byte {
 	reply := askAsNewClient(c, c.cmd.Raw)
 	if resp.IsError(reply) {
@@ -72,7 +73,7 @@ func logIn(c *client) []byte {
 			c.state.set(settings, true)
 		}
 	}
-	if r.private != nil {
+	if r.private != nil && (r.private.attached.Load() || enterDatabase(r) == nil) {
 		reply = r.ask(c.cmd.Raw)
 	}
 	effectOf(c)(reply)

@@ -63,11 +63,14 @@ func (p *privateConn) Patient() bool { return p.c.replies.Patient() }
 func (p *privateConn) Backlog() <-chan struct{} { return p.c.replies.Pushes.Backlog() }
 
 func (p *privateConn) Lost() {
-	if replies := p.c.replies; replies.Pushes.Backlogged() {
-		replies.Kill() // Redis, too, drops the messages that the client has not read.
-	} else if p.attached.Load() {
-		replies.Stop()
+	replies := p.c.replies
+	if !p.attached.Load() || replies.Stopped() {
+		return
 	}
+	if replies.Pushes.Backlogged() {
+		replies.Kill() // Redis, too, drops the messages that the client has not read.
+	}
+	replies.Stop()
 }
 
 // review acts on what the replies have shown since the last read.

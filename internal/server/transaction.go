@@ -31,7 +31,7 @@ type transactions struct {
 
 func (t *transactions) watch() {
 	c := t.c
-	if len(c.cmd.Args) > 1 && awaitDatabase(&c.route) != nil {
+	if len(c.cmd.Args) > 1 && enterDatabase(&c.route) != nil {
 		// Redis is too busy to watch the keys, so they count as changed.
 		t.execReply = resp.NullArray(c.route.identity.Protocol)
 		c.replies.Reply(resp.OK)
@@ -54,7 +54,7 @@ func (t *transactions) unwatch() {
 
 func (t *transactions) multi() {
 	c, sound := t.c, len(t.c.cmd.Args) == 1 && t.c.state.mode != listening
-	if sound && awaitDatabase(&c.route) != nil {
+	if sound && enterDatabase(&c.route) != nil {
 		c.replies.Reply(resp.OK)
 		t.begin(multiPending)
 		return
@@ -102,7 +102,7 @@ func (t *transactions) end() {
 // beginLate sends the MULTI that Redis was too busy for. It reports false if it has answered the current command.
 func (t *transactions) beginLate() bool {
 	c := t.c
-	busy := awaitDatabase(&c.route)
+	busy := enterDatabase(&c.route)
 	if busy == nil {
 		c.route.attach()
 		c.state.mode = inMulti
@@ -171,6 +171,8 @@ func (t *transactions) foreseeSelect() {
 	c := t.c
 	if reply, err := c.server.Redis.Handshakes.Try(*c.route.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
 		t.execReply = resp.Error(err)
+	} else if resp.HasCode(reply, "BUSY ") {
+		t.open.refused = true // The script may end before Redis sees the client's own SELECT.
 	} else if !resp.IsError(reply) {
 		t.open.identity, _ = afterHandshake(*t.open.identity, upstream.Labels{}, "select", texts(c.cmd.Args))
 	}

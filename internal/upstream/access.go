@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/tidwall/redcon"
@@ -11,10 +12,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
+// accessChecks asks what users may do. CLIENT PAUSE WRITE stalls a write even when it is only
+// being queued, so these questions have connections apart from those that admit new clients.
+type accessChecks struct {
+	*Handshakes
+	noDryRun atomic.Bool
+}
+
 // Refusal asks whether Redis's access rules allow a command to a user in its database,
 // without running it. It returns nil if they do, and else the error reply for the client.
 func (r *Redis) Refusal(who *Identity, command []byte) []byte {
-	if refusal, ok := r.Handshakes.dryRun(who, command); ok {
+	if refusal, ok := r.access.dryRun(who, command); ok {
 		if refusal != nil {
 			return refusal
 		}
@@ -24,10 +32,10 @@ func (r *Redis) Refusal(who *Identity, command []byte) []byte {
 		}
 		return nil
 	}
-	refusal, err := r.Handshakes.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
+	refusal, err := r.access.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
 	if errors.Is(err, ErrLogin) && who.Given && !r.Handshakes.MaySelect(*who) {
 		// A user who may not SELECT can be in a database by logging in there.
-		refusal, err = r.Handshakes.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
+		refusal, err = r.access.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
 	}
 	if err != nil {
 		return resp.Error(err)
@@ -36,7 +44,7 @@ func (r *Redis) Refusal(who *Identity, command []byte) []byte {
 }
 
 // queueAndDiscard asks by MULTI, on a connection that has taken each of the identities in turn.
-func (h *Handshakes) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
+func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
 	var g greeting
 	for _, identity := range identities {
 		steps, err := identity.greeting(Labels{})
@@ -68,7 +76,7 @@ func (h *Handshakes) queueAndDiscard(command []byte, identities ...Identity) (re
 
 // dryRun asks by ACL DRYRUN, which also works for users who may not use MULTI, if the proxy's own user may use it.
 // Valkey judges in the database of the connection that asks.
-func (h *Handshakes) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
+func (h *accessChecks) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
 	if h.noDryRun.Load() {
 		return nil, false
 	}

@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -116,6 +118,14 @@ func (c *Conn) refuse(replies int, r Receiver) {
 	for range replies {
 		Flush(fail(r, err))
 	}
+}
+
+// foundBusy reports whether the connection ended because a busy script kept it out of its database.
+func (c *Conn) foundBusy() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, busy := errors.AsType[*busyError](c.cause)
+	return busy
 }
 
 // fail gives r an error in place of a reply. Beside a busy script, that is the one that Redis itself would give.
@@ -254,15 +264,21 @@ func (c *Conn) run() {
 	if c.ready.Load() {
 		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, cause)
 	}
-	_, busy := errors.AsType[*busyError](cause)
+	busy := c.foundBusy()
 	if busy {
+		// BUSY is an answer and no loss, so each SharedRoute is free to take another connection.
 		c.received.Add(lost)
 		cause = ErrAbandoned
 	}
 	c.pool.closed(c, cause, int(lost))
-	for _, a := range unanswered {
+	closedByRedis := c.ready.Load() && (errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET))
+	for i, a := range unanswered {
+		failure := err
+		if closedByRedis && i < evictionSuspects {
+			failure = evictionSuspect{err}
+		}
 		for range a.replies {
-			r.owe(fail(a.Receiver, err))
+			r.owe(fail(a.Receiver, failure))
 		}
 	}
 	r.flush()

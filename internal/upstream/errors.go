@@ -38,3 +38,13 @@ func IsLoss(reply []byte) bool {
 	}
 	return false
 }
+
+// evictionSuspects is how many senders, from the oldest that is unanswered, are suspected when Redis closes a connection.
+const evictionSuspects = 4
+
+type evictionSuspect struct{ error }
+
+func (e evictionSuspect) Unwrap() error { return e.error }
+
+// MayBeEvicted reports whether the reply that err stands for may have been so large that Redis closed the connection.
+func MayBeEvicted(err error) bool { return errors.As(err, new(evictionSuspect)) }

@@ -33,10 +33,10 @@ var (
 // Only RESET can log a connection out. On a server that lacks it, questions
 // that log in therefore have a second set of connections.
 type Handshakes struct {
-	redis             *Redis
-	idle, idleLogin   chan *handshakeConn // nil stands for one that is not yet open
-	noReset, noDryRun atomic.Bool
-	waiting           singleflight.Group
+	redis           *Redis
+	idle, idleLogin chan *handshakeConn // nil stands for one that is not yet open
+	splitsLogins    atomic.Bool         // some connection has found no RESET
+	waiting         singleflight.Group
 }
 
 func newHandshakes(r *Redis) *Handshakes {
@@ -48,7 +48,7 @@ func newHandshakes(r *Redis) *Handshakes {
 	return h
 }
 
-// Try returns Redis's reply to a handshake command from a client in the given state. Nobody may change it.
+// Try returns Redis's reply to a handshake command from a client in the given state. Nobody may change the reply.
 //
 // Clients that connect in a crowd mostly ask the same. Those that do so before
 // the question is sent share its answer, which is thus never older than they are.
@@ -74,8 +74,8 @@ func (h *Handshakes) Try(identity Identity, labels Labels, command []byte) ([]by
 
 // MaySelect reports false if Redis refuses identity's user its database.
 func (h *Handshakes) MaySelect(identity Identity) bool {
-	reply, _ := h.Try(identity, Labels{}, resp.Command("SELECT", strconv.Itoa(identity.DB)))
-	return !resp.IsRefusal(reply)
+	reply, err := h.Try(identity, Labels{}, resp.Command("SELECT", strconv.Itoa(identity.DB)))
+	return err != nil || !resp.IsRefusal(reply)
 }
 
 // TryAnonymously returns Redis's reply to any command from a client that has
@@ -115,7 +115,7 @@ func LogsIn(spec *command.Spec, args [][]byte) bool {
 // use lends ask a connection. On a Cluster it calls ask again if the node turns out to be down.
 func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 	idle := h.idle
-	if logsIn && h.noReset.Load() {
+	if logsIn && h.splitsLogins.Load() {
 		idle = h.idleLogin
 	}
 	var c *handshakeConn
@@ -127,18 +127,19 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 	defer func() { idle <- c }()
 	for {
 		home := h.redis.Home(false)
-		if c != nil && (c.Dead() || c.node != home.Node || c.noReset && !logsIn && !c.isAnonymous()) {
+		if c != nil && !c.fits(home, logsIn) {
 			c.Close()
 			c = nil
 		}
 		if c == nil {
-			c = &handshakeConn{pool: h, Conn: h.redis.OpenUnchecked(home.Node, Identity{Protocol: 2}, nil)}
+			c = &handshakeConn{set: h, Conn: h.redis.OpenUnchecked(home.Node, Identity{Protocol: 2}, nil)}
 		}
 		stop := context.AfterFunc(home.Left, c.Close)
 		err := ask(c)
 		stop()
 		failed := c.Dead()
-		if c.spoiled || c.noReset && logsIn && idle == h.idle {
+		// A login stays for good without RESET, and must not get among the anonymous connections.
+		if c.spoiled || (c.noReset && logsIn && idle == h.idle) {
 			c.Close()
 		}
 		if err == nil || !failed || h.redis.Home(true).Node == home.Node {
@@ -150,10 +151,19 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 // handshakeConn is a connection of Handshakes.
 type handshakeConn struct {
 	*Conn
-	pool    *Handshakes
+	set     *Handshakes
 	used    bool
 	noReset bool // the server has no RESET
 	spoiled bool // the connection must not be used again
+}
+
+// fits reports whether a used connection can serve the next question.
+func (c *handshakeConn) fits(home *Home, logsIn bool) bool {
+	if c.Dead() || c.node != home.Node {
+		return false
+	}
+	defer context.AfterFunc(home.Left, c.Close)()
+	return !c.noReset || logsIn || c.isAnonymous()
 }
 
 // isAnonymous reports whether a connection that has never logged in has the rights of a new one.
@@ -176,7 +186,7 @@ func (c *handshakeConn) try(g greeting, command []byte) ([]byte, error) {
 func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [][]byte) [][]byte) ([]byte, error) {
 	commands := append(g.commands(), command)
 	// Redis 8 sends no reply to a wrong password while an earlier reply is waiting to be written.
-	together := c.used && !c.noReset && !c.pool.logsIn(commands[0])
+	together := c.used && !c.noReset && !c.set.logsIn(commands[0])
 	if !together && !c.noReset {
 		replies, err := c.Do(resetCommand)
 		if err == nil {
@@ -200,9 +210,9 @@ func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [
 		err = g[i].check(replies[i])
 	}
 	reply, undone := replies[len(g)], resp.FirstError(replies[len(commands):])
-	if err != nil && c.noReset || resp.HasCode(reply, "ERR Protocol error") || undone != nil && !resp.HasCode(undone, "NOAUTH") {
-		c.spoiled = true
-	}
+	// A connection that needs a password has refused the commands too, so there was nothing to undo.
+	stateUnknown := (err != nil && c.noReset) || (undone != nil && !resp.HasCode(undone, "NOAUTH"))
+	c.spoiled = c.spoiled || stateUnknown || resp.HasCode(reply, "ERR Protocol error")
 	return reply, err
 }
 
@@ -214,7 +224,7 @@ func (c *handshakeConn) wasReset(reply []byte) error {
 		return errors.New("cannot check the client: " + string(resp.Text(reply)))
 	default:
 		c.noReset = true
-		c.pool.noReset.Store(true)
+		c.set.splitsLogins.Store(true)
 	}
 	return nil
 }
@@ -224,7 +234,7 @@ func (c *handshakeConn) wasReset(reply []byte) error {
 func (c *handshakeConn) undo(commands [][]byte) (undo [][]byte) {
 	var named, selected bool
 	for _, raw := range commands {
-		spec, args := c.pool.lookUp(raw)
+		spec, args := c.set.lookUp(raw)
 		named = named || spec.Name == "client|setname" || spec.Name == "hello" && (c.noReset || len(args) > 2)
 		selected = selected || spec.Name == "select"
 	}

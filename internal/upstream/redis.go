@@ -35,6 +35,7 @@ type Redis struct {
 	*Pool
 	Handshakes *Handshakes
 
+	access     accessChecks
 	own        sync.Map // database number to redis.UniversalClient
 	onTryAgain atomic.Pointer[TryAgainHandler]
 }
@@ -46,7 +47,7 @@ func New(cfg *policy.Config, options Options) (*Redis, error) {
 		return nil, err
 	}
 	r := &Redis{Pool: newPool(dialer, cfg.Limits, options)}
-	r.Handshakes = newHandshakes(r)
+	r.Handshakes, r.access.Handshakes = newHandshakes(r), newHandshakes(r)
 	r.Topology = options.Topology(r)
 	r.topology = r.Topology
 	r.running.Go(func() {
@@ -70,7 +71,7 @@ func (r *Redis) Reload(settings policy.Redis) error {
 	err := r.dialer.reload(settings)
 	if r.OwnIdentity(0, 2).User != user {
 		r.ownSockets.closeAll() // They have the rights of the former user.
-		r.Handshakes.noDryRun.Store(false)
+		r.access.noDryRun.Store(false)
 	}
 	return err
 }

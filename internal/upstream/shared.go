@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -70,20 +71,25 @@ func (p *Pool) SharedTo(node string, identity Identity, clientID int) *SharedRou
 // Send implements Shared.
 func (sr *SharedRoute) Send(raw []byte, replies int, r Receiver) {
 	sr.mu.Lock()
-	if sr.conn == nil || sr.conn.received.Load() >= sr.last {
-		sr.conn, sr.last = sr.shared.send(raw, replies, r)
-		sr.mu.Unlock()
-		return
-	}
 	conn := sr.conn
-	last, ok := conn.trySend(raw, replies, r)
-	if ok {
-		sr.last = last
+	if conn != nil && conn.received.Load() < sr.last {
+		if last, ok := conn.trySend(raw, replies, r); ok {
+			sr.last = last
+			sr.mu.Unlock()
+			return
+		}
+		// The last reply may have come just before the close, and then nothing is lost.
+		if conn.received.Load() < sr.last {
+			if !conn.foundBusy() {
+				sr.last = math.MaxUint64 // Replies that are still being read must not reopen the route.
+			}
+			sr.mu.Unlock()
+			conn.refuse(replies, r)
+			return
+		}
 	}
+	sr.conn, sr.last = sr.shared.send(raw, replies, r)
 	sr.mu.Unlock()
-	if !ok {
-		conn.refuse(replies, r)
-	}
 }
 
 // SendBatch implements Shared.

@@ -71,7 +71,7 @@ func (o *Outbox) Append(b []byte) {
 // Close drops what is queued and whatever is appended later.
 func (o *Outbox) Close() { o.closed, o.queued, o.size = true, nil, 0 }
 
-// Pause keeps back whatever is appended from now on, until a Flush after Pause(false).
+// Pause keeps back all that is not yet being written, until a Flush after Pause(false).
 func (o *Outbox) Pause(paused bool) { o.paused = paused }
 
 func (o *Outbox) due() bool { return o.size > 0 && !o.paused }

@@ -52,163 +52,165 @@ var clusterBatches = sync.Pool{New: func() any { return new(clusterBatch) }}
 func (rt *router) SendBatch(batch upstream.Batch, to upstream.BatchReceiver) {
 	rt.takeUpSlots()
 	rt.admitBatch(batch)
-	f := rt.newBatch(batch, to)
+	b := rt.newBatch(batch, to)
 	// Once the last nodeBatch is sent, the clusterBatch may be done and in use again.
-	for i := range f.nodeBatches {
-		g, raw := &f.nodeBatches[i], rt.share[:0]
-		for _, at := range g.indexes[:g.count] {
-			raw = append(raw, f.command(at)...)
+	for i := range b.nodeBatches {
+		share, raw := &b.nodeBatches[i], rt.share[:0]
+		for _, at := range share.indexes[:share.count] {
+			raw = append(raw, b.command(at)...)
 		}
 		if cap(raw) <= keptShare {
 			rt.share = raw
 		}
-		l := rt.routeOf(g.owner)
-		l.Send(raw, int(g.count), g)
-		rt.owe(l)
+		route := rt.routeOf(share.owner)
+		route.Send(raw, int(share.count), share)
+		rt.owe(route)
 	}
 }
 
 func (rt *router) newBatch(batch upstream.Batch, to upstream.BatchReceiver) *clusterBatch {
-	f, n := clusterBatches.Get().(*clusterBatch), len(batch.Commands)
-	*f = clusterBatch{
-		router: rt, to: to, raw: append(f.raw[:0], batch.Raw...), commands: append(f.commands[:0], batch.Commands...), nodeBatches: f.nodeBatches[:0],
-		replies: slices.Grow(f.replies[:0], n)[:n], left: n, room: slices.Grow(f.room[:0], (n-1)*roomPerReply),
+	b, n := clusterBatches.Get().(*clusterBatch), len(batch.Commands)
+	*b = clusterBatch{
+		router: rt, to: to, raw: append(b.raw[:0], batch.Raw...), commands: append(b.commands[:0], batch.Commands...), nodeBatches: b.nodeBatches[:0],
+		replies: slices.Grow(b.replies[:0], n)[:n], left: n, room: slices.Grow(b.room[:0], (n-1)*roomPerReply),
 	}
 	for i, c := range batch.Commands {
-		g := f.nodeBatchFor(rt.slots.owner[c.Slot])
-		g.indexes[g.count] = uint8(i)
-		g.count++
+		share := b.nodeBatchFor(rt.slots.owner[c.Slot])
+		share.indexes[share.count] = uint8(i)
+		share.count++
 	}
-	return f
+	return b
 }
 
-func (f *clusterBatch) nodeBatchFor(owner uint16) *nodeBatch {
-	for i := range f.nodeBatches {
-		if f.nodeBatches[i].owner == owner {
-			return &f.nodeBatches[i]
+func (b *clusterBatch) nodeBatchFor(owner uint16) *nodeBatch {
+	for i := range b.nodeBatches {
+		if b.nodeBatches[i].owner == owner {
+			return &b.nodeBatches[i]
 		}
 	}
-	f.nodeBatches = append(f.nodeBatches, nodeBatch{clusterBatch: f, owner: owner, node: f.router.slots.primaries[owner]})
-	return &f.nodeBatches[len(f.nodeBatches)-1]
+	b.nodeBatches = append(b.nodeBatches, nodeBatch{clusterBatch: b, owner: owner, node: b.router.slots.primaries[owner]})
+	return &b.nodeBatches[len(b.nodeBatches)-1]
 }
 
-func (f *clusterBatch) command(at uint8) []byte {
+func (b *clusterBatch) command(at uint8) []byte {
 	if at == 0 {
-		return f.raw[:f.commands[0].End]
+		return b.raw[:b.commands[0].End]
 	}
-	return f.raw[f.commands[at-1].End:f.commands[at].End]
+	return b.raw[b.commands[at-1].End:b.commands[at].End]
 }
 
 // Receive implements upstream.Receiver.
-func (g *nodeBatch) Receive(reply []byte) upstream.Flusher { return g.ReceiveSeveral([][]byte{reply}) }
+func (share *nodeBatch) Receive(reply []byte) upstream.Flusher {
+	return share.ReceiveSeveral([][]byte{reply})
+}
 
 // Fail implements upstream.Receiver.
-func (g *nodeBatch) Fail(err error) upstream.Flusher {
-	g.clusterBatch.mu.Lock()
-	g.clusterBatch.err = err
-	g.clusterBatch.mu.Unlock()
-	return g.Receive(resp.Error(err))
+func (share *nodeBatch) Fail(err error) upstream.Flusher {
+	share.clusterBatch.mu.Lock()
+	share.clusterBatch.err = err
+	share.clusterBatch.mu.Unlock()
+	return share.Receive(resp.Error(err))
 }
 
 // ReceiveSeveral implements upstream.BulkReceiver.
-func (g *nodeBatch) ReceiveSeveral(replies [][]byte) upstream.Flusher {
-	for g.node != "" {
+func (share *nodeBatch) ReceiveSeveral(replies [][]byte) upstream.Flusher {
+	for share.node != "" {
 		at := slices.IndexFunc(replies, isRedirect)
 		if at < 0 {
 			break
 		}
-		upstream.Flush(g.store(replies[:at]))
+		upstream.Flush(share.store(replies[:at]))
 		last, redirect := at+1 == len(replies), replies[at]
-		if upstream.Flush(g.handOff().Receive(redirect)); last {
+		if upstream.Flush(share.handOff().Receive(redirect)); last {
 			return nil
 		}
 		replies = replies[at+1:]
 	}
-	return g.store(replies)
+	return share.store(replies)
 }
 
 // handOff turns the nodeBatch's next command into a request that awaits the node's reply.
-func (g *nodeBatch) handOff() *request {
-	f, at := g.clusterBatch, g.indexes[g.next]
-	g.next++
-	f.router.enter()
+func (share *nodeBatch) handOff() *request {
+	b, at := share.clusterBatch, share.indexes[share.next]
+	share.next++
+	b.router.enter()
 	return &request{
-		router: f.router, to: &nodeBatch{clusterBatch: f, count: 1, indexes: [upstream.MaxBatch]uint8{at}},
-		raw: bytes.Clone(f.command(at)), replies: 1, left: 1, slot: int(f.commands[at].Slot), node: g.node,
+		router: b.router, to: &nodeBatch{clusterBatch: b, count: 1, indexes: [upstream.MaxBatch]uint8{at}},
+		raw: bytes.Clone(b.command(at)), replies: 1, left: 1, slot: int(b.commands[at].Slot), node: share.node,
 	}
 }
 
 // store takes the replies to the nodeBatch's next commands. The receiver gets them all at once, unless they are large.
-func (g *nodeBatch) store(replies [][]byte) (flusher upstream.Flusher) {
-	f, indexes, size := g.clusterBatch, g.indexes[g.next:][:len(replies)], 0
-	g.next += uint8(len(replies))
-	f.mu.Lock()
+func (share *nodeBatch) store(replies [][]byte) (flusher upstream.Flusher) {
+	b, indexes, size := share.clusterBatch, share.indexes[share.next:][:len(replies)], 0
+	share.next += uint8(len(replies))
+	b.mu.Lock()
 	for i, at := range indexes {
-		f.replies[at] = replies[i]
+		b.replies[at] = replies[i]
 		size += len(replies[i])
 	}
-	switch f.left -= len(replies); {
-	case f.left == 0:
-		f.router.leave()
-		flusher = f.deliverLocked()
-		f.mu.Unlock()
-		f.recycle()
+	switch b.left -= len(replies); {
+	case b.left == 0:
+		b.router.leave()
+		flusher = b.deliverLocked()
+		b.mu.Unlock()
+		b.recycle()
 		return flusher
-	case len(f.room)+size <= cap(f.room):
+	case len(b.room)+size <= cap(b.room):
 		for _, at := range indexes {
-			f.room = append(f.room, f.replies[at]...)
-			f.replies[at] = f.room[len(f.room)-len(f.replies[at]):]
+			b.room = append(b.room, b.replies[at]...)
+			b.replies[at] = b.room[len(b.room)-len(b.replies[at]):]
 		}
 	default:
-		f.deliverLocked()
-		flusher = f.keepLocked(indexes)
+		b.deliverLocked()
+		flusher = b.keepLocked(indexes)
 	}
-	f.mu.Unlock()
+	b.mu.Unlock()
 	return flusher
 }
 
 // deliverLocked passes on the replies whose turn has come.
-func (f *clusterBatch) deliverLocked() (flusher upstream.Flusher) {
-	if f.charged > 0 {
-		f.to.Charge(-f.charged)
-		f.charged = 0
+func (b *clusterBatch) deliverLocked() (flusher upstream.Flusher) {
+	if b.charged > 0 {
+		b.to.Charge(-b.charged)
+		b.charged = 0
 	}
-	ready := f.replies[f.next:]
+	ready := b.replies[b.next:]
 	if gap := slices.IndexFunc(ready, func(reply []byte) bool { return reply == nil }); gap >= 0 {
 		ready = ready[:gap]
 	}
-	f.next += len(ready)
+	b.next += len(ready)
 	defer clear(ready)
-	if f.err == nil && len(ready) > 0 {
-		return f.to.ReceiveSeveral(ready)
+	if b.err == nil && len(ready) > 0 {
+		return b.to.ReceiveSeveral(ready)
 	}
 	for _, reply := range ready {
-		flusher = receiveOrFail(f.to, reply, f.err)
+		flusher = receiveOrFail(b.to, reply, b.err)
 	}
 	return flusher
 }
 
 // keepLocked copies those of the replies at indexes that must still wait, and charges the receiver for all that do.
-func (f *clusterBatch) keepLocked(indexes []uint8) upstream.Flusher {
-	for _, reply := range f.replies[f.next:] {
-		f.charged += len(reply)
+func (b *clusterBatch) keepLocked(indexes []uint8) upstream.Flusher {
+	for _, reply := range b.replies[b.next:] {
+		b.charged += len(reply)
 	}
-	flusher, wanted := f.to.Charge(f.charged)
+	flusher, wanted := b.to.Charge(b.charged)
 	for _, at := range indexes {
 		switch {
-		case int(at) < f.next:
+		case int(at) < b.next:
 		case wanted:
-			f.replies[at] = bytes.Clone(f.replies[at])
+			b.replies[at] = bytes.Clone(b.replies[at])
 		default:
-			f.replies[at] = errUnwanted
+			b.replies[at] = errUnwanted
 		}
 	}
 	return flusher
 }
 
-func (f *clusterBatch) recycle() {
-	if cap(f.raw) <= keptBatch {
-		f.router, f.to = nil, nil
-		clusterBatches.Put(f)
+func (b *clusterBatch) recycle() {
+	if cap(b.raw) <= keptBatch {
+		b.router, b.to = nil, nil
+		clusterBatches.Put(b)
 	}
 }

@@ -60,7 +60,7 @@ func (c *Cluster) Private(identity upstream.Identity, labels upstream.Labels, ow
 
 type privateRoute struct{ *upstream.Conn }
 
-func (l privateRoute) Release() { l.Close() }
+func (route privateRoute) Release() { route.Close() }
 
 // Become implements upstream.Private.
 func (s *privateRouter) Become(identity upstream.Identity, labels upstream.Labels) {
@@ -88,8 +88,8 @@ func (s *privateRouter) end(how func(*upstream.Conn)) {
 	s.state.Lock()
 	s.ended = true
 	s.state.Unlock()
-	for _, l := range s.openRoutes() {
-		how(l.(privateRoute).Conn)
+	for _, route := range s.openRoutes() {
+		how(route.(privateRoute).Conn)
 	}
 }
 
@@ -207,18 +207,18 @@ func (s *privateRouter) reset(u unit, r upstream.Receiver) {
 // nodeOwner is the Owner of each of a privateRouter's connections.
 type nodeOwner struct{ *privateRouter }
 
-func (o nodeOwner) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
-	if f, taken, sharded := o.shardFrame(frame, awaited); sharded {
+func (req nodeOwner) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
+	if f, taken, sharded := req.shardFrame(frame, awaited); sharded {
 		return f, taken
 	}
-	return o.owner.Unsolicited(frame, awaited)
+	return req.owner.Unsolicited(frame, awaited)
 }
 
-func (o nodeOwner) Patient() bool { return o.owner.Patient() }
+func (req nodeOwner) Patient() bool { return req.owner.Patient() }
 
-func (o nodeOwner) Backlog() <-chan struct{} { return o.owner.Backlog() }
+func (req nodeOwner) Backlog() <-chan struct{} { return req.owner.Backlog() }
 
-func (o nodeOwner) Lost() {
-	o.dead.Store(true)
-	o.owner.Lost()
+func (req nodeOwner) Lost() {
+	req.dead.Store(true)
+	req.owner.Lost()
 }

@@ -24,9 +24,9 @@ const (
 )
 
 var (
-	askingCommand = resp.Command("ASKING")
-	errStranger   = errors.New("the command was redirected to a node that is not in the Cluster")
-	errUnsettled  = errors.New("the key's slot is being moved, and did not settle within redis.timeout; the command was not run")
+	askingCommand  = resp.Command("ASKING")
+	errForeignNode = errors.New("the command was redirected to a node that is not in the Cluster")
+	errUnsettled   = errors.New("the key's slot is being moved, and did not settle within redis.timeout; the command was not run")
 )
 
 // request is a unit in flight. A node that redirects it has not run it, so sending it on is no second sending.
@@ -57,21 +57,21 @@ type request struct {
 var requests = sync.Pool{New: func() any { return new(request) }}
 
 func (rt *router) newRequest(u unit, r upstream.Receiver) *request {
-	o := requests.Get().(*request)
+	req := requests.Get().(*request)
 	// The client's later commands wait behind a blocking one anyway, and there the server can end the wait.
 	exclusive := u.several && !u.spec.Is(command.Blocking)
-	*o = request{router: rt, to: r, raw: append(o.raw[:0], u.raw...), replies: u.replies, slot: u.slot, exclusive: exclusive, prefix: rt.prefix}
-	return o
+	*req = request{router: rt, to: r, raw: append(req.raw[:0], u.raw...), replies: u.replies, slot: u.slot, exclusive: exclusive, prefix: rt.prefix}
+	return req
 }
 
-func (o *request) sendOn(l nodeRoute, asking []byte) {
-	raw := o.raw
-	o.hidden, o.left, o.got, o.redirect = 0, o.replies, nil, nil
-	if asking != nil || o.prefix != nil {
+func (req *request) sendOn(route nodeRoute, asking []byte) {
+	raw := req.raw
+	req.hidden, req.left, req.got, req.redirect = 0, req.replies, nil, nil
+	if asking != nil || req.prefix != nil {
 		// Never both: each of them lasts for one command.
-		o.hidden, raw = 1, slices.Concat(asking, o.prefix, raw)
+		req.hidden, raw = 1, slices.Concat(asking, req.prefix, raw)
 	}
-	l.Send(raw, o.hidden+o.replies, o)
+	route.Send(raw, req.hidden+req.replies, req)
 }
 
 func isRedirect(reply []byte) bool {
@@ -79,59 +79,59 @@ func isRedirect(reply []byte) bool {
 }
 
 // Receive implements upstream.Receiver.
-func (o *request) Receive(reply []byte) upstream.Flusher {
-	if o.hidden > 0 {
-		o.hidden--
+func (req *request) Receive(reply []byte) upstream.Flusher {
+	if req.hidden > 0 {
+		req.hidden--
 		return nil
 	}
-	if o.redirect == nil && isRedirect(reply) {
-		o.redirect = bytes.Clone(reply)
+	if req.redirect == nil && isRedirect(reply) {
+		req.redirect = bytes.Clone(reply)
 	}
-	if o.left--; o.left > 0 {
-		o.got = append(o.got, bytes.Clone(reply))
+	if req.left--; req.left > 0 {
+		req.got = append(req.got, bytes.Clone(reply))
 		return nil
 	}
 	// A transaction whose EXEC ran, or was lost, must not run again.
-	if o.redirect != nil && resp.IsError(reply) && !resp.IsOwnError(reply) {
-		if !o.linedUp {
-			o.unsettled = time.Now()
-			if !o.router.lineUp(o) {
+	if req.redirect != nil && resp.IsError(reply) && !resp.IsOwnError(reply) {
+		if !req.linedUp {
+			req.unsettled = time.Now()
+			if !req.router.lineUp(req) {
 				return nil
 			}
 		}
-		return o.follow()
+		return req.follow()
 	}
-	return o.deliver(reply, nil)
+	return req.deliver(reply, nil)
 }
 
 // Fail implements upstream.Receiver.
-func (o *request) Fail(err error) upstream.Flusher {
-	if o.hidden == 0 && o.left == 1 {
-		return o.deliver(nil, err)
+func (req *request) Fail(err error) upstream.Flusher {
+	if req.hidden == 0 && req.left == 1 {
+		return req.deliver(nil, err)
 	}
-	return o.Receive(resp.Error(err))
+	return req.Receive(resp.Error(err))
 }
 
 // deliver passes on the replies, of which the last is reply or err.
-func (o *request) deliver(reply []byte, err error) (f upstream.Flusher) {
-	to := o.to
+func (req *request) deliver(reply []byte, err error) (f upstream.Flusher) {
+	to := req.to
 	if w, ok := to.(*watching); ok {
-		w.answeredBy(o.node, reply)
+		w.answeredBy(req.node, reply)
 	}
-	if next := o.router.done(o); next != nil {
+	if next := req.router.done(req); next != nil {
 		defer func() { upstream.Flush(next.follow()) }()
 	}
-	for _, earlier := range o.got {
+	for _, earlier := range req.got {
 		if isRedirect(earlier) {
 			earlier = queuedReply
 		}
-		if !o.lastOnly {
+		if !req.lastOnly {
 			to.Receive(earlier)
 		}
 	}
-	if cap(o.raw) <= 1<<10 {
-		*o = request{raw: o.raw}
-		requests.Put(o)
+	if cap(req.raw) <= 1<<10 {
+		*req = request{raw: req.raw}
+		requests.Put(req)
 	}
 	if err != nil {
 		return to.Fail(err)
@@ -139,82 +139,82 @@ func (o *request) deliver(reply []byte, err error) (f upstream.Flusher) {
 	return to.Receive(reply)
 }
 
-func (o *request) follow() upstream.Flusher {
-	cluster := o.router.cluster
-	words := strings.Fields(string(resp.Text(o.redirect)))
+func (req *request) follow() upstream.Flusher {
+	cluster := req.router.cluster
+	words := strings.Fields(string(resp.Text(req.redirect)))
 	asked, moved := words[0] == "ASK", words[0] == "MOVED"
 	if moved {
 		wake.Signal(cluster.stale)
 	}
-	if o.stuck != nil {
-		return o.deliver(o.stuck, nil)
+	if req.stuck != nil {
+		return req.deliver(req.stuck, nil)
 	}
-	if !asked && !moved && o.handOver() {
+	if !asked && !moved && req.handOver() {
 		return nil
 	}
-	if !asked && !moved || asked && o.prefix != nil {
-		return o.retryLater()
+	if !asked && !moved || asked && req.prefix != nil {
+		return req.retryLater()
 	}
-	if len(words) != 3 || words[1] != strconv.Itoa(o.slot) {
-		return o.deliver(o.redirect, nil)
+	if len(words) != 3 || words[1] != strconv.Itoa(req.slot) {
+		return req.deliver(req.redirect, nil)
 	}
-	node := completeAddress(words[2], o.node)
-	if node == o.node {
-		return o.deliver(nil, errStranger)
+	node := completeAddress(words[2], req.node)
+	if node == req.node {
+		return req.deliver(nil, errForeignNode)
 	}
 	if cluster.isTarget(node, asked) {
-		return o.redirectTo(node, asked)
+		return req.redirectTo(node, asked)
 	}
 	// Finding out takes round trips, and this is the reader of a connection that others share.
 	go func() {
 		if cluster.vet(node) {
-			upstream.Flush(o.redirectTo(node, asked))
+			upstream.Flush(req.redirectTo(node, asked))
 		} else {
-			upstream.Flush(o.deliver(nil, errStranger))
+			upstream.Flush(req.deliver(nil, errForeignNode))
 		}
 	}()
 	return nil
 }
 
 // handOver reports whether the upstream.TryAgainHandler will answer o.
-func (o *request) handOver() bool {
-	if o.replies != 1 {
+func (req *request) handOver() bool {
+	if req.replies != 1 {
 		return false
 	}
-	run := o.router.cluster.redis.TryAgain(o.raw)
+	run := req.router.cluster.redis.TryAgain(req.raw)
 	if run != nil {
-		go func() { upstream.Flush(o.deliver(run(o.router.who()), nil)) }()
+		go func() { upstream.Flush(req.deliver(run(req.router.who()), nil)) }()
 	}
 	return run != nil
 }
 
-func (o *request) redirectTo(node string, asked bool) upstream.Flusher {
-	if o.hops++; o.hops > promptHops {
-		return o.retryLater()
+func (req *request) redirectTo(node string, asked bool) upstream.Flusher {
+	if req.hops++; req.hops > promptHops {
+		return req.retryLater()
 	}
 	var asking []byte
 	if asked {
 		asking = askingCommand
 	}
-	o.node = node
-	l := o.router.nodeRoute(node)
-	o.sendOn(l, asking)
-	return l
+	req.node = node
+	route := req.router.nodeRoute(node)
+	req.sendOn(route, asking)
+	return route
 }
 
 // retryLater starts over after a pause, at the node that then holds the slot.
-func (o *request) retryLater() upstream.Flusher {
-	cluster := o.router.cluster
-	if o.unsettled.IsZero() {
-		o.unsettled = time.Now()
-	} else if time.Since(o.unsettled) > cluster.redis.Timeout() {
-		return o.deliver(nil, errUnsettled)
+func (req *request) retryLater() upstream.Flusher {
+	cluster := req.router.cluster
+	if req.unsettled.IsZero() {
+		req.unsettled = time.Now()
+	} else if time.Since(req.unsettled) > cluster.redis.Timeout() {
+		return req.deliver(nil, errUnsettled)
 	}
 	time.AfterFunc(retryPause, func() {
-		o.hops, o.node = 0, cluster.slots.Load().primaryOf(max(o.slot, 0))
-		l := o.router.nodeRoute(o.node)
-		o.sendOn(l, nil)
-		l.Flush()
+		req.hops, req.node = 0, cluster.slots.Load().primaryOf(max(req.slot, 0))
+		route := req.router.nodeRoute(req.node)
+		req.sendOn(route, nil)
+		route.Flush()
 	})
 	return nil
 }

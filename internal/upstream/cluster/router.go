@@ -36,7 +36,7 @@ type router struct {
 	progress   sync.Cond
 	routes     map[string]nodeRoute
 	inflight   int
-	busy       []int              // slots with a command of several keys in flight
+	exclusive  []int              // slots with a command of several keys in flight
 	redirected map[int][]*request // by slot. The first is being followed, and the others wait their turn
 }
 
@@ -72,16 +72,16 @@ func (rt *router) nodeRoute(node string) nodeRoute {
 
 // Flush implements upstream.Shared.
 func (rt *router) Flush() {
-	for _, l := range rt.unsent {
-		l.Flush()
+	for _, route := range rt.unsent {
+		route.Flush()
 	}
 	rt.unsent = rt.unsent[:0]
 }
 
 // Release implements upstream.Shared.
 func (rt *router) Release() {
-	for _, l := range rt.openRoutes() {
-		l.Release()
+	for _, route := range rt.openRoutes() {
+		route.Release()
 	}
 }
 
@@ -136,8 +136,8 @@ func (rt *router) each(raw []byte, replies int, r upstream.Receiver, send func(u
 func (rt *router) takeUpSlots() {
 	if latest := rt.cluster.slots.Load(); latest != rt.slots {
 		rt.drain()
-		for _, l := range rt.openRoutes() {
-			if rt.slots != nil && l.Dead() {
+		for _, route := range rt.openRoutes() {
+			if rt.slots != nil && route.Dead() {
 				return // The node's successor must not run what lies behind a lost command.
 			}
 		}
@@ -191,10 +191,10 @@ func (rt *router) route(u unit, r upstream.Receiver) {
 	}
 }
 
-func (rt *router) toSlot(o *request) {
-	at := rt.slots.owner[o.slot]
-	o.node = rt.slots.primaries[at]
-	rt.start(o, rt.routeOf(at))
+func (rt *router) toSlot(req *request) {
+	at := rt.slots.owner[req.slot]
+	req.node = rt.slots.primaries[at]
+	rt.start(req, rt.routeOf(at))
 }
 
 func (rt *router) routeOf(primary uint16) nodeRoute {
@@ -204,27 +204,27 @@ func (rt *router) routeOf(primary uint16) nodeRoute {
 	return rt.byIndex[primary]
 }
 
-func (rt *router) toNode(node string, o *request) {
-	o.node = node
-	rt.start(o, rt.nodeRoute(node))
+func (rt *router) toNode(node string, req *request) {
+	req.node = node
+	rt.start(req, rt.nodeRoute(node))
 }
 
-func (rt *router) start(o *request, l nodeRoute) {
-	rt.admit(o)
-	o.sendOn(l, nil)
-	rt.owe(l)
+func (rt *router) start(req *request, route nodeRoute) {
+	rt.admit(req)
+	req.sendOn(route, nil)
+	rt.owe(route)
 }
 
 // admit counts o as in flight, once nothing ahead of it in its slot can be told to try again.
-func (rt *router) admit(o *request) {
+func (rt *router) admit(req *request) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
-	if len(rt.busy) > 0 {
-		rt.awaitLocked(func() bool { return !slices.Contains(rt.busy, o.slot) })
+	if len(rt.exclusive) > 0 {
+		rt.awaitLocked(func() bool { return !slices.Contains(rt.exclusive, req.slot) })
 	}
 	rt.inflight++
-	if o.exclusive {
-		rt.busy = append(rt.busy, o.slot)
+	if req.exclusive {
+		rt.exclusive = append(rt.exclusive, req.slot)
 	}
 }
 
@@ -232,9 +232,9 @@ func (rt *router) admit(o *request) {
 func (rt *router) admitBatch(batch upstream.Batch) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
-	if len(rt.busy) > 0 {
+	if len(rt.exclusive) > 0 {
 		rt.awaitLocked(func() bool {
-			return !slices.ContainsFunc(batch.Commands, func(c upstream.BatchCommand) bool { return slices.Contains(rt.busy, int(c.Slot)) })
+			return !slices.ContainsFunc(batch.Commands, func(c upstream.BatchCommand) bool { return slices.Contains(rt.exclusive, int(c.Slot)) })
 		})
 	}
 	rt.inflight++
@@ -255,42 +255,42 @@ func (rt *router) leave() {
 	}
 }
 
-func (rt *router) owe(l nodeRoute) {
-	if !slices.Contains(rt.unsent, l) {
-		rt.unsent = append(rt.unsent, l)
+func (rt *router) owe(route nodeRoute) {
+	if !slices.Contains(rt.unsent, route) {
+		rt.unsent = append(rt.unsent, route)
 	}
 }
 
 // lineUp lines a redirected request up, and reports whether it may be followed now.
-func (rt *router) lineUp(o *request) bool {
+func (rt *router) lineUp(req *request) bool {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	if rt.redirected == nil {
 		rt.redirected = map[int][]*request{}
 	}
-	o.linedUp, rt.redirected[o.slot] = true, append(rt.redirected[o.slot], o)
-	return len(rt.redirected[o.slot]) == 1
+	req.linedUp, rt.redirected[req.slot] = true, append(rt.redirected[req.slot], req)
+	return len(rt.redirected[req.slot]) == 1
 }
 
 // done returns the request whose turn it now is, if any.
-func (rt *router) done(o *request) (next *request) {
+func (rt *router) done(req *request) (next *request) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
-	if rt.inflight--; o.exclusive {
-		at := slices.Index(rt.busy, o.slot)
-		rt.busy = slices.Delete(rt.busy, at, at+1)
+	if rt.inflight--; req.exclusive {
+		at := slices.Index(rt.exclusive, req.slot)
+		rt.exclusive = slices.Delete(rt.exclusive, at, at+1)
 	}
-	if rt.inflight == 0 || o.exclusive {
+	if rt.inflight == 0 || req.exclusive {
 		rt.progress.Signal()
 	}
-	if !o.linedUp {
+	if !req.linedUp {
 		return nil
 	}
-	if waiting := rt.redirected[o.slot][1:]; len(waiting) > 0 {
-		rt.redirected[o.slot] = waiting
+	if waiting := rt.redirected[req.slot][1:]; len(waiting) > 0 {
+		rt.redirected[req.slot] = waiting
 		return waiting[0]
 	}
-	delete(rt.redirected, o.slot)
+	delete(rt.redirected, req.slot)
 	return nil
 }
 

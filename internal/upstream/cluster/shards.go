@@ -107,11 +107,11 @@ func (s *privateRouter) shardFrame(frame []byte, awaited bool) (f upstream.Flush
 		return f, taken, true
 	case kind == "sunsubscribe" && wanted:
 		// The channel's slot has moved. A plain Redis would not have dropped it.
-		o := s.channelRequest("SSUBSCRIBE", channel, resubscribed{s})
+		req := s.channelRequest("SSUBSCRIBE", channel, resubscribed{s})
 		s.mu.Lock()
 		s.inflight++
 		s.mu.Unlock()
-		return o.retryLater(), true, true
+		return req.retryLater(), true, true
 	case kind == "ssubscribe" || kind == "sunsubscribe":
 		return nil, !awaited, true
 	}

@@ -82,9 +82,9 @@ func (s *privateRouter) inTransaction(u unit, r upstream.Receiver) {
 }
 
 func (s *privateRouter) sendInTransaction(raw []byte, replies int, r upstream.Receiver) {
-	l := s.nodeRoute(s.tx.node)
-	l.Send(raw, replies, r)
-	s.owe(l)
+	route := s.nodeRoute(s.tx.node)
+	route.Send(raw, replies, r)
+	s.owe(route)
 }
 
 func (s *privateRouter) openTransaction() {
@@ -109,11 +109,11 @@ func (s *privateRouter) openTransaction() {
 // opening takes the reply to a MULTI that the client has been told is accepted.
 type opening struct{ *privateRouter }
 
-func (o opening) Fail(error) upstream.Flusher { return nil }
+func (req opening) Fail(error) upstream.Flusher { return nil }
 
-func (o opening) Receive(reply []byte) upstream.Flusher {
+func (req opening) Receive(reply []byte) upstream.Flusher {
 	if resp.IsError(reply) {
-		o.Close()
+		req.Close()
 	}
 	return nil
 }
@@ -151,16 +151,16 @@ func (s *privateRouter) exec(u unit, r upstream.Receiver) {
 		return
 	}
 	tx.whole.spec = u.spec
-	o := s.newRequest(tx.whole, r)
+	req := s.newRequest(tx.whole, r)
 	// The slot map may have changed since it opened, so later commands could take a shorter way.
-	o.exclusive = o.slot != noSlot
-	o.lastOnly, o.prefix, o.node, o.left = true, tx.prefix, tx.node, 1
+	req.exclusive = req.slot != noSlot
+	req.lastOnly, req.prefix, req.node, req.left = true, tx.prefix, tx.node, 1
 	if watch.node != "" {
 		// The watch cannot move with the slot. The client starts over, as after any change.
-		o.stuck = aborted
+		req.stuck = aborted
 	}
-	s.admit(o)
-	s.sendInTransaction(u.raw, 1, executed{tx, o})
+	s.admit(req)
+	s.sendInTransaction(u.raw, 1, executed{tx, req})
 }
 
 // executed takes the first reply to EXEC. If the transaction is redirected, its request sends the whole of it again.
@@ -176,9 +176,9 @@ func (e executed) Receive(reply []byte) upstream.Flusher {
 
 func (s *privateRouter) endTransaction() {
 	if s.currentWatch().scattered {
-		for _, l := range s.openRoutes() {
-			l.Send(unwatchCommand, 1, discard{})
-			s.owe(l)
+		for _, route := range s.openRoutes() {
+			route.Send(unwatchCommand, 1, discard{})
+			s.owe(route)
 		}
 	}
 	s.state.Lock()

@@ -32,7 +32,7 @@ func needs(rule *policy.Rule) (commands []string) {
 	}
 	add(rule.Kind.Caches(), "EVALSHA GET SET DEL PTTL PEXPIRE")
 	add(rule.LateFillTTL > 0, "TIME HGET HSET HINCRBY")
-	add(len(rule.InvalidateOn) > 0, "SCAN")
+	add(len(rule.InvalidateOn) > 0, "SCAN EXISTS HMGET HSET HINCRBY")
 	slices.Sort(commands)
 	return slices.Compact(commands)
 }

@@ -17,7 +17,7 @@ func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
 const everyRule = `
 sources: {shop: {url: "postgres://app@%s/shop"}}
 rules:
-  - {prefix: "user:", params: "", ttl: 1m, load: {source: shop, query: "SELECT 1", as: hash}}
+  - {prefix: "user:", params: "", ttl: 1m, load: {source: shop, query: "SELECT 1", as: hash}, invalidate_on: [{source: shop, table: users}]}
   - {prefix: "page:", late_fill_ttl: 1s}
   - {prefix: "lock:", lock: {replicas: 1}}
   - {prefix: "rate:", limit: {rate: 1, per: 1s}}

@@ -83,3 +83,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "SQL has rejected sales of {{ $labels.rule }}, which were set aside."
+
+      - alert: CacheproxyRulesDiffer
+        expr: cacheproxy_peers_differing > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} shares its Redis with a proxy that has different rules, so reads may be stale."

@@ -14,6 +14,7 @@ type Config struct {
 	Admin         string // host:port; empty when turned off
 	TLS           *TLS   // towards clients; nil for plain connections
 	ProtectedMode bool
+	DrainDelay    time.Duration // how long the proxy serves on after it is told to stop
 	Redis         Redis
 	Limits        Limits
 	LocalMemory   int // bytes, for the local copies of all rules together
@@ -21,7 +22,8 @@ type Config struct {
 	// Rules are in file order. A proxy sees changes made before it is given the Config. Match needs [Config.Indexed] for that.
 	Rules []*Rule
 
-	index trie
+	index      trie
+	unexpanded map[string]string // as in reader
 }
 
 // TLS names the PEM files for serving clients over TLS.

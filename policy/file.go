@@ -13,6 +13,7 @@ import (
 // file's settings.
 type Overrides struct {
 	Listen   string
+	Admin    string
 	RedisURL string
 }
 
@@ -41,13 +42,16 @@ func Parse(name string, data []byte) (*Config, error) {
 }
 
 func parse(name string, data []byte, overrides Overrides) (*Config, error) {
-	r, c := &reader{file: name}, Default()
+	r, c := &reader{file: name, unexpanded: map[string]string{}}, Default()
 	if root := r.document(data); root != nil {
 		setting{reader: r, node: root, line: root.line}.section(func(s *section) { c.read(s, overrides) })
 	}
 	if len(r.problems) > 0 {
 		slices.SortStableFunc(r.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
 		return nil, r.problems
+	}
+	if len(r.unexpanded) > 0 {
+		c.unexpanded = r.unexpanded
 	}
 	return c, nil
 }
@@ -59,11 +63,13 @@ func (c *Config) read(s *section, overrides Overrides) {
 	// A flag's path starts from the working folder, as that of a reader with no file does.
 	override(s.reader, "--listen", overrides.Listen, &c.Listen, new(reader).parseListen)
 	read(admin, &c.Admin, parseAdmin)
+	override(s.reader, "--admin", overrides.Admin, &c.Admin, parseAdmin)
 	if c.Admin == c.Listen && !strings.HasSuffix(c.Admin, ":0") {
 		admin.failf("is the address that listen has too: give each its own port")
 	}
 	s.get("tls").section(c.readTLS)
 	read(s.get("protected_mode"), &c.ProtectedMode, parseBool)
+	read(s.get("drain_delay"), &c.DrainDelay, parseDurationOrZero)
 	if slices.Contains(c.Redis.read(s.get("redis"), overrides.RedisURL), c.Listen) {
 		listen.failf("is Redis's own address, so the proxy would relay to itself: listen on another port")
 	}

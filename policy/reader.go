@@ -10,8 +10,9 @@ import (
 // reader gathers the problems of one file. Messages never repeat a value: any
 // of them may be a password in the wrong place.
 type reader struct {
-	file     string
-	problems Problems
+	file       string
+	problems   Problems
+	unexpanded map[string]string // how each value that holds a variable was written
 }
 
 func (r *reader) failf(line int, path, format string, args ...any) {
@@ -83,6 +84,9 @@ func readExpanded[T any](s setting, dst *T, parse func(string) (T, error), escap
 	}
 	if len(errs) > 0 {
 		return false
+	}
+	if text != s.node.text {
+		s.reader.unexpanded[text] = s.node.text
 	}
 	value, err := parse(text)
 	if err != nil {

@@ -76,6 +76,9 @@ func (p *Proxy) relaying(ctx context.Context) []Finding {
 	if p.isClosed() {
 		return []Finding{{Name: "proxy", Err: ErrClosed}}
 	}
+	if p.draining.Load() {
+		return []Finding{{Name: "proxy", Err: errDraining}}
+	}
 	// A Cluster is asked under its own timeout, which is longer than a probe waits.
 	answer := make(chan error, 1)
 	go func() { answer <- p.redis.Ping(ctx, len(p.current.Load().config.Rules) > 0) }()

@@ -17,6 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/server"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
@@ -41,6 +42,10 @@ type Options struct {
 	Registerer prometheus.Registerer
 	// Dial, if not nil, makes the connections to Redis and Sentinel. The proxy adds TLS where the configuration asks for it.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// Instance, if not empty, is the name under which the proxy lists itself in Redis, to compare its rules with those of the others.
+	Instance string
+	// Version is shown on the status page, and in cacheproxy_build_info.
+	Version string
 }
 
 // Proxy is a cacheproxy server.
@@ -52,6 +57,7 @@ type Proxy struct {
 	redis      *upstream.Redis
 	features   []feature.Feature
 	server     *server.Server // nil in Check
+	fleet      *fleet.Fleet   // nil in Check
 	unregister func()
 	sources    *source.Registry
 
@@ -59,6 +65,7 @@ type Proxy struct {
 	current   atomic.Pointer[generation]
 	reloading sync.Mutex // also keeps close apart from Reload
 	closeOnce sync.Once
+	draining  atomic.Bool
 }
 
 // New returns a proxy for cfg. Neither Redis nor any source needs to be up.
@@ -73,7 +80,10 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 		return nil, err
 	}
 	checker := acl.New(p.redis)
-	p.features = newFeatures(cfg, feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.registry})
+	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.registry}
+	p.fleet = fleet.New(env, options.Instance, options.Version)
+	p.fleet.Configure(cfg)
+	p.features = newFeatures(cfg, env)
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}
@@ -170,6 +180,9 @@ func (p *Proxy) close() {
 		}
 		for _, f := range p.features {
 			f.Close()
+		}
+		if p.fleet != nil {
+			p.fleet.Close()
 		}
 		p.sources.Close()
 		if p.redis != nil {

@@ -75,6 +75,7 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 	}
 	p.sources.Activate(next.sources)
 	p.current.Store(next)
+	p.fleet.Configure(cfg)
 	for _, f := range p.features {
 		f.Configure(cfg, next.sources)
 	}

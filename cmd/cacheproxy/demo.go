@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"log/slog"
 	"net"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cacheproxy/cacheproxy/internal/demo"
+	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
 type demoCommand struct {
@@ -29,7 +29,7 @@ func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 		cfg.Listen = orFreePort(cfg.Listen)
 	}
 	cfg.Admin = orFreePort(cfg.Admin)
-	server, err := listen(cfg, slog.Default())
+	server, err := listen(cfg, proxy.Listen)
 	if err != nil {
 		return err
 	}
@@ -37,7 +37,7 @@ func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return server.run(ctx) })
+	group.Go(func() error { return server.run(ctx, nil) })
 	group.Go(func() error {
 		defer stop()
 		if err := stage.Perform(ctx, out, server.clients.Addr()); err != nil {

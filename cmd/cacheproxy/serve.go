@@ -2,63 +2,99 @@ package main
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"syscall"
-	"time"
 
-	"golang.org/x/sync/errgroup"
+	"github.com/cloudflare/tableflip"
 
 	"github.com/cacheproxy/cacheproxy/policy"
 	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
-// drainTimeout is how long commands in flight get to finish at shutdown.
-const drainTimeout = 10 * time.Second
-
 type serveCommand struct {
-	Config string `short:"c" placeholder:"FILE" help:"The configuration. Without one the proxy only relays."`
-	Listen string `placeholder:"ADDR" help:"Overrides listen."`
-	Redis  string `placeholder:"URL" help:"Overrides redis.url."`
+	Config  string `short:"c" placeholder:"FILE" help:"The configuration. Without one the proxy only relays."`
+	Listen  string `placeholder:"ADDR" help:"Overrides listen."`
+	Admin   string `placeholder:"ADDR" help:"Overrides admin."`
+	Redis   string `placeholder:"URL" help:"Overrides redis.url."`
+	PIDFile string `name:"pid-file" placeholder:"FILE" help:"Where to write the ID of the serving process, which an upgrade by SIGUSR2 changes."`
 }
 
 func (s *serveCommand) Run(ctx context.Context) error {
-	// Before anything slow: unheard, the signal would end the process.
-	hangups := make(chan os.Signal, 1)
-	signal.Notify(hangups, syscall.SIGHUP)
-	defer signal.Stop(hangups)
+	// Before anything slow: unheard, SIGHUP would end the process.
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, syscall.SIGHUP, syscall.SIGUSR2)
+	defer signal.Stop(signals)
 
-	read := func() (*policy.Config, error) {
-		return policy.ReadFile(s.Config, policy.Overrides{Listen: s.Listen, RedisURL: s.Redis})
-	}
-	cfg, err := read()
+	cfg, err := s.read()
 	if err != nil {
 		return err
 	}
 	spareOneCore()
-	server, err := listen(cfg, slog.Default())
+	upgrader, err := tableflip.New(tableflip.Options{PIDFile: s.PIDFile})
 	if err != nil {
 		return err
 	}
-	slog.Info("serving", "version", currentVersion(), "listen", server.clients.Addr(), "admin", cfg.Admin,
-		"redis", policy.Redact(cfg.Redis.URL), "rules", len(cfg.Rules))
+	server, err := listen(cfg, func(address string) (net.Listener, error) { return inherit(upgrader, address) })
+	if err != nil {
+		return err
+	}
+	if err := upgrader.Ready(); err != nil {
+		return err
+	}
+	notifyReady()
+	slog.Info("serving", "version", currentVersion(), "pid", os.Getpid(), "listen", server.clients.Addr(), "admin", cfg.Admin,
+		"redis", policy.Redact(cfg.Redis.URL), "rules", len(cfg.Rules), "rules_hash", cfg.RulesHash())
+	go s.obey(ctx, signals, server.proxy, upgrader)
+
+	replaced := make(chan struct{})
 	go func() {
-		for {
-			select {
-			case <-hangups:
-				_ = server.proxy.Reload(read) // It has logged the outcome.
-			case <-ctx.Done():
-				return
-			}
+		<-upgrader.Exit()
+		if ctx.Err() == nil {
+			close(replaced)
 		}
 	}()
-	return server.run(ctx)
+	err = server.run(ctx, replaced)
+	// This removes a Unix socket's file, unless a new process has taken it over.
+	upgrader.Stop()
+	<-upgrader.Exit()
+	return err
+}
+
+func (s *serveCommand) read() (*policy.Config, error) {
+	return policy.ReadFile(s.Config, policy.Overrides{Listen: s.Listen, Admin: s.Admin, RedisURL: s.Redis})
+}
+
+func (s *serveCommand) obey(ctx context.Context, signals <-chan os.Signal, p *proxy.Proxy, upgrader *tableflip.Upgrader) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case received := <-signals:
+			switch received {
+			case syscall.SIGHUP:
+				_ = p.Reload(s.read) // It has logged the outcome.
+			case syscall.SIGUSR2:
+				if err := upgrader.Upgrade(); err != nil {
+					slog.Error("the upgrade failed; this process goes on serving", "error", err)
+				}
+			}
+		}
+	}
+}
+
+// inherit takes the socket for address from the process that this one replaces, or else opens it.
+func inherit(upgrader *tableflip.Upgrader, address string) (net.Listener, error) {
+	network := "tcp"
+	name, unix := strings.CutPrefix(address, "unix:")
+	if unix {
+		network = "unix"
+	}
+	return upgrader.ListenWithCallback(network, name, func(_, _ string) (net.Listener, error) { return proxy.Listen(address) })
 }
 
 // spareOneCore keeps Go's scheduler off the machine's last core, unless GOMAXPROCS says otherwise.
@@ -67,61 +103,4 @@ func spareOneCore() {
 	if cores := runtime.NumCPU(); os.Getenv("GOMAXPROCS") == "" && cores > 1 && runtime.GOMAXPROCS(0) == cores {
 		runtime.GOMAXPROCS(cores - 1)
 	}
-}
-
-// server is a proxy with its addresses open.
-type server struct {
-	proxy          *proxy.Proxy
-	clients, admin net.Listener // admin is nil when it is turned off
-}
-
-func listen(cfg *policy.Config, log *slog.Logger) (_ *server, err error) {
-	s := &server{}
-	defer func() {
-		for _, listener := range []net.Listener{s.clients, s.admin} {
-			if err != nil && listener != nil {
-				_ = listener.Close()
-			}
-		}
-	}()
-	if s.clients, err = proxy.Listen(cfg.Listen); err != nil {
-		return nil, fmt.Errorf("cannot open the address for clients (the setting listen): %w", err)
-	}
-	if cfg.Admin != "" {
-		if s.admin, err = net.Listen("tcp", cfg.Admin); err != nil {
-			return nil, fmt.Errorf("cannot open the address for metrics (the setting admin): %w", err)
-		}
-	}
-	if s.proxy, err = proxy.New(cfg, proxy.Options{Logger: log}); err != nil {
-		return nil, err
-	}
-	return s, nil
-}
-
-// run serves until ctx ends, then lets the commands in flight finish.
-func (s *server) run(ctx context.Context) error {
-	web := &http.Server{Handler: s.proxy.Admin(), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return ignore(s.proxy.Serve(s.clients), proxy.ErrClosed) })
-	if s.admin != nil {
-		group.Go(func() error { return ignore(web.Serve(s.admin), http.ErrServerClosed) })
-	}
-	group.Go(func() error {
-		<-ctx.Done()
-		drain, cancel := context.WithTimeout(context.Background(), drainTimeout)
-		defer cancel()
-		// The admin address stays open meanwhile, and says that the proxy is not ready.
-		if s.proxy.Shutdown(drain) != nil {
-			slog.Warn("disconnected clients whose commands did not finish in time", "waited", drainTimeout)
-		}
-		return web.Close()
-	})
-	return group.Wait()
-}
-
-func ignore(err, expected error) error {
-	if errors.Is(err, expected) {
-		return nil
-	}
-	return err
 }

@@ -60,8 +60,23 @@ func Start(t testing.TB, yaml string, loaders ...Loaders) *Proxy {
 // StartOn is Start with a listener of the test's own.
 func StartOn(t testing.TB, listener net.Listener, yaml string, loaders ...Loaders) *Proxy {
 	t.Helper()
+	return start(t, listener, "", yaml, loaders...)
+}
+
+// StartAs is Start for a proxy that has a name among the others, as the program's has.
+func StartAs(t testing.TB, instance, yaml string) *Proxy {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return start(t, listener, instance, yaml)
+}
+
+func start(t testing.TB, listener net.Listener, instance, yaml string, loaders ...Loaders) *Proxy {
+	t.Helper()
 	p := &Proxy{Addr: listener.Addr().String(), t: t, log: newLog(t)}
-	options := proxy.Options{Logger: slog.New(slog.NewTextHandler(p.log, &slog.HandlerOptions{Level: slog.LevelDebug}))}
+	options := proxy.Options{Instance: instance, Logger: slog.New(slog.NewTextHandler(p.log, &slog.HandlerOptions{Level: slog.LevelDebug}))}
 	if len(loaders) > 0 {
 		options.Loaders = loaders[0]
 	}

@@ -1,0 +1,26 @@
+package main
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+)
+
+// notifyReady also makes this the service's main process, so that the one that it replaces may exit.
+func notifyReady() {
+	notify(fmt.Sprintf("MAINPID=%d\nSTATUS=Serving, version %s\n%s", os.Getpid(), currentVersion(), daemon.SdNotifyReady))
+}
+
+func notifyStopping(within time.Duration) {
+	notify(fmt.Sprintf("%s\nEXTEND_TIMEOUT_USEC=%d", daemon.SdNotifyStopping, within.Microseconds()))
+}
+
+// notify does nothing outside systemd.
+func notify(state string) {
+	if _, err := daemon.SdNotify(false, state); err != nil {
+		slog.Warn("cannot notify systemd", "error", err)
+	}
+}

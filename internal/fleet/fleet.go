@@ -1,0 +1,162 @@
+// Package fleet tells the proxies on one Redis of each other, so that each can warn when their rules differ.
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"encoding/json"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	// key is in database 0 whatever redis.url names, so that all proxies find it.
+	key           = policy.ReservedPrefix + "proxies"
+	announcePause = 5 * time.Second
+	// memberLife is how long a proxy that has crashed stays listed.
+	memberLife   = 3 * announcePause
+	leaveTimeout = time.Second
+)
+
+var (
+	//go:embed announce.lua
+	announceLua    string
+	announceScript = redis.NewScript(announceLua)
+
+	buildInfo  = prometheus.NewDesc("cacheproxy_build_info", "1, with the proxy's version.", []string{"version"}, nil)
+	configInfo = prometheus.NewDesc("cacheproxy_config_info", "1, with the hash of the rules in force.", []string{"hash"}, nil)
+	differing  = prometheus.NewDesc("cacheproxy_peers_differing", "Other proxies on this Redis that have different rules.", nil, nil)
+)
+
+// Member describes one proxy.
+type Member struct {
+	Instance  string `json:"instance"`
+	Version   string `json:"version"`
+	RulesHash string `json:"rulesHash"`
+}
+
+// Fleet is one proxy's view of them all.
+type Fleet struct {
+	redis    *upstream.Redis
+	log      *slog.Logger
+	tasks    *feature.Tasks
+	id       string
+	start    sync.Once
+	reloaded chan struct{}
+
+	mu        sync.Mutex
+	self      Member
+	hasRules  bool
+	differing []Member
+}
+
+// New returns the view of a proxy. With no instance name it only keeps the metrics, and does not use Redis.
+func New(env feature.Env, instance, version string) *Fleet {
+	f := &Fleet{
+		redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(), reloaded: make(chan struct{}, 1),
+		self: Member{Instance: instance, Version: cmp.Or(version, "unknown")},
+	}
+	env.Metrics.MustRegister(f)
+	return f
+}
+
+// Configure announces the rules in force.
+func (f *Fleet) Configure(cfg *policy.Config) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.self.RulesHash, f.hasRules = cfg.RulesHash(), len(cfg.Rules) > 0
+	wake.Signal(f.reloaded)
+	if f.self.Instance != "" {
+		f.start.Do(func() { f.tasks.Go(f.run) })
+	}
+}
+
+// Close takes this proxy off the list.
+func (f *Fleet) Close() { f.tasks.Close() }
+
+// Members returns this proxy, and the others whose rules differ from its own.
+func (f *Fleet) Members() (self Member, differing []Member) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.self, f.differing
+}
+
+func (f *Fleet) run() {
+	for ctx := f.tasks.Context(); ; {
+		select {
+		case <-f.reloaded:
+		case <-time.After(announcePause):
+		case <-ctx.Done():
+			f.leave()
+			return
+		}
+		// A relay needs no credentials of its own, and an outage is reported elsewhere.
+		if err := f.announce(ctx); err != nil {
+			f.log.Debug("cannot compare rules with the other proxies", "error", err)
+		}
+	}
+}
+
+func (f *Fleet) leave() {
+	ctx, cancel := context.WithTimeout(context.Background(), leaveTimeout)
+	defer cancel()
+	_ = f.redis.Own(0).HDel(ctx, key, f.id).Err() // If this fails, the entry lapses.
+}
+
+func (f *Fleet) announce(ctx context.Context) error {
+	f.mu.Lock()
+	self, hasRules, known := f.self, f.hasRules, f.differing
+	f.mu.Unlock()
+	description, _ := json.Marshal(self)
+	others, err := announceScript.Run(ctx, f.redis.Own(0), []string{key}, f.id, description, memberLife.Milliseconds(), hasRules).StringSlice()
+	if err != nil {
+		return err
+	}
+	slices.Sort(others)
+	var differing []Member
+	for _, text := range others {
+		var other Member
+		if json.Unmarshal([]byte(text), &other) != nil || other.RulesHash == self.RulesHash {
+			continue
+		}
+		differing = append(differing, other)
+		if !slices.Contains(known, other) {
+			f.log.Warn("another proxy on this Redis has different rules; a delete through one that lacks a rule can leave a stale value",
+				"other", other.Instance, "other_version", other.Version, "other_rules_hash", other.RulesHash, "rules_hash", self.RulesHash)
+		}
+	}
+	if known != nil && differing == nil {
+		f.log.Info("all proxies on this Redis have the same rules again")
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.differing = differing
+	return nil
+}
+
+// Describe implements prometheus.Collector.
+func (*Fleet) Describe(out chan<- *prometheus.Desc) {
+	out <- buildInfo
+	out <- configInfo
+	out <- differing
+}
+
+// Collect implements prometheus.Collector.
+func (f *Fleet) Collect(out chan<- prometheus.Metric) {
+	self, others := f.Members()
+	out <- prometheus.MustNewConstMetric(buildInfo, prometheus.GaugeValue, 1, self.Version)
+	out <- prometheus.MustNewConstMetric(configInfo, prometheus.GaugeValue, 1, self.RulesHash)
+	out <- prometheus.MustNewConstMetric(differing, prometheus.GaugeValue, float64(len(others)))
+}

@@ -1,6 +1,8 @@
 package proxy
 
 import (
+	"context"
+	"math"
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -8,23 +10,55 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
+	"github.com/cacheproxy/cacheproxy/internal/status"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
+
+const loggedHotKeys = 3
 
 // Admin returns the handler for the admin address: the status page, metrics, health and suggested rules.
 // Hot keys and suggestions need a configuration whose admin is not off.
 func (p *Proxy) Admin() http.Handler {
 	runtime := prometheus.NewRegistry()
 	runtime.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	subject := admin.Proxy{
+	return admin.Handler(admin.Proxy{
 		Address:  p.started.Admin,
-		Config:   func() *policy.Config { return p.current.Load().config },
+		Config:   p.config,
 		Metrics:  prometheus.Gatherers{p.registry, runtime},
-		Health:   p.health,
+		Health:   func(ctx context.Context) []Finding { return p.health(ctx, true) },
 		Relaying: p.relaying,
+		Status:   p.status,
+		Sampler:  p.sampler(),
+	})
+}
+
+// LogHotKeys logs the names of the hottest keys. The status page hides those under no cache rule, since they may be secrets.
+func (p *Proxy) LogHotKeys() {
+	var hot []sample.HotKey
+	if sampler := p.sampler(); sampler != nil {
+		hot = sampler.Reveal(loggedHotKeys)
 	}
-	if first, ok := p.features[0].(sample.First); ok {
-		subject.Sampler = first.Sampler
+	if len(hot) == 0 {
+		p.log.Warn("no key is hot, or the setting admin is off")
 	}
-	return admin.Handler(subject)
+	for i, key := range hot {
+		p.log.Warn("a hot key, as asked", "rank", i+1, "key", key.Name, "db", key.DB, "per_second", math.Round(key.Rate))
+	}
+}
+
+// watchStatus keeps a history from the start in a proxy that has a name. Any other begins one when its page is first opened.
+func (p *Proxy) watchStatus(named bool) {
+	p.status = status.NewMonitor(status.Proxy{
+		Config: p.config, Metrics: p.registry, Health: p.health, Redis: p.redis, Fleet: p.fleet, Causes: &p.causes, Sampler: p.sampler(),
+	})
+	if named && p.started.Admin != "" {
+		p.status.Start()
+	}
+}
+
+func (p *Proxy) config() *policy.Config { return p.current.Load().config }
+
+func (p *Proxy) sampler() *sample.Sampler {
+	first, _ := p.features[0].(sample.First)
+	return first.Sampler
 }

@@ -31,7 +31,7 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	}
 	defer p.close()
 
-	findings := p.health(ctx)
+	findings := p.health(ctx, true)
 	reachable := findings[0].Err == nil
 	if reachable && p.redis.Clustered() {
 		for _, node := range p.redis.Primaries() {
@@ -90,13 +90,16 @@ func (p *Proxy) relaying(ctx context.Context) []Finding {
 	}
 }
 
-// health reaches Redis and every source, side by side.
-func (p *Proxy) health(ctx context.Context) []Finding {
+// health reaches Redis and, if asked, every source, side by side.
+func (p *Proxy) health(ctx context.Context, withSources bool) []Finding {
 	if p.isClosed() {
 		return p.relaying(ctx)
 	}
 	g := p.current.Load()
-	names := slices.Sorted(maps.Keys(g.config.Sources))
+	var names []string
+	if withSources {
+		names = slices.Sorted(maps.Keys(g.config.Sources))
+	}
 	findings := make([]Finding, 1+len(names))
 	var group sync.WaitGroup
 	group.Go(func() { findings[0] = p.relaying(ctx)[0] })

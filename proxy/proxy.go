@@ -20,6 +20,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/server"
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/status"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/upstream/cluster"
 	"github.com/cacheproxy/cacheproxy/internal/upstream/sentinel"
@@ -43,6 +44,7 @@ type Options struct {
 	// Dial, if not nil, makes the connections to Redis and Sentinel. The proxy adds TLS where the configuration asks for it.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Instance, if not empty, is the name under which the proxy lists itself in Redis, to compare its rules with those of the others.
+	// It also makes the history on the status page begin at once, and not when the page is first opened.
 	Instance string
 	// Version is shown on the status page, and in cacheproxy_build_info.
 	Version string
@@ -56,8 +58,10 @@ type Proxy struct {
 	watcher    *wire.Watcher
 	redis      *upstream.Redis
 	features   []feature.Feature
-	server     *server.Server // nil in Check
-	fleet      *fleet.Fleet   // nil in Check
+	server     *server.Server  // nil in Check
+	fleet      *fleet.Fleet    // nil in Check
+	status     *status.Monitor // nil in Check
+	causes     status.Causes
 	unregister func()
 	sources    *source.Registry
 
@@ -91,6 +95,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 		Redis: p.redis, ACL: checker, Features: p.features, Limits: cfg.Limits, ProtectedMode: cfg.ProtectedMode,
 		TLS: func() *tls.Config { return p.current.Load().tls }, Watcher: p.watcher, Log: p.log, Metrics: p.registry,
 	})
+	p.watchStatus(options.Instance != "")
 	if theirs := options.Registerer; theirs != nil {
 		ours := exportMetrics(p.registry)
 		if err := theirs.Register(ours); err != nil {
@@ -105,10 +110,10 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 // connect returns a proxy that has everything but its features.
 func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	p := &Proxy{
-		log:      cmp.Or(options.Logger, slog.Default()),
 		registry: prometheus.NewRegistry(),
 		started:  cfg,
 	}
+	p.log = p.causes.Watch(cmp.Or(options.Logger, slog.Default()))
 	p.sources = source.NewRegistry(options.Loaders, options.Drivers, p.log)
 	defer func() {
 		if err != nil {
@@ -177,6 +182,9 @@ func (p *Proxy) close() {
 		if p.redis != nil {
 			// The features' last commands must not wait out a silent Redis.
 			defer time.AfterFunc(p.redis.Timeout(), p.redis.Close).Stop()
+		}
+		if p.status != nil {
+			p.status.Close()
 		}
 		for _, f := range p.features {
 			f.Close()

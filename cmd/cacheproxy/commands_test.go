@@ -176,6 +176,21 @@ func TestServeReloadsAndStops(t *testing.T) {
 	conn.Expect(proxytest.Closed)
 }
 
+func TestOnlyASignalRevealsAHotKeyUnderNoRule(t *testing.T) {
+	p, _, listen, admin := serve(t, proxytest.On(testenv.NewRedis(t)))
+	conn := proxytest.Dial(t, listen.Addr)
+	var report string
+	testenv.Eventually(t, "the key to be hot", func() bool {
+		conn.Must("GET homepage:feed", "nil")
+		report = get(t, "http://"+admin.Addr+"/status.json")
+		return strings.Contains(report, "hotKeys")
+	})
+	if strings.Contains(report+p.output(), "homepage") {
+		t.Error("the key is named unasked")
+	}
+	p.signal(syscall.SIGUSR1).awaits(`"rank":1,"key":"homepage:feed"`)
+}
+
 func TestSuggestGivesAFileThatCheckAccepts(t *testing.T) {
 	redis := proxytest.On(testenv.NewRedis(t))
 	_, _, listen, admin := serve(t, redis)

@@ -29,7 +29,8 @@ func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 		cfg.Listen = orFreePort(cfg.Listen)
 	}
 	cfg.Admin = orFreePort(cfg.Admin)
-	server, err := listen(cfg, proxy.Listen)
+	// On a Redis of the user's, real proxies would warn of the demo's rules.
+	server, err := listen(cfg, d.Redis == "", proxy.Listen)
 	if err != nil {
 		return err
 	}

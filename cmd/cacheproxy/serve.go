@@ -39,7 +39,7 @@ func (s *serveCommand) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	server, err := listen(cfg, func(address string) (net.Listener, error) { return inherit(upgrader, address) })
+	server, err := listen(cfg, true, func(address string) (net.Listener, error) { return inherit(upgrader, address) })
 	if err != nil {
 		return err
 	}

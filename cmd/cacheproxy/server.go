@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/signal"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -30,7 +32,8 @@ type server struct {
 }
 
 // listen opens the addresses of cfg with open, which takes them in the form of the setting listen.
-func listen(cfg *policy.Config, open func(address string) (net.Listener, error)) (_ *server, err error) {
+// With inFleet, the proxy lists itself in Redis.
+func listen(cfg *policy.Config, inFleet bool, open func(address string) (net.Listener, error)) (_ *server, err error) {
 	s := &server{}
 	defer func() {
 		if err != nil {
@@ -45,8 +48,11 @@ func listen(cfg *policy.Config, open func(address string) (net.Listener, error))
 			return nil, fmt.Errorf("cannot open the address for metrics (the setting admin): %w", err)
 		}
 	}
-	host, _ := os.Hostname()
-	if s.proxy, err = proxy.New(cfg, proxy.Options{Instance: host + " " + s.clients.Addr().String(), Version: currentVersion()}); err != nil {
+	options := proxy.Options{Version: currentVersion()}
+	if host, _ := os.Hostname(); inFleet {
+		options.Instance = host + " " + s.clients.Addr().String()
+	}
+	if s.proxy, err = proxy.New(cfg, options); err != nil {
 		return nil, err
 	}
 	return s, nil
@@ -63,6 +69,7 @@ func (s *server) closeListeners() {
 // run serves until ctx ends or another process has taken the addresses over, and then drains.
 func (s *server) run(ctx context.Context, replaced <-chan struct{}) error {
 	web := &http.Server{Handler: s.proxy.Admin(), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
+	defer s.logHotKeysOnSignal()()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return unlessClosed(s.proxy.Serve(s.clients)) })
 	if s.admin != nil {
@@ -93,6 +100,20 @@ func (s *server) run(ctx context.Context, replaced <-chan struct{}) error {
 		return unlessClosed(web.Close())
 	})
 	return group.Wait()
+}
+
+func (s *server) logHotKeysOnSignal() (stop func()) {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGUSR1)
+	go func() {
+		for range signals {
+			s.proxy.LogHotKeys()
+		}
+	}()
+	return func() {
+		signal.Stop(signals)
+		close(signals)
+	}
 }
 
 func unlessClosed(err error) error {

@@ -4,6 +4,7 @@ package admin
 import (
 	"context"
 	"embed"
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
+	"github.com/cacheproxy/cacheproxy/internal/status"
 	"github.com/cacheproxy/cacheproxy/internal/suggest"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -36,6 +38,7 @@ type Proxy struct {
 	Metrics prometheus.Gatherer
 	// Health checks everything, and Relaying only what a command under no rule needs.
 	Health, Relaying func(context.Context) []feature.Check
+	Status           *status.Monitor
 	Sampler          *sample.Sampler // nil if there is none
 }
 
@@ -65,16 +68,16 @@ func Handler(p Proxy) http.Handler {
 
 func readiness(checks func(context.Context) []feature.Check) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		status := http.StatusOK
+		code := http.StatusOK
 		var report strings.Builder
 		for _, check := range run(r.Context(), checks) {
 			state := "ok"
 			if check.Err != nil {
-				state, status = check.Err.Error(), http.StatusServiceUnavailable
+				state, code = check.Err.Error(), http.StatusServiceUnavailable
 			}
 			fmt.Fprintf(&report, "%s: %s\n", check.Name, state)
 		}
-		writeText(w, status, report.String())
+		writeText(w, code, report.String())
 	}
 }
 
@@ -82,6 +85,11 @@ func run(ctx context.Context, checks func(context.Context) []feature.Check) []fe
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	return checks(ctx)
+}
+
+func (p Proxy) serveStatus(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(p.Status.Report(r.URL.Query()["chart"]))
 }
 
 func (p Proxy) serveSuggestion(w http.ResponseWriter, _ *http.Request) {
@@ -93,8 +101,8 @@ func (p Proxy) serveSuggestion(w http.ResponseWriter, _ *http.Request) {
 	writeText(w, http.StatusOK, suggest.Rules(p.Sampler.Report(cfg), cfg))
 }
 
-func writeText(w http.ResponseWriter, status int, text string) {
+func writeText(w http.ResponseWriter, code int, text string) {
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-	w.WriteHeader(status)
+	w.WriteHeader(code)
 	_, _ = w.Write([]byte(text))
 }

@@ -13,7 +13,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 )
 
-func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
+func TestMain(m *testing.M) {
+	code := proxytest.Main(m)
+	chromium.close()
+	os.Exit(code)
+}
 
 // downSource is a source named shop that refuses connections.
 func downSource(t *testing.T) string {

@@ -1,14 +1,11 @@
 package admin_test
 
 import (
-	"bytes"
 	"context"
-	"html"
+	"fmt"
 	"net/http"
-	"net/http/httptest"
-	"os"
-	"os/exec"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,107 +14,245 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testenv"
 )
 
-// render returns the status page as Chromium has it after three polls. beforePoll gets each poll's
-// number, from 1, and reports whether the proxy answers it.
-func render(t *testing.T, p *proxytest.Proxy, beforePoll func(n int) bool) string {
-	t.Helper()
-	chromium := testenv.Need(t, "chromium")
-	var polls atomic.Int32
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/status.json" && !beforePoll(int(polls.Add(1))) {
-			w.WriteHeader(http.StatusBadGateway)
-			return
+// keepDoing runs step, with a rising number, every 20 ms until stop or the end of the test.
+func keepDoing(t *testing.T, step func(ctx context.Context, n int)) (stop func()) {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
+	var running sync.WaitGroup
+	running.Go(func() {
+		for n := 1; ctx.Err() == nil; n++ {
+			step(ctx, n)
+			time.Sleep(20 * time.Millisecond)
 		}
-		p.Admin().ServeHTTP(w, r)
-	}))
-	defer server.Close()
+	})
+	stop = func() {
+		cancel()
+		running.Wait()
+	}
+	t.Cleanup(stop)
+	return stop
+}
 
-	// Not t.TempDir: Chromium's helpers may write there for a moment after it has gone.
-	profile, err := os.MkdirTemp("", "cacheproxy-chromium-")
+// products fills a database, and returns a configuration's lines for it, which end in the list of rules.
+func products(t *testing.T, db *testenv.Database) string {
+	db.Exec(t, "CREATE TABLE products (id int PRIMARY KEY, name text)")
+	db.Exec(t, "INSERT INTO products VALUES (1, 'mug')")
+	return fmt.Sprintf(`sources: {shop: {url: %q}}
+rules:
+  - {prefix: "product:", params: "<id:int>", ttl: 1h, load: {source: shop, query: "SELECT name FROM products WHERE id = :id"}}
+`, db.URL)
+}
+
+func (p *tab) isLegible() {
+	p.t.Helper()
+	for _, scheme := range []string{"dark", "light"} {
+		p.do("Emulation.setEmulatedMedia", object{"features": []object{{"name": "prefers-color-scheme", "value": scheme}}})
+		if faint := p.eval(string(read(p.t, "internal/admin/testdata/contrast.js"))); faint != "" {
+			p.t.Errorf("in the %s scheme these lack contrast: %s", scheme, faint)
+		}
+	}
+}
+
+func TestThePageNamesARuleThatFailsAndWhy(t *testing.T) {
+	t.Parallel()
+	rename := func(t *testing.T, db *testenv.Database) { db.Exec(t, "ALTER TABLE products RENAME TO gone") }
+	lock := func(t *testing.T, db *testenv.Database) {
+		tx, err := db.DB.BeginTx(t.Context(), nil)
+		if err == nil {
+			_, err = tx.Exec("LOCK TABLE products")
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	for name, c := range map[string]struct {
+		open  func(testing.TB) *testenv.Database
+		fault func(*testing.T, *testenv.Database)
+		cause string
+	}{
+		"SQLite":     {testenv.NewSQLite, rename, "no such table"},
+		"MariaDB":    {testenv.NewMariaDB, rename, "doesn't exist"},
+		"PostgreSQL": {testenv.NewPostgres, lock, "timed out"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			db := c.open(t)
+			p := proxytest.StartAs(t, "web-1", proxytest.On(testenv.NewRedis(t))+products(t, db))
+			client := p.Client()
+			page := open(t, p.Admin(), desktop)
+			page.shows("#state.good", "Healthy")
+			c.fault(t, db)
+			keepDoing(t, func(ctx context.Context, n int) { client.Get(ctx, fmt.Sprint("product:", n)) })
+			page.shows("#state.critical", "Loads of product:<id:int> fail", c.cause)
+			page.shows("#events", "until now Loads of product:<id:int> fail", c.cause)
+		})
+	}
+}
+
+func TestThePageSaysThatRedisRefusesWrites(t *testing.T) {
+	t.Parallel()
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		p := proxytest.StartAs(t, "web-1", store.Config)
+		primary := store.Primaries[0].Client()
+		primary.ConfigSet(t.Context(), "maxmemory", "1")
+		page := open(t, p.Admin(), desktop)
+		page.shows("#state.critical", "Redis refuses writes", "out of memory")
+		page.shows("#servers", "In trouble")
+		if store.Clustered {
+			page.shows("#state", store.Primaries[0].Addr)
+		}
+		primary.ConfigSet(t.Context(), "maxmemory", "0")
+		page.shows("#state.good", "Healthy")
+		page.shows("#events", "Redis refuses writes", "out of memory")
+	})
+}
+
+func TestThePageSaysThatRedisIsAReplicaOrDown(t *testing.T) {
+	t.Parallel()
+	server := testenv.NewRedis(t)
+	p := proxytest.StartAs(t, "web-1", proxytest.On(server))
+	server.Client().Do(t.Context(), "REPLICAOF", "127.0.0.1", testenv.NewRedis(t).Client().ConfigGet(t.Context(), "port").Val()["port"])
+	page := open(t, p.Admin(), desktop)
+	page.shows("#state.critical", "Redis refuses writes", "it is a replica")
+	server.Kill()
+	page.shows("#state.critical", "Redis is down")
+}
+
+func TestThePageNamesAClusterPrimaryThatIsDown(t *testing.T) {
+	t.Parallel()
+	testenv.Need(t, "redis-server")
+	topology, err := testenv.StartCluster(false)
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer os.RemoveAll(profile)
-	args := []string{
-		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update",
-		"--disable-sync", "--user-data-dir=" + profile, "--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom",
-	}
-	if os.Geteuid() == 0 {
-		args = append(args, "--no-sandbox")
-	}
-	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
-	defer cancel()
-	var log bytes.Buffer
-	browser := exec.CommandContext(ctx, chromium, append(args, server.URL)...)
-	browser.Stderr, browser.WaitDelay = &log, 10*time.Second
-	page, err := browser.Output()
-	if err != nil {
-		t.Fatalf("%v\n%s", err, &log)
-	}
-	for line := range strings.Lines(log.String()) {
-		if strings.Contains(line, ":CONSOLE") {
-			t.Errorf("the page complains: %s", line)
-		}
-	}
-	return string(page)
+	t.Cleanup(func() { _ = topology.Close() })
+	page := open(t, proxytest.StartAs(t, "web-1", proxytest.StoreOf(t, topology).Config).Admin(), desktop)
+	page.shows("#state.good", "Healthy")
+	topology.Primaries[1].Kill()
+	page.shows("#state.critical", "The primary "+topology.Primaries[1].Addr+" is down")
 }
 
-func shows(t *testing.T, page string, phrases ...string) {
-	t.Helper()
-	for _, phrase := range phrases {
-		if !strings.Contains(page, phrase) {
-			t.Errorf("the page lacks %q:\n%s", phrase, page)
+func TestThePageListsEveryKindOfRule(t *testing.T) {
+	t.Parallel()
+	db, redis := testenv.NewSQLite(t), proxytest.On(testenv.NewRedis(t))
+	db.Exec(t, "CREATE TABLE sales (event text, units int CHECK (units < 2))")
+	p := proxytest.StartAs(t, "web-1", redis+products(t, db)+`
+  - {prefix: "page:"}
+  - {prefix: "page:raw:", bypass: true}
+  - {prefix: "lock:", lock: {ttl: 1m}}
+  - {prefix: "rate:", limit: {rate: 1, per: 1h}}
+  - {prefix: "stock:", stock: {record: {source: shop, query: "INSERT INTO sales VALUES (:event, :units)"}}}
+`)
+	proxytest.StartAs(t, "web-2", redis)
+	conn := p.Dial()
+	for _, command := range []string{"GET product:1", "GET product:1", "GET product:1", "GET product:1", "GET product:2", "GET product:2",
+		"SET page:a 1", "GET page:a", "LOCK.ACQUIRE lock:a me", "LOCK.ACQUIRE lock:a you", "RATE.TAKE rate:a", "RATE.TAKE rate:a", "RATE.TAKE rate:a", "RATE.TAKE rate:a"} {
+		conn.Do(command)
+	}
+	page := open(t, p.Admin(), desktop)
+	page.shows("#identity", "web-1 · version unknown · rules ", " s old")
+	// Of the four hits and the negative hit, only the last is a query that plain Redis would not have saved.
+	page.shows(`[data-key="product:<id:int>"]`, "read-through, last ", "Reads 6 Hit ratio 66.6% Saved 1")
+	page.shows(`[data-key="page:*"]`, "Reads 1 Hit ratio 100% Saved 0")
+	page.shows(`[data-key="lock:*"]`, "Acquires 2 Busy 50%")
+	page.shows("#rules", "page:raw:* bypass", "Calls 4 Denied 75%")
+	page.shows("#state.warning", "rate:* denies most calls")
+	page.isLegible()
+
+	conn.Must("SET stock:mug 5", "OK")
+	conn.Do("STOCK.TAKE stock:mug 2")
+	page.shows("#state.critical", "SQL has rejected sales of stock:*")
+	page.shows("#rules > :first-child", "stock:*", "Rejected 1")
+	page.eval(`document.querySelector('[data-key="lock:*"] summary').click()`)
+	page.shows(`[data-key="lock:*"] .charts`, "Acquires", "peak")
+	page.isLegible()
+}
+
+func TestThePageShowsAGapAndANoteAfterARestart(t *testing.T) {
+	t.Parallel()
+	config := proxytest.On(testenv.NewRedis(t))
+	var current atomic.Pointer[proxytest.Proxy]
+	current.Store(proxytest.StartAs(t, "web-1", config))
+	page := open(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if p := current.Load(); p != nil {
+			p.Admin().ServeHTTP(w, r)
+		} else {
+			w.WriteHeader(http.StatusBadGateway)
+		}
+	}), desktop)
+	page.shows("main", "There are no rules yet", "No key has been used")
+	page.isLegible()
+	const lines = `document.querySelector('#charts .stroke').getAttribute('d').split('M').length - 1`
+	page.awaits(lines + " === 1")
+
+	current.Swap(nil).Stop()
+	page.shows("#state.critical", "The proxy does not answer", "The figures below are from")
+	page.shows("#servers", "Unknown")
+	page.isLegible()
+	current.Store(proxytest.StartAs(t, "web-1", config))
+	page.shows("#events", "The proxy restarted")
+	page.awaits(lines + " === 2")
+}
+
+func TestOnAPhoneTroubleComesFirstAndNothingJumps(t *testing.T) {
+	t.Parallel()
+	config := proxytest.On(testenv.NewRedis(t)) + products(t, testenv.NewSQLite(t))
+	for n := 2; n <= 50; n++ {
+		table := map[bool]string{true: "absent", false: "products"}[n == 37]
+		config += fmt.Sprintf("  - {prefix: 'r%d:', params: '<id:int>', ttl: 1h, load: {source: shop, query: 'SELECT name FROM %s WHERE id = :id'}}\n", n, table)
+	}
+	p := proxytest.StartAs(t, "web-1", config)
+	p.Dial().Must("GET r37:1", "-ERR*")
+	page := open(t, p.Admin(), phone)
+	page.shows("#state.critical", "r37:<id:int>")
+	page.shows("#rules > :first-child", "r37:<id:int>")
+	page.awaits(`performance.getEntriesByType('resource').filter((e) => e.name.includes('status.json')).length > 1`)
+	for _, claim := range []string{
+		`document.querySelector('#servers').getBoundingClientRect().bottom < innerHeight`,
+		`document.querySelector('#rules').children.length === 50 && document.querySelector('#rules').offsetHeight < 50 * 70`,
+		`document.documentElement.scrollWidth <= 390`,
+		`{ const shifts = new PerformanceObserver(() => {}); shifts.observe({type: 'layout-shift', buffered: true});
+		   shifts.takeRecords().reduce((sum, shift) => sum + shift.value, 0) < 0.01 }`,
+		`filter.value = 'R4'; filter.dispatchEvent(new Event('input')); document.querySelector('#rules').children.length === 11`,
+	} {
+		if page.eval(claim) != "true" {
+			t.Errorf("not true: %s", claim)
 		}
 	}
 }
 
-func TestThePageChartsRulesAndKeepsKeysText(t *testing.T) {
+func TestKeysStayTextSelectedAndSecret(t *testing.T) {
+	t.Parallel()
 	const hostile, secret = "page:<img src=x onerror=alert(1)><script>alert(2)</script>", "session:swordfish"
-	p := proxytest.Start(t, proxytest.On(testenv.NewRedis(t))+downSource(t)+`
+	p := proxytest.StartAs(t, "web-1", proxytest.On(testenv.NewRedis(t))+downSource(t)+`
 rules:
   - prefix: "page:"
   - prefix: "<b>idle"
     invalidate_on: [{source: shop, table: users}]
 `)
 	client := p.Client()
-	traffic := func(int) bool {
-		client.Del(t.Context(), hostile)
-		client.Get(t.Context(), hostile)
-		client.Set(t.Context(), hostile, "v", time.Minute)
-		for range 3 {
-			client.Get(t.Context(), hostile)
-			client.Get(t.Context(), secret)
-		}
-		return true
-	}
-	testenv.Eventually(t, "the keys to be hot", func() bool {
-		_, status := p.Get("/status.json")
-		return traffic(0) && strings.Contains(status, "hotKeys")
+	stop := keepDoing(t, func(ctx context.Context, _ int) {
+		client.Set(ctx, hostile, "v", time.Minute)
+		client.Get(ctx, secret)
 	})
-	// However long Chromium takes to start, the keys must not cool.
-	page := render(t, p, func(n int) bool {
-		for began := time.Now(); n == 1 && time.Since(began) < time.Minute; time.Sleep(50 * time.Millisecond) {
-			if _, status := p.Get("/status.json"); traffic(n) && strings.Count(status, `"rate"`) == 2 {
-				break
-			}
+	page := open(t, p.Admin(), desktop)
+	page.shows("#hot", hostile, "<text>:<text>")
+	page.shows("#state.critical", "Source shop is down", "refused")
+	page.shows("main", "<b>idle", "shop: change feed", "kill -USR1")
+	if _, report := p.Get("/status.json"); strings.Contains(report, "swordfish") || strings.Contains(report, "hunter2") {
+		t.Errorf("the report has a secret: %s", report)
+	}
+
+	page.eval(`getSelection().selectAllChildren(document.querySelector('#hot .name:not(.shape)'))`)
+	stop()
+	keepDoing(t, func(ctx context.Context, _ int) {
+		for range 10 {
+			client.Set(ctx, "page:hotter", "v", time.Minute)
 		}
-		return traffic(n)
 	})
-
-	shows(t, page, html.EscapeString(hostile), "&lt;b&gt;idle", "&lt;text&gt;:&lt;text&gt;", "<b class=\"\">75%</b>", "No recent reads",
-		"A source is failing", "refused", "shop: change feed")
-	if charts := strings.Count(page, `class="stroke"`); charts != 3 {
-		t.Errorf("%d charts have a line, want 3", charts)
+	page.shows("#hot", "page:hotter")
+	if selected := page.eval(`getSelection().toString()`); selected != hostile {
+		t.Errorf("the selection is %q", selected)
 	}
-	for _, unwanted := range []string{"<img src=\"x\"", "<script>alert", "swordfish", "hunter2", "NaN", "undefined"} {
-		if strings.Contains(page, unwanted) {
-			t.Errorf("the page has %q", unwanted)
-		}
-	}
-}
-
-func TestThePageOfAnIdleRelayThatThenGoesAway(t *testing.T) {
-	p := proxytest.Start(t, proxytest.On(testenv.NewRedis(t)))
-	page := render(t, p, func(n int) bool { return n == 1 })
-	shows(t, page, `class="card empty">There are no cache rules yet`, "No key has been used", "No sources", "The proxy does not answer")
+	page.eval(`getSelection().empty()`)
+	page.shows("#hot > :first-child", "page:hotter")
 }

@@ -1,133 +1,154 @@
-// Polls status.json and shows it. The charts cover the time for which the page has been open.
-import { box, chart, count, counted, percent, rate, seconds, text } from './draw.js';
+// Polls status.json and shows it. The proxy keeps the history; the page adds only what it saw of earlier processes.
+import { box, keyed, show } from './dom.js';
+import { bar, chart, clock, format, period } from './draw.js';
 
 const pollMilliseconds = 2000;
-const keptPolls = 150;
-const polls = [];
+const hour = 3600000;
+const shortestChart = 60000;
+const shownProblems = 4;
 
-const show = (id, ...children) => document.getElementById(id).replaceChildren(...children.filter(Boolean));
+const byId = (id) => document.getElementById(id);
+let status = null;
+let received = 0; // when status came, on the browser's clock
+let answering = true;
+let earlier = { events: [], points: new Map() };
 
-// over applies figure to what each total of pick(status) has grown by from one poll to the next.
-function over(pick, figure) {
-  return polls.slice(1).map((status, i) => {
-    const [before, after] = [pick(polls[i]), pick(status)];
-    // A total that has fallen has started again, after a restart or a reload.
-    const grown = (name) => (after?.[name] >= before?.[name] ? after[name] - before[name] : NaN);
-    return { time: status.time, value: figure(grown, status.time - polls[i].time) };
-  });
+const severity = (problem) => (problem ? (problem.critical ? 'critical' : 'warning') : 'good');
+const problemOf = (subject) => status.problems.find((problem) => problem.subject === subject);
+const age = () => Date.now() - received;
+const pointsOf = ({ values }) => status.times.map((time, i) => ({ time, value: values[i] }));
+const allPointsOf = (drawn) => [...(earlier.points.get(drawn.title) ?? []), ...pointsOf(drawn)];
+
+// While the proxy is away the clock runs on, so the gap shows as it grows.
+function chartSpan() {
+  const to = status.time + (answering ? 0 : age());
+  const first = allPointsOf(status.charts[0])[0]?.time ?? to;
+  return { from: Math.max(to - hour, Math.min(first, to - shortestChart)), to };
 }
 
-const perSecond = (name) => (grown, elapsed) => grown(name) / elapsed;
-const latest = (pick, name) => over(pick, perSecond(name)).at(-1)?.value;
-
-function sumOfRules({ rules }) {
-  const sum = (name) => rules.reduce((total, rule) => total + rule[name], 0);
-  return { hits: sum('hits'), misses: sum('misses'), saved: sum('saved'), loads: sum('loads'), errors: sum('errors') };
+function rememberBefore(next) {
+  const recent = (time) => time > next.time - hour;
+  const gap = { time: status.time, value: null };
+  const restart = {
+    title: `The proxy restarted: process ${status.pid}, version ${status.version}, was replaced`,
+    severity: 'warning', start: status.time, end: Math.max(next.started, status.time),
+  };
+  earlier = {
+    events: [...earlier.events, ...status.events.map((e) => ({ ...e, end: e.end || status.time })), restart].filter((e) => recent(e.end)),
+    points: new Map(status.charts.map((drawn) => [drawn.title, [...allPointsOf(drawn).filter((p) => recent(p.time)), gap]])),
+  };
 }
 
-function showTotals(status) {
-  const all = sumOfRules(status);
-  const total = (title, figure, detail) => box('div', 'card', text('p', 'label', title), text('p', 'total', figure), text('p', 'detail', detail));
-  show('totals',
-    total('Queries saved', count(all.saved), 'reads without a load'),
-    total('Hit ratio', percent(all.hits / (all.hits + all.misses)), `of ${counted(all.hits + all.misses, 'read')}`),
-    total('Loads', count(all.loads), `${count(all.errors)} failed`),
-    total('Commands', rate(latest((s) => s, 'commands')), `from ${counted(status.clients, 'client')}`));
+function showState() {
+  const silence = { title: 'The proxy does not answer', critical: true, detail: status && `The figures below are from ${clock(status.time)}.` };
+  const problems = answering ? status.problems : [silence];
+  const row = (problem) => keyed(problem.title, box('div', 'problem',
+    box('b', '', problem.title), problem.detail && box('span', '', ` ${problem.detail}`), problem.cause && box('p', 'cause', problem.cause)));
+  const more = problems.slice(shownProblems);
+  byId('state').className = severity(problems[0]);
+  document.title = `${problems[0]?.title ?? 'Healthy'} · cacheproxy`;
+  show('state',
+    problems.length === 0 && box('b', '', 'Healthy'),
+    ...problems.slice(0, shownProblems).map(row),
+    more.length > 0 && box('details', 'problem', box('summary', '', `${more.length} more`), ...more.map(row)));
 }
 
-function ruleCard(rule) {
-  const pick = (status) => status.byName.get(rule.name);
-  const hitRatio = over(pick, (grown) => grown('hits') / (grown('hits') + grown('misses')));
-  const charts = hitRatio.some((point) => Number.isFinite(point.value)) ? [
-    chart('saved', 'Queries saved', over(pick, perSecond('saved')), rate),
-    chart('ratio', 'Hit ratio', hitRatio, percent, 1),
-    chart('time', 'Mean load time', over(pick, (grown) => grown('loadSeconds') / grown('timedLoads')), seconds),
-  ] : [text('p', 'empty idle', hitRatio.length > 0 ? 'No recent reads.' : 'Measuring…')];
-  return box('article', 'card rule',
-    box('div', '',
-      text('p', 'name', rule.name),
-      text('p', 'detail', rule.kind),
-      text('p', 'detail', `${count(rule.saved)} saved, ${counted(rule.loads, 'load')}`),
-      rule.errors > 0 && text('p', 'detail bad', `${count(rule.errors)} failed`),
-      rule.holdPaused && text('p', 'detail bad', 'Not holding: fills seldom come in time')),
-    ...charts);
+function showIdentity() {
+  const { instance, version, rulesHash, started } = status;
+  show('identity',
+    box('span', '', `${instance || location.host} · version ${version} · rules ${rulesHash} · started ${new Date(started).toLocaleString('en-GB')} · `),
+    box('span', 'age', `figures ${period(age() / 1000)} old`));
 }
 
-function showHotKeys({ hotKeys }) {
-  show('hot', hotKeys.length === 0 && text('p', 'empty', 'No key has been used in the last few seconds.'), ...hotKeys.map((key) => {
-    const bar = text('div', 'bar', '');
-    bar.style.width = `${(key.rate / hotKeys[0].rate) * 100}%`;
-    return box('div', 'key',
-      box('div', '', text('span', key.rule ? 'name' : 'name shape', key.name), key.db !== 0 && text('span', 'detail', ` db ${key.db}`)),
-      box('div', '', bar),
-      text('span', '', rate(key.rate)));
-  }));
+const figure = ({ title, unit, value }) => box('span', 'figure', box('span', 'detail', `${title} `), format(unit, value));
+
+function troubleFirst(items, subjectOf) {
+  const rank = (item) => ['critical', 'warning', 'good'].indexOf(severity(problemOf(subjectOf(item))));
+  return items.toSorted((a, b) => rank(a) - rank(b));
 }
 
-function server(name, state, healthy, detail, problem) {
-  return box('div', 'server',
-    box('div', 'heading', text('span', 'name', name), text('span', `pill ${healthy ? 'good' : 'bad'}`, state)),
-    text('p', 'detail', detail),
-    problem && text('p', 'detail bad', problem));
+function serverRow({ subject, name, kind, figures }) {
+  const problem = problemOf(subject);
+  const state = answering ? box('b', severity(problem), problem ? 'In trouble' : 'Up') : box('b', 'detail', 'Unknown');
+  return keyed(subject, box('div', '',
+    box('div', 'heading', box('span', '', box('span', 'name', name), box('span', 'detail', ` ${kind}`)), state),
+    box('div', 'inline', ...figures.map(figure)),
+    problem && box('p', severity(problem), problem.title)));
 }
 
-function sourceRows(source) {
-  const { name, problem, feed } = source;
-  const queries = latest((status) => status.sources.find((s) => s.name === name), 'queries');
-  const state = problem ? 'Down' : source.breakerOpen ? 'Breaker open' : 'Up';
-  const load = `${source.running} of ${source.limit} running, ${source.queued} queued`;
-  return [
-    server(name, state, state === 'Up', `${source.driver} · queries ${rate(queries)} · ${load}`, problem),
-    feed && server(`${name}: change feed`, feed.problem ? 'Failing' : 'Up', !feed.problem,
-      feed.following ? `Followed by this proxy · lag ${seconds(feed.lag)}` : `Not followed here · last report ${seconds(feed.lag)} ago`, feed.problem),
-  ];
+function eventRow(event) {
+  const when = clock(event.start) + (event.end === 0 ? ' until now' : event.end - event.start >= 1000 ? ` to ${clock(event.end)}` : '');
+  const hot = event.hotKeys?.map((key) => `${key.name} ${format('rate', key.rate)}`).join(', ');
+  return keyed(`${event.start} ${event.title}`, box('div', '',
+    box('p', '', box('span', 'detail', `${when} `), box('span', event.severity, event.title)),
+    event.cause && box('p', 'cause', event.cause),
+    hot && box('p', 'detail', `Hot then: ${hot}`)));
 }
 
-function showBehind({ redis, sources }) {
-  show('behind',
-    server('Redis', redis.problem ? 'Down' : 'Up', !redis.problem,
-      `${counted(redis.connections, 'connection')} · ${counted(redis.errors, 'command')} left unanswered`, redis.problem),
-    ...sources.flatMap(sourceRows),
-    sources.length === 0 && text('p', 'server empty', 'No sources: only read-through rules, feeds and stock records need one.'));
+function ruleRow(rule, span) {
+  const { name, kind, figures = [], charts = [] } = rule;
+  const problem = problemOf(`rule ${name}`);
+  return keyed(name, box('details', 'rule',
+    box('summary', '',
+      box('span', 'title', box('span', 'name', name), box('span', 'detail', figures.length > 0 ? ` ${kind}, last ${period(rule.period)}` : ` ${kind}`)),
+      box('span', 'figures', ...figures.map(figure)),
+      problem && box('b', `wide ${severity(problem)}`, problem.title)),
+    box('div', 'charts', ...charts.map((drawn) => chart(drawn, pointsOf(drawn), span)))));
 }
 
-function showState(problem, notices) {
-  const state = document.getElementById('state');
-  state.textContent = problem || 'Healthy';
-  state.className = `pill ${problem ? 'bad' : 'good'}`;
-  show('notices', ...notices.filter(Boolean).map((notice) => text('p', 'notice', notice)));
+function showRules() {
+  const words = byId('filter').value.trim().toLowerCase();
+  const rules = troubleFirst(status.rules.filter((rule) => `${rule.name} ${rule.kind}`.toLowerCase().includes(words)), (rule) => `rule ${rule.name}`);
+  const span = chartSpan();
+  byId('no-rules').hidden = status.rules.length > 0;
+  byId('rules').hidden = byId('filter').hidden = status.rules.length === 0;
+  show('rules', ...rules.map((rule) => ruleRow(rule, span)), rules.length === 0 && box('p', 'empty', 'No rule matches.'));
 }
 
-function showStatus(status) {
-  const sourceFails = status.sources.some((s) => s.problem || s.breakerOpen || s.feed?.problem);
-  showState(status.redis.problem ? 'Not relaying' : sourceFails && 'A source is failing', [
-    status.reloadFailing && 'The last reload failed, so the file is not what is in force. The log says why.',
-    status.restartPending && 'A changed setting waits for a restart. The log names it.',
-  ]);
-  showTotals(status);
-  document.getElementById('no-rules').hidden = status.rules.length > 0;
-  show('rules', ...status.rules.map(ruleCard));
-  showHotKeys(status);
-  showBehind(status);
+function showHotKeys() {
+  const { hotKeys, pid } = status;
+  show('hot', hotKeys.length === 0 && box('p', 'empty', 'No key has been used in the last few seconds.'),
+    ...hotKeys.map((key) => keyed(`${key.db} ${key.name}`, box('div', 'key',
+      box('div', '', box('span', key.rule ? 'name' : 'name shape', key.name), key.db !== 0 && box('span', 'detail', ` db ${key.db}`)),
+      bar(key.rate / hotKeys[0].rate),
+      box('span', '', format('rate', key.rate))))));
+  show('hot-note', 'A key under no cache rule may be a secret, and shows only its shape. To learn its name, run ',
+    box('code', '', `kill -USR1 ${pid}`), ' where the proxy runs, and read the proxy\'s log.');
+}
+
+function showAll() {
+  showState();
+  if (!status) return;
+  const span = chartSpan();
+  showIdentity();
+  show('servers', ...troubleFirst(status.servers, (server) => server.subject).map(serverRow));
+  show('events', ...[...earlier.events, ...status.events].reverse().map(eventRow),
+    earlier.events.length + status.events.length === 0 && box('p', 'empty', 'Nothing has happened.'));
+  show('totals', ...status.totals.map(({ title, unit, value }) => box('div', 'card',
+    box('p', 'detail', `${title}, last ${period(status.period)}`), box('p', 'total', format(unit, value)))));
+  show('charts', ...status.charts.map((drawn) => chart(drawn, allPointsOf(drawn), span)));
+  showRules();
+  showHotKeys();
+  document.querySelector('main').hidden = false;
 }
 
 async function fetchStatus() {
-  const response = await fetch('status.json', { signal: AbortSignal.timeout(10000) });
-  const status = { rules: [], hotKeys: [], sources: [], ...(await response.json()) };
-  return { ...status, byName: new Map(status.rules.map((rule) => [rule.name, rule])) };
+  const opened = [...document.querySelectorAll('.rule[open]')].map((row) => ['chart', row.dataset.key]);
+  const response = await fetch(`status.json?${new URLSearchParams(opened)}`, { signal: AbortSignal.timeout(8000) });
+  return { problems: [], events: [], times: [], rules: [], hotKeys: [], ...(await response.json()) };
 }
 
 async function poll() {
-  const status = await fetchStatus().catch(() => null);
+  const next = await fetchStatus().catch(() => null);
   setTimeout(poll, pollMilliseconds);
-  document.querySelector('main').classList.toggle('stale', !status);
-  if (!status) {
-    showState('No answer', ['The proxy does not answer. These are the last figures that it gave.']);
-    return;
+  answering = next !== null;
+  if (answering) {
+    if (status && next.started !== status.started) rememberBefore(next);
+    [status, received] = [next, Date.now()];
   }
-  polls.push(status);
-  polls.splice(0, polls.length - keptPolls);
-  showStatus(status);
+  showAll();
 }
 
+byId('filter').addEventListener('input', showRules);
+setInterval(() => status && showIdentity(), 1000);
 poll();

@@ -1,0 +1,91 @@
+package status
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+	"time"
+)
+
+// Causes remembers the latest error that was logged with each message, for each rule. The metrics say that
+// something fails, and this says why. The log holds no passwords, so neither does this. The zero value is ready to use.
+type Causes struct {
+	mu     sync.Mutex
+	byRule map[string]map[string]cause // and then by message; the rule is empty for the proxy as a whole
+}
+
+type cause struct {
+	time time.Time
+	text string
+}
+
+// Watch returns a logger that also tells c of its warnings and errors, whatever its level.
+func (c *Causes) Watch(log *slog.Logger) *slog.Logger {
+	return slog.New(watcher{log.Handler(), c})
+}
+
+func (c *Causes) note(record slog.Record) {
+	var rule, text string
+	for attribute := range record.Attrs {
+		switch attribute.Key {
+		case "rule":
+			rule = attribute.Value.String()
+		case "error":
+			text = fmt.Sprintf("%.500s", attribute.Value)
+		}
+	}
+	if text == "" {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.byRule == nil {
+		c.byRule = map[string]map[string]cause{}
+	}
+	if c.byRule[rule] == nil {
+		c.byRule[rule] = map[string]cause{}
+	}
+	c.byRule[rule][record.Message] = cause{record.Time, text}
+}
+
+// latest returns the last error of a rule whose message has these words, or nothing.
+func (c *Causes) latest(rule, words string) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var latest cause
+	for message, logged := range c.byRule[rule] {
+		if words != "" && strings.Contains(message, words) && logged.time.After(latest.time) {
+			latest = logged
+		}
+	}
+	return latest.text
+}
+
+type watcher struct {
+	next   slog.Handler
+	causes *Causes
+}
+
+func (w watcher) Enabled(ctx context.Context, level slog.Level) bool {
+	return level >= slog.LevelWarn || w.next.Enabled(ctx, level)
+}
+
+func (w watcher) Handle(ctx context.Context, record slog.Record) error {
+	if record.Level >= slog.LevelWarn {
+		w.causes.note(record)
+	}
+	if !w.next.Enabled(ctx, record.Level) {
+		return nil
+	}
+	return w.next.Handle(ctx, record)
+}
+
+func (w watcher) WithAttrs(attributes []slog.Attr) slog.Handler {
+	return watcher{w.next.WithAttrs(attributes), w.causes}
+}
+
+func (w watcher) WithGroup(name string) slog.Handler {
+	return watcher{w.next.WithGroup(name), w.causes}
+}

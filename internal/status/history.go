@@ -1,0 +1,131 @@
+package status
+
+import (
+	"slices"
+	"sort"
+	"strings"
+	"time"
+
+	model "github.com/prometheus/client_model/go"
+)
+
+const (
+	// step is the time between two points of the history, and kept is how far back it goes.
+	step = 5 * time.Second
+	kept = time.Hour
+	// longestStep is the most that two points may be apart for anything to be known of the time between them.
+	longestStep = 3 * step
+)
+
+// series names a figure. metric lacks cacheproxy_, and subject is a rule, a source or a limit.
+type series struct{ metric, subject, outcome string }
+
+// point is every figure at one moment, by its column. One that came into being later is beyond the end.
+type point struct {
+	time   time.Time
+	values []float64
+}
+
+// history is the proxy's metrics now, and at each step of the last hour.
+type history struct {
+	columns map[series]int
+	points  []point
+	now     point
+}
+
+func (h *history) record(at time.Time, families []*model.MetricFamily) {
+	h.now = point{at, make([]float64, len(h.columns))}
+	for _, family := range families {
+		name := strings.TrimPrefix(family.GetName(), "cacheproxy_")
+		for _, metric := range family.Metric {
+			s := series{metric: name}
+			for _, label := range metric.Label {
+				switch label.GetName() {
+				case "rule", "source", "limit":
+					s.subject = label.GetValue()
+				case "outcome":
+					s.outcome = label.GetValue()
+				}
+			}
+			if histogram := metric.Histogram; histogram != nil {
+				h.add(series{name + "_sum", s.subject, ""}, histogram.GetSampleSum())
+				h.add(series{name + "_count", s.subject, ""}, float64(histogram.GetSampleCount()))
+			} else {
+				h.add(s, metric.GetCounter().GetValue()+metric.GetGauge().GetValue())
+			}
+		}
+	}
+	// A timer can be a little early.
+	if n := len(h.points); n == 0 || at.Sub(h.points[n-1].time) >= step*9/10 {
+		h.points = slices.DeleteFunc(append(h.points, h.now), func(p point) bool { return at.Sub(p.time) > kept })
+	}
+}
+
+func (h *history) add(s series, value float64) {
+	column, known := h.columns[s]
+	if !known {
+		column = len(h.columns)
+		h.columns[s], h.now.values = column, append(h.now.values, 0)
+	}
+	h.now.values[column] += value
+}
+
+func (h *history) at(p point, s series) float64 {
+	if column, known := h.columns[s]; known && column < len(p.values) {
+		return p.values[column]
+	}
+	return 0
+}
+
+// subjects returns those that a metric has, in order.
+func (h *history) subjects(metric string) (subjects []string) {
+	for s := range h.columns {
+		if s.metric == metric {
+			subjects = append(subjects, s.subject)
+		}
+	}
+	slices.Sort(subjects)
+	return slices.Compact(subjects)
+}
+
+// last returns the period that ends now and is about that long, or as long as the history is.
+func (h *history) last(length time.Duration) period {
+	later := sort.Search(len(h.points), func(i int) bool { return h.now.time.Sub(h.points[i].time) < length })
+	return period{history: h, from: h.points[max(later-1, 0)], to: h.now, subjects: []string{""}}
+}
+
+// period gives the figures between two points, summed over some subjects.
+type period struct {
+	history  *history
+	from, to point
+	subjects []string
+}
+
+func (p period) of(subjects ...string) period {
+	p.subjects = subjects
+	return p
+}
+
+func (p period) seconds() float64 { return p.to.time.Sub(p.from.time).Seconds() }
+
+// count is how much some counters have grown. Each is a metric's name, perhaps with a slash and an outcome.
+func (p period) count(counters ...string) (sum float64) {
+	for _, counter := range counters {
+		metric, outcome, _ := strings.Cut(counter, "/")
+		for _, subject := range p.subjects {
+			s := series{metric, subject, outcome}
+			sum += max(p.history.at(p.to, s)-p.history.at(p.from, s), 0)
+		}
+	}
+	return sum
+}
+
+func (p period) rate(counters ...string) float64 { return p.count(counters...) / p.seconds() }
+
+// gauge is a metric's value at the period's end.
+func (p period) gauge(metric string) (sum float64) {
+	for _, subject := range p.subjects {
+		sum += p.history.at(p.to, series{metric, subject, ""})
+	}
+	return sum
+}

@@ -16,8 +16,7 @@ import (
 
 // newFeatures lists the features in the order in which they are offered each command.
 // The cache comes after the other rules, since it takes any command that it does not know for a write.
-func newFeatures(cfg *policy.Config, env feature.Env) []feature.Feature {
-	caches := cache.New(env)
+func newFeatures(cfg *policy.Config, env feature.Env, caches *cache.Cache) []feature.Feature {
 	features := []feature.Feature{
 		stock.New(env),
 		ratelimit.New(env),

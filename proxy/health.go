@@ -8,7 +8,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache"
+	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/servercheck"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -41,7 +41,7 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 	}
 	if reachable {
 		findings = append(findings, servercheck.Check(ctx, p.redis, cfg)...)
-		findings = append(findings, cache.Check(p.redis, cfg)...)
+		findings = append(findings, local.Check(p.redis, cfg)...)
 	}
 	for _, rule := range cfg.Rules {
 		source := sourceOf(rule)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
+	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/server"
@@ -58,6 +59,7 @@ type Proxy struct {
 	watcher    *wire.Watcher
 	redis      *upstream.Redis
 	features   []feature.Feature
+	cache      *cache.Cache    // one of the features
 	server     *server.Server  // nil in Check
 	fleet      *fleet.Fleet    // nil in Check
 	status     *status.Monitor // nil in Check
@@ -87,7 +89,8 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.registry}
 	p.fleet = fleet.New(env, options.Instance, options.Version)
 	p.fleet.Configure(cfg)
-	p.features = newFeatures(cfg, env)
+	p.cache = cache.New(env)
+	p.features = newFeatures(cfg, env, p.cache)
 	for _, f := range p.features {
 		f.Configure(cfg, p.current.Load().sources)
 	}

@@ -1,122 +1,110 @@
-// Package cache applies the cache rules: it loads read-through keys once per
-// stampede, holds the readers of cache-aside keys, and makes every write void
-// what was loaded before it.
+// Package cache is the feature that applies cache rules to clients' commands. It plans each read and write, and
+// leaves loading to package readthrough, holding to aside, copies to local and deleting to invalidate.
 package cache
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/maypok86/otter/v2"
-	"golang.org/x/sync/singleflight"
-
-	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
+	"github.com/cacheproxy/cacheproxy/internal/cache/base"
 	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
+	"github.com/cacheproxy/cacheproxy/internal/cache/local"
+	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/local"
-	loaders "github.com/cacheproxy/cacheproxy/internal/source"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // Cache is the feature. What outlives a change of rules lives here.
 type Cache struct {
-	redis   *upstream.Redis
-	acl     *acl.Checker
-	log     *slog.Logger
-	metrics *metrics
-	tasks   *feature.Tasks
-	rules   atomic.Pointer[ruleset]
-	copies  atomic.Pointer[local.Copies] // nil unless a rule has local
-
-	journal   invalidate.Journal
-	distrust  distrust
-	env       feature.Env
-	replaying sync.Once
+	redis    *upstream.Redis
+	acl      *acl.Checker
+	log      *slog.Logger
+	statsOf  func(*policy.Rule) base.Stats
+	tasks    *feature.Tasks
+	recovery *invalidate.Recovery
+	current  atomic.Pointer[ruleset]
+	copies   atomic.Pointer[local.Copies] // nil unless a rule has local
 }
 
-// ruleset is the cache rules of one configuration.
+// ruleset is the cache rules of one configuration. It never changes.
 type ruleset struct {
 	*Cache
-	config  *policy.Config
-	rules   []*rule // by policy.Rule.Index; nil for other kinds of rule
-	empty   bool
-	due     *dueTimes
-	queried *otter.Cache[keyID, time.Time] // when the query began that a key under on_write: apply was last filled from
-	locks   recentKeys                     // cache-aside keys whose last write was NX
-
-	// A fill holds storing for reading, so that none lands once the rules are replaced.
-	storing  sync.RWMutex
-	replaced bool
+	config      *policy.Config
+	rules       []*rule // by policy.Rule.Index; nil for other kinds of rule
+	empty       bool
+	invalidator *invalidate.Invalidator
 }
 
-// rule is a policy.Rule with what it needs at run time.
+// rule is an entry of the rule table. Exactly one of through and aside is set, and holds the rule's state.
 type rule struct {
-	*policy.Rule
-	set   *ruleset
-	stats ruleMetrics
-	// refreshBelow is the remaining life below which a read refreshes an entry, or 0.
-	refreshBelow time.Duration
-	lastWarning  stats.Throttle
-	topics       [rights]string // of its questions about rights
+	*base.Runtime
+	set       *ruleset
+	valueType command.Type // of a read-through rule
+	through   *readthrough.Rule
+	aside     *aside.Rule
 
-	// For read-through rules.
-	valueType command.Type
-	loader    backend.Loader
-	flights   singleflight.Group
-
-	// For cache-aside rules.
-	holds          holds
-	fixedDeadlines atomic.Bool // the application has given a key a deadline, not a TTL
+	getHook, readHook readHook // made once, so that a hit allocates nothing
 }
 
 // New returns a cache with no rules.
 func New(env feature.Env) *Cache {
-	c := &Cache{
-		env: env, redis: env.Redis, acl: env.ACL, log: env.Log, metrics: newMetrics(env.Metrics), tasks: feature.NewTasks(),
-	}
-	c.registerCopyMetrics(env.Metrics)
+	c := &Cache{redis: env.Redis, acl: env.ACL, log: env.Log, statsOf: base.NewStats(env.Metrics), tasks: feature.NewTasks()}
+	c.recovery = invalidate.NewRecovery(env, c.tasks)
+	local.RegisterMetrics(env.Metrics, c.copies.Load)
 	return c
 }
 
 // Configure implements feature.Feature.
-func (c *Cache) Configure(cfg *policy.Config, sources *loaders.Set) {
+func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
+	var due base.DueTable
 	for i, settings := range cfg.Rules {
-		if !settings.Kind.Caches() {
-			continue
+		if settings.Kind.Caches() {
+			s.rules[i], s.empty = s.newRule(settings, due.For(settings, time.Now), sources), false
 		}
-		r := &rule{Rule: settings, set: s, stats: c.metrics.forRule(settings), refreshBelow: settings.RefreshAhead + settings.StaleFor}
-		for what := range r.topics {
-			r.topics[what] = fmt.Sprint("cache ", what, " ", r.Name)
-		}
-		if r.readsThrough() {
-			r.loader, r.valueType = sources.Loader(settings), typeOf(settings.Load.As)
-		}
-		if r.refreshBelow > 0 && s.due == nil {
-			s.due = newDueTimes()
-		}
-		if r.OnWrite == policy.Apply && s.queried == nil {
-			s.queried = otter.Must(&otter.Options[keyID, time.Time]{MaximumSize: rememberedKeys})
-		}
-		s.rules[i], s.empty = r, false
 	}
-	if old := c.rules.Swap(s); old != nil {
-		old.storing.Lock()
-		old.replaced = true
-		old.storing.Unlock()
+	s.invalidator = c.recovery.Configure(cfg, s)
+	if old := c.current.Swap(s); old != nil {
+		for _, r := range old.rules {
+			if r != nil && r.through != nil {
+				r.through.Retire()
+			}
+		}
 	}
-	if !s.empty {
-		c.replaying.Do(func() { invalidate.StartReplayer(c.env, c.tasks, &c.journal, cfg.Redis.DB, c.clearLost) })
+	c.setCopies(local.Start(c.redis, c.log, cfg))
+}
+
+var valueTypes = map[policy.Shape]command.Type{policy.Hash: command.Hash, policy.ZSet: command.SortedSet}
+
+func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTimes, sources *source.Set) *rule {
+	r := &rule{set: s, Runtime: &base.Runtime{
+		Rule: settings, Stats: s.statsOf(settings), Due: due,
+		Tasks: s.tasks, Log: s.log, Now: time.Now, Random: base.SystemRandom{Rule: settings},
+	}}
+	r.getHook, r.readHook = readHook{rule: r, exact: true}, readHook{rule: r}
+	if r.Kind == policy.CacheAside {
+		r.aside = aside.New(r.Runtime, aside.RedisStore{DB: s.db(r.DB), Rule: settings})
+		return r
 	}
-	s.startCopies()
+	r.valueType = cmp.Or(valueTypes[r.Load.As], command.String)
+	r.through = readthrough.New(r.Runtime, readthrough.RedisStore{DB: s.db(r.DB), Type: r.valueType}, sources.Loader(settings), r.distrusted)
+	return r
+}
+
+func (c *Cache) setCopies(copies *local.Copies) {
+	if old := c.copies.Swap(copies); old != nil {
+		old.Close()
+	}
 }
 
 // Close implements feature.Feature. Loads that are running give up their leases.
@@ -127,34 +115,50 @@ func (c *Cache) Close() {
 
 // Handle implements feature.Feature.
 func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {
-	s := c.rules.Load()
-	switch cmd.Spec.Op() {
-	case command.ListKeys, command.ScanKeys:
+	switch s, op := c.current.Load(), cmd.Spec.Op(); {
+	case op == command.ListKeys || op == command.ScanKeys:
 		s.list(client, cmd)
 		return true
-	case command.RandomKey:
-		if client.State()&feature.InMulti != 0 {
-			return false
-		}
-		client.Reply(drawKey(client, cmd.Raw))
-		return true
-	case command.Flush, command.FlushDatabase:
-		// Companions go with their keys, so running loads are voided with no help.
-		client.Overtake(feature.AnyKey, false)
-		client.AwaitKey(feature.AnyKey)
-		return s.outdatesAll(client, cmd)
-	case command.ChangeRights:
-		return s.outdatesAll(client, cmd)
-	default:
-	}
-	switch {
+	case op == command.RandomKey:
+		return drawKey(client, cmd)
+	case op == command.Flush || op == command.FlushDatabase || op == command.ChangeRights:
+		return s.outdateAll(client, cmd)
 	case s.empty:
 		return false
 	case cmd.Spec.Is(command.Write):
 		return s.write(client, cmd)
+	default:
+		return s.read(client, cmd)
 	}
-	return s.read(client, cmd)
 }
+
+// Invalidator returns that of the rules in force.
+func (c *Cache) Invalidator() *invalidate.Invalidator { return c.current.Load().invalidator }
+
+// Invalidate deletes keys of cache rules and their dependents. It deletes nothing if one falls under no such rule.
+func (c *Cache) Invalidate(ctx context.Context, db int, keys []string) error {
+	s := c.current.Load()
+	var all [][]byte
+	for i, key := range keys {
+		r := s.match(db, []byte(key))
+		if r == nil {
+			return fmt.Errorf("keys[%d] falls under no cache rule in database %d", i, db)
+		}
+		all = append(append(all, []byte(key)), s.config.Dependents(r.Rule, []byte(key))...)
+	}
+	return s.invalidator.Invalidate(ctx, db, all)
+}
+
+// Invalidated implements invalidate.Observer.
+func (s *ruleset) Invalidated(settings *policy.Rule, key []byte) {
+	s.rules[settings.Index].Stats.Invalidations.Inc()
+	s.rules[settings.Index].forget(key)
+}
+
+// Cleared implements invalidate.Observer.
+func (s *ruleset) Cleared(settings *policy.Rule) { s.rules[settings.Index].Stats.Cleared() }
+
+func (c *Cache) db(number int) store.DB { return store.DB{Redis: c.redis, Number: number} }
 
 func (s *ruleset) match(db int, key []byte) *rule {
 	if settings := s.config.Match(db, key); settings != nil {
@@ -163,34 +167,24 @@ func (s *ruleset) match(db int, key []byte) *rule {
 	return nil
 }
 
-// inForce returns the rule that loads key now. A transaction may have been queued under an older configuration, whose
-// loads store nothing. If no rule of the same type covers key any more, that is r itself.
-func (r *rule) inForce(key []byte) *rule {
-	if now := r.set.Cache.rules.Load().match(r.DB, key); now != nil && now.readsThrough() && now.valueType == r.valueType {
-		return now
+// loader returns the rule that loads key now. A transaction may have been queued under an older configuration,
+// whose loads store nothing. If no rule of the same type covers key any more, it is r's own, and inForce is false.
+func (r *rule) loader(key []byte) (_ *readthrough.Rule, inForce bool) {
+	if now := r.set.current.Load().match(r.DB, key); now != nil && now.valueType == r.valueType {
+		return now.through, true
 	}
-	return r
+	return r.through, false
 }
 
-func (r *rule) readsThrough() bool { return r.Kind == policy.ReadThrough }
+func (r *rule) distrusted() bool { return r.set.recovery.Distrusts(r.Rule) }
 
-// entryTTL draws how long a new entry stays in Redis.
-func (r *rule) entryTTL() time.Duration { return r.EntryTTL() + r.StaleFor }
-
-// context ends when the proxy shuts down. No client's departure ends it.
-func (r *rule) context() context.Context { return r.set.tasks.Context() }
-
-// warn logs at most once a second for each rule. It never names a key, which may be a secret.
-func (r *rule) warn(message string, err error) {
-	r.lastWarning.Warn(r.set.log, message, "rule", r.Name, "error", err)
-}
-
-func typeOf(shape policy.Shape) command.Type {
-	switch shape {
-	case policy.Hash:
-		return command.Hash
-	case policy.ZSet:
-		return command.SortedSet
+// forget updates what this proxy remembers of a key that has been written.
+func (r *rule) forget(key []byte) {
+	if copies := r.set.copies.Load(); copies != nil {
+		copies.Drop(key)
 	}
-	return command.String
+	r.Due.Forget(key)
+	if r.Hold > 0 {
+		r.aside.Wake(key)
+	}
 }

@@ -38,6 +38,15 @@ func TestAReloadBetweenMULTIAndEXEC(t *testing.T) {
 	}
 }
 
+func TestAMissOutwaitsAPauseOfRedis(t *testing.T) {
+	store := proxytest.Standalone(t)
+	yaml, loaders := custom(store, "ttl: 1m", func(int64) (string, error) { return "row", nil })
+	c := proxytest.Start(t, strings.Replace(yaml, "20s", "300ms", 1), loaders).Dial()
+	c.Must("GET row:1", "row")
+	store.OnPrimaries(t, "CLIENT PAUSE 1500 WRITE")
+	c.Must("GET row:2", "row")
+}
+
 func TestASlotThatIsLeftMigrating_redisVersions(t *testing.T) {
 	store := proxytest.Cluster(t)
 	s := newShop(t, store, "on_write: apply")

@@ -3,6 +3,7 @@ package cache
 import (
 	"bytes"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
@@ -12,18 +13,18 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 	if len(cmd.Args) < 2 {
 		return false
 	}
-	t := target{s.match(c.Identity().DB, cmd.Args[1]), bytes.Clone(cmd.Args[1])}
+	t := target{rule: s.match(c.Identity().DB, cmd.Args[1]), key: bytes.Clone(cmd.Args[1])}
 	if t.rule == nil {
 		return false
 	}
 	p := s.newPlan(c, cmd)
-	if t.rule.readsThrough() {
+	if t.rule.through != nil {
 		p.shortenAfter(t)
 	} else if rest, ok := cmd.Spec.WithoutExpiry(cmd.Args); ok && len(rest) < len(cmd.Args) {
-		if e, timed := cmd.Spec.Expiry(cmd.Args); timed && !s.locks.has(t.key) {
+		if e, timed := cmd.Spec.Expiry(cmd.Args); timed && !t.rule.aside.MayBeLock(t.key) {
 			p.jitter(t, e)
 		}
-		p.noteLate(t, lateExtend)
+		p.noteLate(t, aside.LateExtend)
 	}
 
 	read := &feature.Command{Raw: resp.AppendCommand(nil, p.args...), Args: p.args, Spec: cmd.Spec}
@@ -38,8 +39,8 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 			return reply
 		}
 		c.Queue(step)
-	case p.after == nil && t.rule.covers(cmd.Spec):
-		s.read(c, read)
+	case p.after == nil && !p.changed:
+		return s.read(c, cmd)
 	default:
 		c.Relay(feature.Request{Raw: read.Raw, Hook: getexHook{p, t.rule}, Note: read.Raw, Key: feature.KeyOf(t.key)})
 	}
@@ -56,13 +57,13 @@ func (h getexHook) Replied(call feature.Call, reply []byte) []byte {
 	switch {
 	case resp.IsError(reply) || !h.rule.covers(h.plan.spec):
 		return reply
-	case resp.IsNull(reply):
-		return getHook{h.rule}.Replied(call, reply)
+	case resp.IsNull(reply) || h.plan.after == nil:
+		return h.rule.getHook.Replied(call, reply)
 	}
 	reply = bytes.Clone(reply)
 	h.rule.set.tasks.Go(func() {
-		h.plan.runAfter()
-		if reply := (getHook{h.rule}).Replied(call, reply); reply != nil {
+		_ = h.plan.runAfter() // The entry then keeps the life that its rule gave it.
+		if reply := h.rule.getHook.Replied(call, reply); reply != nil {
 			call.Finish(reply)
 		}
 	})

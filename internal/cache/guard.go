@@ -5,9 +5,11 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 // A guard is a command that runs in one transaction with a write and removes
@@ -25,7 +27,7 @@ var (
 )
 
 // dropFragment deletes key if the write has just created it: every cached entry has a TTL, and a new key has none.
-func dropFragment(key []byte) []byte { return resp.Command("PEXPIRE", string(key), "0", "NX") }
+func dropFragment(key []byte) []byte { return expire(key, 0, "NX") }
 
 func dropKey(key []byte) []byte { return resp.Command("DEL", string(key)) }
 
@@ -36,17 +38,14 @@ func (p *plan) guard(t target, guard []byte) {
 		return
 	}
 	p.guards = append(p.guards, guard)
-	allowed := func() bool {
-		return p.allows(t.rule, mayGuard, multiCommand, execCommand, dropFragment(t.key), dropKey(t.key))
-	}
-	if p.unguarded || allowed() {
+	if p.unguarded {
 		return
 	}
-	p.unguarded = true
-	if p.inMulti || p.spec.HidesKeys() {
-		// The write will be refused, so it takes an answer about this very key.
-		p.forgetRights()
-		p.unguarded = !allowed()
+	examples := [][]byte{multiCommand, execCommand, dropFragment(t.key), dropKey(t.key)}
+	p.unguarded = !t.rule.allows(p.identity, mayGuard, p.original, examples...)
+	if p.unguarded && (p.inMulti || p.spec.HidesKeys) {
+		// The write will be refused, which takes an answer about this very key.
+		p.unguarded = p.set.acl.Check(p.identity, examples...) != nil
 	}
 }
 
@@ -57,7 +56,7 @@ func (p *plan) guardScript(c feature.Client, t target) {
 	guard := dropKey(t.key)
 	if deadline := t.rule.deadline(t.key); deadline > 0 {
 		compare := resp.Command("EVAL", guardLua, "1", string(t.key), strconv.FormatInt(deadline, 10))
-		if p.allows(t.rule, mayCompare, compare, resp.Command("PEXPIRETIME", string(t.key))) {
+		if t.rule.allows(p.identity, mayCompare, p.original, compare, resp.Command("PEXPIRETIME", string(t.key))) {
 			guard = compare
 		}
 	}
@@ -91,4 +90,22 @@ func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bo
 		}
 	}
 	return exec, nil, false
+}
+
+// The topics of the questions that a write asks about what the proxy would add on the client's connection.
+const mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline = "void ", "guard ", "compare ", "written ", "deadline "
+
+// allows reports whether who may run commands like these on the rule's keys, by Redis's recent answer on the topic.
+// own is the client's own command, whose refusal is not remembered.
+func (r *rule) allows(who *upstream.Identity, topic string, own []byte, commands ...[]byte) bool {
+	return r.set.acl.Recall(who, topic+r.Name, func() (plain, extra [][]byte) { return [][]byte{own}, commands }) == acl.Allowed
+}
+
+// forgetRights is for when Redis has refused what it had allowed.
+func (p *plan) forgetRights() {
+	for _, t := range p.targets {
+		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline} {
+			p.set.acl.Forget(p.identity, topic+t.rule.Name)
+		}
+	}
 }

@@ -5,22 +5,22 @@ import (
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
 var existsWord = []byte("EXISTS")
 
-type mgetHook struct{ *ruleset }
-
-func (h mgetHook) Replied(call feature.Call, reply []byte) []byte {
-	return h.mgetReplied(call, reply, nil)
+// mgetHook is for an MGET with a PTTL behind it for each key that has a ticket. tickets is nil or has a place for each key.
+type mgetHook struct {
+	*ruleset
+	tickets []*local.Ticket
 }
 
-// mgetReplied takes a ticket, or nil, for each key; or none at all.
-func (s *ruleset) mgetReplied(call feature.Call, reply []byte, tickets []*local.Ticket) []byte {
+func (h *mgetHook) Replied(call feature.Call, replies []byte) []byte {
+	reply, pttls := resp.Cut(replies)
 	var buf [16][]byte
 	args, _ := resp.Args(call.Note(), buf[:0])
 	var lookups []*lookup
@@ -28,24 +28,27 @@ func (s *ruleset) mgetReplied(call feature.Call, reply []byte, tickets []*local.
 	for i, value, rest := 0, []byte(nil), resp.Contents(reply); len(rest) > 0; i++ {
 		value, rest = resp.Cut(rest)
 		key := args[i+1]
-		r := s.match(call.Identity().DB, key)
+		r := h.match(call.Identity().DB, key)
 		absent := resp.IsNull(value) || r != nil && r.distrusted()
-		if r == nil || r.readsThrough() && r.valueType != command.String || !absent && r.hit(call, key) {
+		var ticket *local.Ticket
+		if pttl := []byte(nil); h.tickets != nil && h.tickets[i] != nil {
+			ticket = h.tickets[i]
+			pttl, pttls = resp.Cut(pttls)
+			r.keepCopy(ticket, absent, value, pttl)
+		}
+		if r == nil || r.through != nil && r.valueType != command.String || !absent && r.hit(call, key) {
 			continue
 		}
 		// MGET, so that a user who may run nothing else can read it again.
 		request := resp.AppendCommand(nil, args[0], key)
-		l := &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent}
-		if tickets != nil {
-			l.ticket = tickets[i]
-		}
+		l := &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent, ticket: ticket}
 		lookups, places = append(lookups, l), append(places, i)
 	}
 	if lookups == nil {
 		return reply
 	}
 	values := resp.Elements(bytes.Clone(reply))
-	s.finishLater(call, lookups, func(answers [][]byte) []byte {
+	h.finishLater(call, lookups, func(answers [][]byte) []byte {
 		for i, answer := range answers {
 			values[places[i]] = answer
 		}
@@ -60,7 +63,7 @@ func (s *ruleset) exists(c feature.Client, cmd *feature.Command) {
 	others := [][]byte{existsWord}
 	var raw []byte
 	for _, key := range cmd.Args[1:] {
-		if r := s.match(c.Identity().DB, key); r != nil && r.readsThrough() {
+		if r := s.match(c.Identity().DB, key); r != nil && r.through != nil {
 			l := &lookup{rule: r, key: bytes.Clone(key), request: resp.AppendCommand(nil, existsWord, key), absent: true}
 			hook.lookups, raw = append(hook.lookups, l), append(raw, l.request...)
 		} else {

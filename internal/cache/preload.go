@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"errors"
 	"slices"
-	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -16,23 +16,23 @@ const preloadRounds = 3
 
 var errNotKept = errors.New("the key was loaded, but Redis does not keep it: it is out of memory, or the key is written without pause")
 
-// source is a read-through key that a command needs to find in Redis.
-type source struct {
+// input is a read-through key that a command needs to find in Redis.
+type input struct {
 	rule  *rule
 	key   []byte
-	at    int      // among the command's arguments
-	found *outcome // by the preload
+	at    int                  // among the command's arguments
+	found *readthrough.Outcome // by the preload
 }
 
-type sources []source
+type inputs []input
 
-func (s *ruleset) sourcesOf(c feature.Client, cmd *feature.Command) (all sources) {
+func (s *ruleset) inputsOf(c feature.Client, cmd *feature.Command) (all inputs) {
 	for at, access := range cmd.Spec.Keys(cmd.Args) {
 		if access != command.Reads && !cmd.Spec.Op().Reads() {
 			continue
 		}
-		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.readsThrough() && r.covers(cmd.Spec) {
-			all = append(all, source{rule: r, key: bytes.Clone(cmd.Args[at]), at: at})
+		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.through != nil && r.covers(cmd.Spec) {
+			all = append(all, input{rule: r, key: bytes.Clone(cmd.Args[at]), at: at})
 		}
 	}
 	return all
@@ -40,20 +40,20 @@ func (s *ruleset) sourcesOf(c feature.Client, cmd *feature.Command) (all sources
 
 // load brings the keys into Redis, and returns an error reply if it cannot.
 // Unless mustStay, a key that is voided or refused is no failure.
-func (all sources) load(seat int, mustStay bool) []byte {
+func (all inputs) load(seat int, mustStay bool) []byte {
 	return each(len(all), func(i int) []byte {
+		in := &all[i]
 		for range preloadRounds {
-			key := all[i].key
-			r := all[i].rule.inForce(key)
-			out := r.resolve(key, time.Now(), seat)
-			if all[i].found = out; out.err != nil {
-				return resp.Error(out.err)
+			loader, inForce := in.rule.loader(in.key)
+			in.found = loader.Resolve(in.key, loader.Now(), seat)
+			if in.found.Err != nil {
+				return resp.Error(in.found.Err)
 			}
-			if out.stored && r.refreshBelow > 0 && r.set.due.reached(r, key) {
-				r.refreshInBackground(key)
+			if in.found.Stored {
+				loader.RefreshIfDue(in.key)
 			}
 			// Where a reload has removed the rule, the command sees the key as Redis has it.
-			if out.stored || out.missing || !mustStay || r.set != r.set.Cache.rules.Load() && r.inForce(key) == r {
+			if in.found.Stored || in.found.Missing || !mustStay || !inForce {
 				return nil
 			}
 		}
@@ -63,18 +63,18 @@ func (all sources) load(seat int, mustStay bool) []byte {
 
 // replacedIn returns an error reply if the open transaction has replaced or dropped one of the keys.
 // Unlike that of a plain read, the result of a command that combines keys cannot be mended afterwards.
-func (all sources) replacedIn(c feature.Client) []byte {
-	for _, src := range all {
-		if c.Replaced(feature.KeyOf(src.key)) {
+func (all inputs) replacedIn(c feature.Client) []byte {
+	for _, in := range all {
+		if c.Replaced(feature.KeyOf(in.key)) {
 			return resp.Errorf("this command needs a read-through key that the transaction has deleted or replaced; send it after EXEC")
 		}
 	}
 	return nil
 }
 
-// preloadSources loads what a command reads before it is sent, if the client may send it.
-func (s *ruleset) preloadSources(c feature.Client, cmd *feature.Command) []byte {
-	all := s.sourcesOf(c, cmd)
+// preload loads what a command reads before it is sent, if the client may send it.
+func (s *ruleset) preload(c feature.Client, cmd *feature.Command) []byte {
+	all := s.inputsOf(c, cmd)
 	if len(all) == 0 {
 		return nil
 	}
@@ -90,11 +90,11 @@ func (s *ruleset) preloadSources(c feature.Client, cmd *feature.Command) []byte 
 // watch loads keys before they are watched, since a fill afterwards would abort the transaction.
 func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
 	_ = c.Settle() // Behind a lost write, the WATCH is not sent.
-	var readable sources
-	for _, src := range s.sourcesOf(c, cmd) {
-		read := resp.Command(typeReads[src.rule.valueType], string(src.key))
+	var readable inputs
+	for _, in := range s.inputsOf(c, cmd) {
+		read := resp.Command(typeReads[in.rule.valueType], string(in.key))
 		if s.acl.Check(c.Identity(), read) == nil {
-			readable = append(readable, src)
+			readable = append(readable, in)
 		}
 	}
 	if failure := readable.load(c.Seat(), false); failure != nil {
@@ -108,7 +108,7 @@ var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HG
 // queueRead adds a read to the client's transaction.
 func (s *ruleset) queueRead(c feature.Client, cmd *feature.Command) {
 	if op := cmd.Spec.Op(); op != command.GetValues && op != command.Exists && countKeys(cmd.Spec, cmd.Args) > 1 {
-		if failure := s.sourcesOf(c, cmd).replacedIn(c); failure != nil {
+		if failure := s.inputsOf(c, cmd).replacedIn(c); failure != nil {
 			c.Reply(failure)
 			return
 		}
@@ -131,7 +131,7 @@ func countKeys(spec *command.Spec, args [][]byte) (n int) {
 func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step {
 	noteMisses := s.noteMisses(c, cmd)
 	step := feature.Step{Raw: cmd.Raw, After: noteMisses}
-	all, op, seat := s.sourcesOf(c, cmd), cmd.Spec.Op(), c.Seat()
+	all, op, seat := s.inputsOf(c, cmd), cmd.Spec.Op(), c.Seat()
 	if len(all) == 0 {
 		return step
 	}
@@ -170,23 +170,23 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 	return step
 }
 
-func (src source) mendValue(who *reader, value []byte) []byte {
+func (in input) mendValue(who *reader, value []byte) []byte {
 	if !resp.IsNull(value) {
 		return value
 	}
-	out := src.found
-	if !out.missing {
-		out = src.rule.query(src.key)
+	out := in.found
+	if !out.Missing {
+		out = in.rule.through.Query(in.key)
 	}
-	return src.rule.value(who, src.key, out)
+	return in.rule.value(who, in.key, out)
 }
 
-func (src source) mend(who *reader, args [][]byte, reply []byte) []byte {
-	r := src.rule
-	if !looksAbsent(reply) || src.found.missing || src.found.stored && r.deadline(src.key) == src.found.deadline {
+func (in input) mend(who *reader, args [][]byte, reply []byte) []byte {
+	r := in.rule
+	if !looksAbsent(reply) || in.found.Missing || in.found.Stored && r.deadline(in.key) == in.found.Deadline {
 		return reply
 	}
-	if mended := r.reread(who, *who.identity, src.key, args, r.query(src.key)); mended != nil {
+	if mended := r.reread(who, *who.identity, in.key, args, r.through.Query(in.key)); mended != nil {
 		return mended
 	}
 	return reply
@@ -197,7 +197,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 	watched := map[int]target{}
 	for at := range cmd.Spec.Keys(cmd.Args) {
 		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.LateFillTTL > 0 && r.covers(cmd.Spec) {
-			watched[at-1] = target{r, bytes.Clone(cmd.Args[at])}
+			watched[at-1] = target{rule: r, key: bytes.Clone(cmd.Args[at])}
 		}
 	}
 	if len(watched) == 0 {
@@ -214,7 +214,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 		}
 		for i, t := range watched {
 			if looksAbsent(values[i]) {
-				t.rule.expectFill(t.key)
+				t.rule.aside.ExpectFill(t.key)
 			}
 		}
 		return reply

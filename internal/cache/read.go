@@ -5,9 +5,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
+	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/local"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -21,7 +22,8 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	var key []byte
 	keys := 0
 	for at := range spec.Keys(cmd.Args) {
-		if keys++; first == nil {
+		keys++
+		if first == nil {
 			if r := s.match(db, cmd.Args[at]); r != nil && r.covers(spec) {
 				first, key = r, cmd.Args[at]
 			}
@@ -33,10 +35,11 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case c.State()&feature.InMulti != 0:
 		s.queueRead(c, cmd)
 	case first.Local > 0 && first.readLocally(c, cmd, key):
+		return true
 	case spec.Op() == command.GetValue:
-		c.RelayScreened(cmd, getHook{first}, feature.KeyOf(key))
+		c.RelayScreened(cmd, &first.getHook, feature.KeyOf(key))
 	case spec.Op() == command.GetValues:
-		request := feature.Request{Raw: cmd.Raw, Hook: mgetHook{s}, Note: cmd.Raw, Key: feature.AnyKey}
+		request := feature.Request{Raw: cmd.Raw, Hook: &mgetHook{ruleset: s}, Note: cmd.Raw, Key: feature.AnyKey}
 		if keys == 1 {
 			request.Key = feature.KeyOf(key)
 		}
@@ -46,10 +49,10 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case spec.Role == command.Watch:
 		s.watch(c, cmd)
 	case keys == 1:
-		c.RelayScreened(cmd, readHook{first}, feature.KeyOf(key))
+		c.RelayScreened(cmd, &first.readHook, feature.KeyOf(key))
 	default:
 		// With several keys, as in ZUNION, the reply does not show which was missing.
-		if failure := s.preloadSources(c, cmd); failure != nil {
+		if failure := s.preload(c, cmd); failure != nil {
 			c.Reply(failure)
 			return true
 		}
@@ -60,76 +63,53 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 
 // covers reports whether a read of one of the rule's keys loads it or is held for it.
 func (r *rule) covers(spec *command.Spec) bool {
-	if r.readsThrough() {
+	if r.through != nil {
 		return spec.Type == r.valueType || spec.Op() == command.Exists || spec.Role == command.Watch
 	}
-	switch spec.Op() {
-	case command.GetValue, command.GetValues, command.GetField, command.GetFields, command.GetHash:
-		return true
-	default:
+	return command.GetValue <= spec.Op() && spec.Op() <= command.GetHash
+}
+
+// readHook is for a read of one key, which has a PTTL behind it if there is a ticket.
+type readHook struct {
+	*rule
+	exact  bool // only nil means that the key is not there, as for GET
+	ticket *local.Ticket
+}
+
+func (h *readHook) misses(reply []byte) bool {
+	// Of the reads that cache-aside covers, none answers an empty string for a key that is not there.
+	return resp.IsNull(reply) || !h.exact && looksAbsent(reply) && (h.through != nil || !bytes.Contains(reply, emptyString)) || h.distrusted()
+}
+
+// Passes counts a read that found its key, unless there is more to do about it.
+func (h *readHook) Passes(seat int, request, reply []byte) bool {
+	if resp.IsError(reply) || h.misses(reply) || h.Due != nil && !h.Due.Ahead(h.set.onlyKey(request)) {
 		return false
 	}
-}
-
-// getHook is for GET, whose reply says exactly whether the key is there.
-type getHook struct{ *rule }
-
-func (h getHook) Passes(seat int, request, reply []byte) bool {
-	return !resp.IsNull(reply) && h.plainHit(seat, request, reply)
-}
-
-func (h getHook) Replied(call feature.Call, reply []byte) []byte {
-	return h.replied(call, reply, resp.IsNull(reply), nil)
-}
-
-// readHook is for any other read of one key.
-type readHook struct{ *rule }
-
-func (h readHook) Passes(seat int, request, reply []byte) bool {
-	return !looksAbsent(reply) && h.plainHit(seat, request, reply)
-}
-
-func (h readHook) Replied(call feature.Call, reply []byte) []byte {
-	return h.replied(call, reply, looksAbsent(reply), nil)
-}
-
-// plainHit counts a read that found its key, unless there is more to do about it.
-func (r *rule) plainHit(seat int, request, reply []byte) bool {
-	if resp.IsError(reply) || r.distrusted() {
-		return false
-	}
-	if r.refreshBelow > 0 {
-		var buf [8][]byte
-		if args, _ := resp.Args(request, buf[:0]); !r.set.due.ahead(r.keyID(r.set.onlyKey(args))) {
-			return false
-		}
-	}
-	r.stats.hits.Add(seat, 1)
+	h.Stats.Hits.Add(seat, 1)
 	return true
 }
 
-func (r *rule) replied(call feature.Call, reply []byte, absent bool, ticket *local.Ticket) []byte {
+func (h *readHook) Replied(call feature.Call, replies []byte) []byte {
+	reply, pttl := resp.Cut(replies)
 	if resp.IsError(reply) {
 		return reply
 	}
-	if absent = absent || r.distrusted(); !absent && r.refreshBelow == 0 {
-		r.stats.hits.Add(call.Client().Seat(), 1)
+	key, absent := h.set.onlyKey(call.Note()), h.misses(reply)
+	if h.ticket != nil {
+		h.keepCopy(h.ticket, absent, reply, pttl)
+	}
+	if !absent && h.hit(call, key) {
 		return reply
 	}
-	var buf [8][]byte
-	args, _ := resp.Args(call.Note(), buf[:0])
-	key := r.set.onlyKey(args)
-	// Of the reads that cache-aside covers, none answers an empty string for a key that is not there.
-	absent = absent && (r.readsThrough() || !bytes.Contains(reply, emptyString))
-	if !absent && r.hit(call, key) {
-		return reply
-	}
-	l := &lookup{rule: r, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: ticket}
-	r.set.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
+	l := &lookup{rule: h.rule, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: h.ticket}
+	h.set.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
 	return nil
 }
 
-func (s *ruleset) onlyKey(args [][]byte) []byte {
+func (s *ruleset) onlyKey(request []byte) []byte {
+	var buf [8][]byte
+	args, _ := resp.Args(request, buf[:0])
 	for at := range s.redis.Commands().Lookup(args).Keys(args) {
 		return args[at]
 	}
@@ -138,15 +118,12 @@ func (s *ruleset) onlyKey(args [][]byte) []byte {
 
 // hit counts a read that found its key, and reports whether its reply can go to the client at once.
 func (r *rule) hit(call feature.Call, key []byte) bool {
-	r.stats.hits.Add(call.Client().Seat(), 1)
-	switch {
-	case r.refreshBelow == 0 || !r.set.due.reached(r, key):
-	case r.readsThrough():
-		r.refreshInBackground(key)
-	default:
-		return call.State() != 0
+	r.Stats.Hits.Add(call.Client().Seat(), 1)
+	if r.through != nil {
+		r.through.RefreshIfDue(key)
+		return true
 	}
-	return true
+	return call.State() != 0 || !r.Due.Reached(key)
 }
 
 var emptyString = []byte("$0\r\n")
@@ -175,7 +152,7 @@ type lookup struct {
 	request []byte        // a read of this key alone
 	reply   []byte        // what Redis answered
 	absent  bool          // false for a cache-aside hit that is due for a refresh
-	verdict verdict       // of a hold
+	waiter  *aside.Waiter // nil unless it is held
 	ticket  *local.Ticket // for a copy of a negative answer; may be nil
 }
 
@@ -198,19 +175,21 @@ func newReader(seat int, identity *upstream.Identity, state feature.State) *read
 func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(answers [][]byte) []byte) {
 	// The reader arrives now, when Redis has run all that its connection sent before the read.
 	who := newReader(call.Client().Seat(), call.Identity(), call.State())
-	hold := s.lineUp(call, lookups)
+	hold := lineUp(call, lookups)
 	s.tasks.Go(func() {
 		answers := make([][]byte, len(lookups))
 		failure := each(len(lookups), func(i int) []byte {
-			if l := lookups[i]; l.rule.readsThrough() {
-				answers[i] = l.rule.readThrough(who, l)
+			if l := lookups[i]; l.rule.through != nil {
+				answers[i] = l.answerThrough(who)
 			}
 			return answers[i]
 		})
-		hold.wait()
+		if hold != nil {
+			hold.Wait()
+		}
 		each(len(lookups), func(i int) []byte {
-			if l := lookups[i]; !l.rule.readsThrough() {
-				answers[i] = l.rule.readAside(who, l, hold)
+			if l := lookups[i]; l.rule.through == nil {
+				answers[i] = l.answerAside(who)
 			}
 			return nil
 		})

@@ -277,7 +277,7 @@ func TestALoaderPanicsOnce_go41133(t *testing.T) {
 func waitingReaders() (n int) {
 	stacks := make([]byte, 4<<20)
 	for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
-		if strings.Contains(stack, "[select") && strings.Contains(stack, "(*rule).join(") {
+		if strings.Contains(stack, "[select") && strings.Contains(stack, "(*Rule).join(") {
 			n++
 		}
 	}

@@ -3,9 +3,9 @@ package cache
 import (
 	"bytes"
 	"slices"
-	"strconv"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -28,7 +28,6 @@ type plan struct {
 	args     [][]byte // as they will be sent; valid until Handle returns
 	changed  bool     // args are no longer the client's
 	targets  []target
-	outdated []outdated
 	replaces []feature.Key // read-through keys that it deletes or overwrites
 
 	// before and after go on the client's connection if it is allowed them, else on the proxy's own.
@@ -38,7 +37,7 @@ type plan struct {
 	guards    [][]byte
 	unguarded bool // the client may not run them
 	// elsewhere is more work for the proxy's own connection, once the write has run.
-	elsewhere []func() (failure []byte)
+	elsewhere []func() error
 	// finish, if set, makes the client's reply. It may block.
 	finish  func(reply []byte, guards [][]byte) []byte
 	refusal []byte
@@ -48,13 +47,11 @@ type plan struct {
 type target struct {
 	rule *rule
 	key  []byte
-}
 
-// outdated is a key whose write must be repeated as a delete, should Redis lose it.
-type outdated struct {
-	target
-	probe    int // for a cache-aside key, the index in before of the command that reads its deadline
-	deadline int64
+	// For the journal, which repeats a write as a delete should Redis lose it.
+	outdated bool  // a read-through key's value changes
+	probe    int   // before[probe-1] reads a cache-aside key's deadline; 0 if nothing does
+	deadline int64 // its reply
 }
 
 func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
@@ -75,14 +72,14 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		op := cmd.Spec.OpOn(cmd.Args, access)
 		reads = reads || op.Reads() || cmd.Spec.Op() == command.Read // HGETEX reads whatever else it does.
 		if !op.Reads() {
-			p.add(c, target{r, bytes.Clone(cmd.Args[at])}, op)
+			p.add(c, target{rule: r, key: bytes.Clone(cmd.Args[at])}, op)
 		}
 	}
-	if moved, ok := s.otherDatabase(cmd); ok {
+	if db, key, ok := cmd.Spec.Arrival(cmd.Args); ok && s.match(db, key) != nil {
 		if p == nil {
 			p = s.newPlan(c, cmd)
 		}
-		p.addArrival(moved)
+		p.addArrival(s.match(db, key), bytes.Clone(key))
 	}
 	if p == nil {
 		return false
@@ -93,13 +90,13 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		raw = resp.AppendCommand(nil, p.args...)
 	}
 	if p.refusal == nil && reads && !p.inMulti {
-		p.refusal = s.preloadSources(c, cmd)
+		p.refusal = s.preload(c, cmd)
 	}
 	switch {
 	case p.refusal != nil:
 		c.Reply(p.refusal)
 	case p.inMulti:
-		p.queue(c, raw, s.sourcesOf(c, cmd))
+		p.queue(c, raw, s.inputsOf(c, cmd))
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
 		c.Reply(p.runNow(c, raw))
 	default:
@@ -119,10 +116,9 @@ func (s *ruleset) newPlan(c feature.Client, cmd *feature.Command) *plan {
 
 func (p *plan) add(c feature.Client, t target, op command.Op) {
 	r := t.rule
-	p.targets = append(p.targets, t)
 	before, after := len(p.before), len(p.after)
 	var changes bool
-	if r.readsThrough() {
+	if r.through != nil {
 		// The client's earlier reads of the key must not see this write.
 		c.AwaitKey(feature.KeyOf(t.key))
 		changes = p.addReadThrough(c, t, op)
@@ -130,18 +126,19 @@ func (p *plan) add(c feature.Client, t target, op command.Op) {
 		changes = p.addAside(c, t, op)
 	}
 	if !p.onOwn && (len(p.before) > before || len(p.after) > after) {
-		p.onOwn = !r.allows(p.identity, mayVoid, p.original, func() [][]byte {
-			return [][]byte{resp.Command("DEL", companion(t.key), string(t.key)), resp.Command("PEXPIRE", string(t.key), "1")}
-		})
+		p.onOwn = !r.allows(p.identity, mayVoid, p.original, resp.Command("DEL", store.Companion(t.key), string(t.key)), expire(t.key, 0, "NX"))
 	}
-	switch {
-	case changes && r.readsThrough():
-		p.outdated = append(p.outdated, outdated{target: t})
-	case op == command.Delete:
-		p.probeDeadline(t)
+	// A deadline tells the deleted value from any later one, which may be a lock or a session.
+	if r.aside != nil && op == command.Delete && r.aside.DeadlineIdentifies(t.key) {
+		if probe := resp.Command("PEXPIRETIME", string(t.key)); p.onOwn || r.allows(p.identity, mayReadDeadline, p.original, probe) {
+			p.before = append(p.before, probe)
+			t.probe = len(p.before)
+		}
 	}
+	t.outdated = changes && r.through != nil
+	p.targets = append(p.targets, t)
 	if changes && len(r.AlsoInvalidate) > 0 {
-		p.elsewhere = append(p.elsewhere, func() []byte { return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key)) })
+		p.elsewhere = append(p.elsewhere, func() error { return p.set.invalidator.Dependents(r.Tasks.Context(), r.Rule, t.key) })
 	}
 }
 
@@ -156,7 +153,7 @@ func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 		if !resp.IsError(reply) {
 			p.record()
 		}
-		p.written()
+		p.forget()
 		return reply
 	}
 	reply = bytes.Clone(reply)
@@ -171,96 +168,85 @@ func (p *plan) clean(all [][]byte) bool {
 
 // repair is for a write whose guards or companion commands failed, as when the
 // client's rights have just changed. Deleting a cached value is always safe.
-func (p *plan) repair() []byte {
+func (p *plan) repair() error {
 	p.forgetRights()
 	var commands [][]byte
 	for _, t := range p.targets {
-		if t.rule.readsThrough() {
-			commands = append(commands, unlinkCommands(t.key)...)
+		if t.rule.through != nil {
+			commands = append(commands, store.Unlink(t.key)...)
 		}
 	}
-	return p.set.run(p.identity.DB, append(commands, p.after...))
+	_, err := p.set.db(p.identity.DB).Do(append(commands, p.after...)...)
+	return err
 }
 
 // readDeadlines takes replies that start with those to before.
 func (p *plan) readDeadlines(replies [][]byte) {
-	for i := range p.outdated {
-		if o := &p.outdated[i]; !o.rule.readsThrough() {
-			o.deadline, _ = resp.Int(replies[o.probe])
+	for i, t := range p.targets {
+		if t.probe > 0 {
+			p.targets[i].deadline, _ = resp.Int(replies[t.probe-1])
 		}
 	}
 }
 
 // record enters the write in the journal.
 func (p *plan) record() {
-	for _, o := range p.outdated {
-		if o.rule.readsThrough() {
-			p.set.journal.Note(o.rule.DB, o.rule.Rule, o.key)
-		} else {
-			p.set.journal.NoteValue(o.rule.Rule, o.key, o.deadline)
+	for _, t := range p.targets {
+		if t.outdated || t.deadline > 0 {
+			p.set.recovery.Journal.Note(t.rule.DB, t.rule.Rule, t.key, t.deadline)
 		}
 	}
 }
 
-func (p *plan) runBefore() []byte {
-	replies, failure := p.set.ask(p.identity.DB, p.before)
+func (p *plan) runBefore() (failure []byte) {
+	replies, err := p.set.db(p.identity.DB).Do(p.before...)
+	if err != nil {
+		return resp.Error(err)
+	}
 	p.readDeadlines(replies)
-	return failure
+	return nil
 }
 
-func (p *plan) runAfter() []byte { return p.set.run(p.identity.DB, p.after) }
+func (p *plan) runAfter() error {
+	_, err := p.set.db(p.identity.DB).Do(p.after...)
+	return err
+}
 
 // conclude does what must be done between a write's reply and its acknowledgement, starting with rest.
-func (p *plan) conclude(reply []byte, guards [][]byte, rest func() []byte) []byte {
+func (p *plan) conclude(reply []byte, guards [][]byte, rest func() error) []byte {
 	// A write that was turned down must cause nothing on the proxy's own credentials.
 	lost := reply == nil || resp.IsOwnError(reply)
 	if resp.IsError(reply) && !lost && !resp.HasCode(reply, "OOM") && (!p.spec.Is(command.Script) || resp.IsRefusal(reply)) {
 		return reply
 	}
 	p.record()
-	var failure []byte
-	for _, work := range append([]func() []byte{rest}, p.elsewhere...) {
-		if work != nil && failure == nil {
-			failure = work()
+	var err error
+	for _, work := range append([]func() error{rest}, p.elsewhere...) {
+		if work != nil && err == nil {
+			err = work()
 		}
 	}
-	p.written()
+	p.forget()
 	switch {
 	case lost || resp.IsError(reply):
-	case failure != nil:
-		return resp.Errorf("the write was applied, but what it outdates may still be cached: %s", resp.Text(failure))
+	case err != nil:
+		return resp.Errorf("the write was applied, but what it outdates may still be cached: %w", err)
 	case p.finish != nil:
 		return p.finish(reply, guards)
 	}
 	return reply
 }
 
-// written updates what this proxy remembers of the keys.
-func (p *plan) written() {
+// forget updates what this proxy remembers of the keys.
+func (p *plan) forget() {
 	for _, t := range p.targets {
-		t.rule.written(t.key)
+		t.rule.forget(t.key)
 	}
 }
 
-func (r *rule) written(key []byte) {
-	if copies := r.set.copies.Load(); copies != nil {
-		copies.Drop(key)
-	}
-	if r.refreshBelow > 0 {
-		r.set.due.forget(r, key)
-	}
-	if r.Hold > 0 {
-		r.holds.wake(key)
-	}
-}
-
-func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
+func (p *plan) queue(c feature.Client, raw []byte, reads inputs) {
 	if p.unguarded {
-		refusal := p.set.acl.Check(p.identity, raw)
-		if refusal == nil {
-			refusal = errUnguarded
-		}
-		c.Reply(refusal)
+		c.Reply(resp.FirstError([][]byte{p.set.acl.Check(p.identity, raw), errUnguarded}))
 		return
 	}
 	if failure := reads.replacedIn(c); failure != nil {
@@ -284,7 +270,7 @@ func (p *plan) queue(c feature.Client, raw []byte, reads sources) {
 // runNow runs a write while the client's later commands wait.
 func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	do, before, after := c.Do, p.before, p.after
-	var rest func() []byte
+	var rest func() error
 	if p.onOwn || p.unguarded {
 		if err := c.Settle(); err != nil {
 			return resp.Error(err)
@@ -299,10 +285,10 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	}
 	if p.unguarded {
 		// Redis has just allowed the client this very command. But what a script or SORT goes on to touch, it checks only as they run.
-		if p.spec.HidesKeys() {
+		if p.spec.HidesKeys {
 			return errUnguarded
 		}
-		do = p.doOnOwn
+		do = func(commands ...[]byte) [][]byte { return p.set.redis.Do(p.ownIdentity(), commands...) }
 	}
 
 	all := do(slices.Concat(before, p.guarded(raw), after)...)
@@ -320,61 +306,29 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	return p.conclude(reply, guards, rest)
 }
 
-func (p *plan) doOnOwn(commands ...[]byte) [][]byte {
-	redis := p.set.redis
-	return redis.Do(redis.OwnIdentity(p.identity.DB, p.identity.Protocol), commands...)
+func (p *plan) ownIdentity() upstream.Identity {
+	return p.set.redis.OwnIdentity(p.identity.DB, p.identity.Protocol)
 }
 
-// run sends the proxy's own commands, and returns the first error reply.
-func (s *ruleset) run(db int, commands [][]byte) (failure []byte) {
-	_, failure = s.ask(db, commands)
-	return failure
-}
-
-// ask is run that also returns the replies.
-func (s *ruleset) ask(db int, commands [][]byte) (replies [][]byte, failure []byte) {
-	if len(commands) == 0 {
-		return nil, nil
-	}
-	replies = s.redis.Do(s.redis.OwnIdentity(db, 2), commands...)
-	if failure = resp.FirstError(replies); failure != nil && !resp.IsOwnError(failure) {
-		failure = resp.Errorf("Redis refused the proxy's own command: %s", resp.Text(failure))
-	}
-	return replies, failure
-}
-
-// otherDatabase returns the key that MOVE or COPY creates in another database, if a rule covers it there.
-func (s *ruleset) otherDatabase(cmd *feature.Command) (target, bool) {
-	db, key, ok := cmd.Spec.Arrival(cmd.Args)
-	if !ok {
-		return target{}, false
-	}
-	r := s.match(db, key)
-	return target{r, bytes.Clone(key)}, r != nil
-}
-
-// addArrival invalidates a key that arrives from another database. No load can overwrite it, so afterwards is soon enough.
-func (p *plan) addArrival(t target) {
-	r := t.rule
-	p.elsewhere = append(p.elsewhere, func() []byte {
-		commands := [][]byte{resp.Command("DEL", companion(t.key))}
+// addArrival invalidates a key that MOVE or COPY creates in another database. No load can overwrite it, so afterwards is soon enough.
+func (p *plan) addArrival(r *rule, key []byte) {
+	p.elsewhere = append(p.elsewhere, func() error {
+		commands := [][]byte{resp.Command("DEL", store.Companion(key))}
 		if r.TTL > 0 {
-			commands = append(commands, r.ensureTTL(t.key))
+			commands = append(commands, expire(key, r.EntryLife(), "NX"))
 		}
-		if r.readsThrough() {
-			p.set.journal.Note(r.DB, r.Rule, t.key)
+		if r.through != nil {
+			p.set.recovery.Journal.Note(r.DB, r.Rule, key, 0)
 		}
-		defer r.written(t.key)
-		if failure := p.set.run(r.DB, commands); failure != nil {
-			return failure
+		defer r.forget(key)
+		if _, err := p.set.db(r.DB).Do(commands...); err != nil {
+			return err
 		}
-		return p.set.invalidate(r.DB, p.set.config.Dependents(r.Rule, t.key))
+		return p.set.invalidator.Dependents(r.Tasks.Context(), r.Rule, key)
 	})
 }
 
-// ensureTTL returns the command that gives key the rule's TTL if it has none.
-func (r *rule) ensureTTL(key []byte) []byte {
-	return resp.Command("PEXPIRE", string(key), milliseconds(r.entryTTL()), "NX")
+// expire returns the command that gives key a life, on a condition such as NX.
+func expire(key []byte, life time.Duration, condition string) []byte {
+	return resp.Command("PEXPIRE", string(key), store.Millis(life), condition)
 }
-
-func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }

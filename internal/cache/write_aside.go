@@ -2,11 +2,12 @@ package cache
 
 import (
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/redcon"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -18,33 +19,33 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 	e, timed := p.spec.Expiry(p.args)
 	timed = timed && op != command.ExpireFields
 	if timed && e.Absolute() {
-		r.fixedDeadlines.Store(true)
+		r.aside.NoteFixedDeadline()
 	}
 	conditional := p.spec.IfAbsent(p.args)
 	// A lock looks like a fill, and shortening its TTL would let a second owner in.
-	mayBeLock := conditional && !r.NXIsFill || p.spec.MayRenew(p.args) && r.set.locks.has(t.key)
+	mayBeLock := conditional && !r.NXIsFill || p.spec.MayRenew(p.args) && r.aside.MayBeLock(t.key)
 	deletes := op == command.Delete || op == command.MayDelete || timed && e.Deletes(p.args)
 
 	if op == command.Expire || op == command.Persist {
 		if timed && !mayBeLock {
 			p.jitter(t, e)
 		}
-		p.noteLate(t, lateExtend)
+		p.noteLate(t, aside.LateExtend)
 		return false
 	}
 
-	c.Overtake(feature.KeyOf(t.key), !deletes && r.holds.isHolder(t.key, p.seat))
+	c.Overtake(feature.KeyOf(t.key), !deletes && r.aside.IsHolder(t.key, p.seat))
 	fills := op == command.Replace || op == command.SetFields
 	if fills {
-		r.set.locks.set(t.key, mayBeLock)
+		r.aside.NoteStored(t.key, mayBeLock)
 	}
 	var life time.Duration
 	switch {
 	case deletes:
-		p.noteLate(t, lateDelete)
+		p.noteLate(t, aside.LateDelete)
 	case mayBeLock:
 	case !fills:
-		p.noteLate(t, lateExtend)
+		p.noteLate(t, aside.LateExtend)
 	default:
 		if timed {
 			life = p.jitter(t, e)
@@ -54,29 +55,18 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 		if conditional && r.RefreshAhead > 0 {
 			p.answerEarlyNil(t)
 		}
-		p.noteLate(t, lateFill)
+		p.noteLate(t, aside.LateFill)
 	}
 	switch {
 	case r.RefreshAhead > 0 && !deletes && (life < 2*r.RefreshAhead || r.LateFillTTL > 0):
 		// Only Redis knows whether the entry is left near its end.
-		written := resp.Command("EVAL", writtenLua, "1", string(t.key), companion(t.key), milliseconds(r.RefreshAhead))
+		written := aside.WrittenCommand(r.Rule, t.key)
 		p.after = append(p.after, written)
-		p.onOwn = p.onOwn || !p.allows(r, mayMarkWritten, written)
+		p.onOwn = p.onOwn || !r.allows(p.identity, mayMarkWritten, p.original, written)
 	case r.RefreshAhead > 0 || r.Hold > 0:
-		p.after = append(p.after, resp.Command("DEL", companion(t.key)))
+		p.after = append(p.after, resp.Command("DEL", store.Companion(t.key)))
 	}
 	return true
-}
-
-// probeDeadline reads when a key that is being deleted would expire, which tells this value from any later one.
-// That fails where the application gives deadlines itself, since it may give one twice.
-func (p *plan) probeDeadline(t target) {
-	if t.rule.fixedDeadlines.Load() || p.set.locks.has(t.key) {
-		return
-	}
-	if probe := resp.Command("PEXPIRETIME", string(t.key)); p.onOwn || p.allows(t.rule, mayReadDeadline, probe) {
-		p.outdated, p.before = append(p.outdated, outdated{target: t, probe: len(p.before)}), append(p.before, probe)
-	}
 }
 
 // jitter shortens the TTL that the command gives, and returns it. It returns 0 if that is no life at all.
@@ -107,10 +97,7 @@ func (p *plan) answerEarlyNil(t target) {
 	default:
 		return
 	}
-	if !p.allows(t.rule, maySet, resp.Command("SET", string(t.key), "")) {
-		return
-	}
-	if state, _ := t.rule.askForLease(leaseClaim, t.key); state != granted {
+	if !t.rule.allows(p.identity, "SET", p.original, resp.Command("SET", string(t.key), "")) || !t.rule.aside.ClaimsEarlyNil(t.key) {
 		return
 	}
 	if p.rewrite(plain); stored != nil {
@@ -119,35 +106,14 @@ func (p *plan) answerEarlyNil(t target) {
 }
 
 // noteLate keeps late_fill_ttl's record. A delete goes into it first, so that no fill can come between the two.
-func (p *plan) noteLate(t target, event string) {
+func (p *plan) noteLate(t target, event aside.LateEvent) {
 	switch {
 	case t.rule.LateFillTTL == 0:
 		return
-	case event == lateDelete:
-		p.before = append(p.before, t.rule.lateCommand(event, t.key))
+	case event == aside.LateDelete:
+		p.before = append(p.before, aside.LateCommand(t.rule.Rule, event, t.key))
 	default:
-		p.after = append(p.after, t.rule.lateCommand(event, t.key))
+		p.after = append(p.after, aside.LateCommand(t.rule.Rule, event, t.key))
 	}
 	p.onOwn = true
-}
-
-// recentKeys is a set that forgets a key when another takes its place.
-type recentKeys [4096]atomic.Uint64
-
-func (k *recentKeys) place(key []byte) (*atomic.Uint64, uint64) {
-	hash := uint64(feature.KeyOf(key))
-	return &k[hash>>1%uint64(len(k))], hash
-}
-
-func (k *recentKeys) has(key []byte) bool {
-	place, hash := k.place(key)
-	return place.Load() == hash
-}
-
-func (k *recentKeys) set(key []byte, member bool) {
-	if place, hash := k.place(key); member {
-		place.Store(hash)
-	} else {
-		place.CompareAndSwap(hash, 0)
-	}
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -43,7 +44,7 @@ func (p *plan) addReadThrough(c feature.Client, t target, op command.Op) (change
 	default:
 		p.guard(t, dropFragment(t.key))
 	}
-	void := resp.Command("DEL", companion(t.key))
+	void := resp.Command("DEL", store.Companion(t.key))
 	p.before, p.after = append(p.before, void), append(p.after, void)
 	return true
 }
@@ -64,9 +65,9 @@ func (p *plan) storeWhole(t target) {
 
 func (p *plan) supplyTTL(t target) {
 	if p.spec.TakesTTL(p.args) {
-		p.rewrite(append(slices.Clip(p.args), []byte("PX"), []byte(milliseconds(t.rule.entryTTL()))))
+		p.rewrite(append(slices.Clip(p.args), []byte("PX"), []byte(store.Millis(t.rule.EntryLife()))))
 	} else {
-		p.after = append(p.after, t.rule.ensureTTL(t.key))
+		p.after = append(p.after, expire(t.key, t.rule.EntryLife(), "NX"))
 	}
 }
 
@@ -74,23 +75,19 @@ func (p *plan) supplyTTL(t target) {
 func (p *plan) retime(t target, e command.Expiry, given, life time.Duration) {
 	if p.spec.SharesTTL() {
 		// The other keys may fall under other rules, or under none.
-		condition := "LT"
-		if life > given {
-			condition = "GT"
-		}
-		if life < given || !p.spec.IfAbsent(p.args) && !p.spec.MayRenew(p.args) {
-			p.after = append(p.after, resp.Command("PEXPIRE", string(t.key), milliseconds(life), condition))
+		if life < given {
+			p.after = append(p.after, expire(t.key, life, "LT"))
+		} else if !p.spec.IfAbsent(p.args) && !p.spec.MayRenew(p.args) {
+			p.after = append(p.after, expire(t.key, life, "GT"))
 		}
 		return
 	}
 	args := e.With(p.args, life, true)
-	if e.Renames() && !p.allows(t.rule, preciseRights[string(args[0])], resp.AppendCommand(nil, args...)) {
+	if e.Renames() && !t.rule.allows(p.identity, string(args[0]), p.original, resp.AppendCommand(nil, args...)) {
 		args = e.With(p.args, life, false)
 	}
 	p.rewrite(args)
 }
-
-var preciseRights = map[string]right{"PSETEX": mayPSETEX, "PEXPIRE": mayPEXPIRE, "PEXPIREAT": mayPEXPIREAT}
 
 // onlyShorten rewrites PERSIST and the EXPIRE family so that they cannot make an entry outlive its rule.
 func (p *plan) onlyShorten(t target, op command.Op) {
@@ -98,7 +95,7 @@ func (p *plan) onlyShorten(t target, op command.Op) {
 	case op == command.Persist:
 		if len(p.args) == 2 {
 			// An entry has a TTL, so this too answers that nothing changed.
-			args, _ := resp.Args(t.rule.ensureTTL(t.key), nil)
+			args, _ := resp.Args(expire(t.key, t.rule.EntryLife(), "NX"), nil)
 			p.rewrite(args)
 		}
 	case len(p.args) < 3 || p.spec.Option(p.args, "nx") != 0:
@@ -119,7 +116,7 @@ func (p *plan) shortenAfter(t target) bool {
 	// With ENX it is only for a key that has no TTL, and an entry has one.
 	e, _ := p.spec.Expiry(p.args)
 	if life, ok := e.Life(p.args); ok && p.spec.Option(p.args, "enx") == 0 {
-		p.after = append(p.after, resp.Command("PEXPIRE", string(t.key), milliseconds(life), "LT"))
+		p.after = append(p.after, expire(t.key, life, "LT"))
 	}
 	p.rewrite(rest)
 	return true

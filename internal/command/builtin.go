@@ -48,7 +48,7 @@ var meanings = sync.OnceValue(func() map[string]Spec {
 		}
 	}
 	does := func(op Op) meaning { return meaning{op: op} }
-	repeatable := func(op Op) meaning { return meaning{op: op, repeatable: true} }
+	repeatable := func(op Op) meaning { return meaning{op: op, Repeatable: true} }
 	withOptions := func(op Op, at int) meaning { return meaning{op: op, optionsAt: at} }
 	increment := func(form incrementForm) meaning { return meaning{op: Increment, increment: form} }
 
@@ -98,7 +98,7 @@ var meanings = sync.OnceValue(func() map[string]Spec {
 	add("zrangestore geosearchstore", grow, SortedSet, does(Replace), overwrites, one(2, Reads))
 	add("georadius", grow, SortedSet, does(Replace), reads, behind("store", 6), behind("storedist", 6))
 	add("georadiusbymember", grow, SortedSet, does(Replace), reads, behind("store", 5), behind("storedist", 5))
-	add("sort", grow, SortedSet, meaning{op: Replace, hiddenKeys: true}, reads, behind("store", -2))
+	add("sort", grow, SortedSet, meaning{op: Replace, HidesKeys: true}, reads, behind("store", -2))
 	scored := incrementForm{result: "ZSCORE", member: -1, amount: -2, zero: "0"}
 	add("zadd", grow, SortedSet, meaning{op: Modify, optionsAt: 2, increment: scored}, updates)
 	add("zincrby", grow, SortedSet, increment(scored), updates)
@@ -130,7 +130,7 @@ var meanings = sync.OnceValue(func() map[string]Spec {
 	add("copy", grow, AnyType, withOptions(Replace, 3), reads, one(2, Overwrites))
 	add("move", shrink, AnyType, meaning{op: MayDelete, databaseAt: 2}, updates)
 	add("migrate", Write, AnyType, does(MayDelete), one(3, Updates), keyRange{access: Updates, keyword: "keys", start: -2, last: -1, step: 1})
-	add("eval evalsha fcall", 0, AnyType, meaning{op: RunScript, hiddenKeys: true}, counted(2, Updates))
+	add("eval evalsha fcall", 0, AnyType, meaning{op: RunScript, HidesKeys: true}, counted(2, Updates))
 	add("eval_ro evalsha_ro fcall_ro", 0, AnyType, does(Read), counted(2, Reads))
 	add("flushdb", Write, AnyType, does(FlushDatabase))
 	add("flushall swapdb cluster|flushslot", Write, AnyType, does(Flush))

@@ -105,38 +105,31 @@ func (e Expiry) With(args [][]byte, life time.Duration, precise bool) [][]byte {
 // WithoutExpiry takes the options that set or remove a TTL out of a GETEX or an INCREX.
 // It reports false if Redis may refuse them, since it might accept what is left.
 func (s *Spec) WithoutExpiry(args [][]byte) (rest [][]byte, ok bool) {
-	var only string
-	var drop []int
-	for at, word := range s.Options(args) {
-		switch _, timed := ttlOptions[word]; {
-		case word == "enx" && s.op == Increment:
-			drop = append(drop, at)
-		case !timed && word != "persist":
-			if s.op != Increment {
-				return nil, false
-			}
-		case only != "" && (only != word || s.op == Increment): // GETEX accepts one option many times.
-			return nil, false
-		case timed:
-			only, drop = word, append(drop, at, at+1)
-		default:
-			only, drop = word, append(drop, at)
-		}
+	expiry, timed := s.Expiry(args)
+	if timed && expiry.number < len(args) {
+		n, _ := resp.ParseInt(args[expiry.number])
+		ok = n > 0
 	}
-	if expiry, timed := s.Expiry(args); timed {
-		if expiry.number == len(args) {
-			return nil, false
-		}
-		if n, ok := resp.ParseInt(args[expiry.number]); !ok || n <= 0 {
-			return nil, false
-		}
-	} else if s.Option(args, "enx") != 0 {
+	if !ok && (timed || s.Option(args, "enx") != 0) {
 		return nil, false
 	}
-	for at, arg := range args {
-		if !slices.Contains(drop, at) {
-			rest = append(rest, arg)
+	only, kept := "", 0
+	for at, word := range s.Options(args) {
+		_, withNumber := ttlOptions[word]
+		sets := withNumber || word == "persist"
+		// GETEX has no other options, and accepts one of these many times.
+		if sets && only != "" && (only != word || s.op == Increment) || !sets && s.op != Increment {
+			return nil, false
+		}
+		if sets {
+			only = word
+		}
+		if sets || word == "enx" {
+			rest, kept = append(rest, args[kept:at]...), at+1
+		}
+		if withNumber {
+			kept++
 		}
 	}
-	return rest, true
+	return append(rest, args[kept:]...), true
 }

@@ -1,9 +1,6 @@
 package command
 
-import (
-	"bytes"
-	"slices"
-)
+import "bytes"
 
 // incrementForm says where an increment's parts are. A negative index counts from the end.
 type incrementForm struct {
@@ -45,7 +42,6 @@ func (s *Spec) Addition(args [][]byte) Addition {
 	case form.amount == 0 && len(args) == 2:
 		a.Neutral = [][]byte{[]byte("INCRBY"), key, zero}
 	case form.amount != 0 && index(form.amount) > 1:
-		a.Neutral = slices.Clone(neutral)
 		a.Neutral[index(form.amount)] = []byte(form.zero)
 	}
 	return a

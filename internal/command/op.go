@@ -10,7 +10,7 @@ import (
 // Op is what a command does to a key, in the terms that a cache needs.
 type Op uint8
 
-// The reads come first, then the writes, then the commands that name no key.
+// The reads come first, then the writes, then the commands that name no key. From GetValue to GetHash are those that fetch a cached value.
 const (
 	Unlisted  Op = iota // the table lacks the command, so a write may have done anything
 	Read                // any read that is not named below
@@ -47,9 +47,9 @@ func (op Op) Reads() bool { return Read <= op && op <= Exists }
 // meaning is what a server's reply to COMMAND does not say about a command.
 type meaning struct {
 	op         Op
-	repeatable bool
+	Repeatable bool // a read's reply depends on nothing but its key's value, and is worth keeping
+	HidesKeys  bool // a write can reach keys that its key positions do not show
 	ifAbsent   bool
-	hiddenKeys bool
 	optionsAt  int     // index of the first option; 0 if none matters
 	databaseAt int     // index of the database that the key moves to
 	ttl        ttlForm // of the second argument, if that is a TTL
@@ -92,12 +92,6 @@ func (s *Spec) OpOn(args [][]byte, access Access) Op {
 func (s *Spec) OnlyReads() bool {
 	return s.Flags&(Shared|Write|Script) == Shared && !strings.HasSuffix(s.Name, "publish")
 }
-
-// Repeatable reports whether a read's reply depends on nothing but its key's value, and is worth keeping.
-func (s *Spec) Repeatable() bool { return s.repeatable }
-
-// HidesKeys reports whether a write can reach keys that its key positions do not show.
-func (s *Spec) HidesKeys() bool { return s.hiddenKeys }
 
 // IfAbsent reports whether a write stores only a key that is not there, as one that takes a lock does.
 func (s *Spec) IfAbsent(args [][]byte) bool {
@@ -143,8 +137,8 @@ func (s *Spec) Options(args [][]byte) iter.Seq2[int, string] {
 		at := s.optionsAt
 		if at == behindKeys {
 			at = 0
-			for key := range s.Keys(args) {
-				at = key + 2
+			if first, last := s.keys[0].locate(args); first <= last {
+				at = last + 2
 			}
 		}
 		for ; at > 0 && at < len(args); at++ {

@@ -158,3 +158,38 @@ func withoutLeaseCheck(t *testing.T, redisAddr string) (addr string, rewritten *
 	}()
 	return listener.Addr().String(), rewritten
 }
+
+func TestNoReadIsStaleOnAnyTopology(t *testing.T) {
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		for name, c := range map[string]struct {
+			proxies   int
+			local     string
+			allowance time.Duration
+		}{
+			"three proxies":            {proxies: 3},
+			"one proxy with local":     {proxies: 1, local: "    local: 1h\n"},
+			"three proxies with local": {proxies: 3, local: "    local: 100ms\n", allowance: 100 * time.Millisecond},
+		} {
+			t.Run(name, func(t *testing.T) {
+				db := testenv.NewPostgres(t)
+				w := workload(db)
+				w.Operations, w.FaultEvery, w.WriteShare, w.Allowance = 3000, 500, 0.05, c.allowance
+				var proxies []*proxytest.Proxy
+				for range c.proxies {
+					p := proxytest.Start(t, fmt.Sprintf("%ssources: {shop: {url: %q}}\nrules:\n%s%s", store.Config, db.URL, history.Rule("shop"), c.local))
+					proxies, w.Servers = append(proxies, p), append(w.Servers, history.Server{Addr: p.Addr})
+					testenv.Eventually(t, "Redis tracks", func() bool { return c.local == "" || p.Metric("cacheproxy_local_tracking") == 1 })
+				}
+				w.Cuts = []func(){func() { store.OnPrimaries(t, "CLIENT KILL TYPE normal") }}
+
+				result := run(t, w)
+				for _, stale := range result.Stale[:min(len(result.Stale), 5)] {
+					t.Error(stale)
+				}
+				if result.Writes == 0 || result.Faults == 0 || c.local != "" && proxies[0].Metric("cacheproxy_local_hits_total") == 0 {
+					t.Error("the run lacks writes, faults or local hits")
+				}
+			})
+		}
+	})
+}

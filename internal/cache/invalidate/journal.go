@@ -1,8 +1,9 @@
-// Package invalidate deletes cached keys, and deletes them again if Redis loses the deletes.
 package invalidate
 
 import (
 	"maps"
+	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -15,7 +16,7 @@ const (
 	entryOverhead = 96
 )
 
-// Journal remembers a proxy's recent invalidations in the order in which Redis acknowledged them. The zero value is empty.
+// Journal remembers a proxy's recent invalidations in the order in which Redis acknowledged them.
 type Journal struct {
 	mu            sync.Mutex
 	last          serial
@@ -27,9 +28,8 @@ type Journal struct {
 type serial uint64
 
 type entry struct {
-	db  int
-	key string
-	// deadline, unless 0, is when the deleted value would have expired, in Unix milliseconds. Only that value may be deleted again.
+	db       int
+	key      string
 	deadline int64
 }
 
@@ -37,19 +37,6 @@ type generation struct {
 	entries map[entry]serial
 	rules   map[string]serial // the latest of each
 	bytes   int
-}
-
-// Note records that a key may be deleted again, whatever it holds by then. rule is nil for a key under none.
-func (j *Journal) Note(db int, rule *policy.Rule, key []byte) {
-	j.note(rule, entry{db: db, key: string(key)})
-}
-
-// NoteValue records the delete of a key that may be put to another use, such as a lock.
-// It is repeated only if the key expires at the same millisecond as the value that was deleted.
-func (j *Journal) NoteValue(rule *policy.Rule, key []byte, deadline int64) {
-	if deadline > 0 {
-		j.note(rule, entry{rule.DB, string(key), deadline})
-	}
 }
 
 // NoteFlush records that every key of a rule was deleted.
@@ -60,7 +47,10 @@ func (j *Journal) NoteFlush(rule *policy.Rule) {
 	j.forget(map[string]serial{rule.Name: j.last})
 }
 
-func (j *Journal) note(rule *policy.Rule, e entry) {
+// Note records that a key has been written or deleted. rule is nil for a key under none. With a deadline, in
+// Unix milliseconds, only a value that expires just then may be deleted again; with 0, whatever the key holds.
+func (j *Journal) Note(db int, rule *policy.Rule, key []byte, deadline int64) {
+	e := entry{db, string(key), deadline}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.recent.entries == nil || j.recent.bytes >= generationBytes {
@@ -79,9 +69,6 @@ func (j *Journal) note(rule *policy.Rule, e entry) {
 }
 
 func (j *Journal) forget(rules map[string]serial) {
-	if j.forgotten == nil {
-		j.forgotten = map[string]serial{}
-	}
 	for name, at := range rules {
 		j.forgotten[name] = max(j.forgotten[name], at)
 	}
@@ -113,4 +100,71 @@ func (j *Journal) after(safe serial) (entries map[int][]entry, incomplete []stri
 		}
 	}
 	return entries, incomplete
+}
+
+// maxCheckpoints covers a replica that lags by a minute of constant writes.
+const maxCheckpoints = 600
+
+// server is what a Redis says of itself in INFO.
+//
+// A primary's writes form a history, named by a replication ID and counted by an offset.
+// A restart or a promotion starts a new one, and says how much of its parent it has.
+type server struct {
+	process string
+	replica bool
+	id      string
+	offset  int64
+
+	parentID     string // empty if there is none
+	parentOffset int64
+}
+
+func parseInfo(info string) server {
+	fields := map[string]string{}
+	for line := range strings.Lines(info) {
+		name, value, _ := strings.Cut(strings.TrimSpace(line), ":")
+		fields[name] = value
+	}
+	s := server{process: fields["run_id"], replica: fields["role"] == "slave", id: fields["master_replid"]}
+	s.offset, _ = strconv.ParseInt(fields["master_repl_offset"], 10, 64)
+	// Redis gives the first offset that is not the parent's, or -1.
+	if next, _ := strconv.ParseInt(fields["second_repl_offset"], 10, 64); next > 0 {
+		s.parentID, s.parentOffset = fields["master_replid2"], next-1
+	}
+	return s
+}
+
+// history relates one history's offsets to the journal.
+type history struct {
+	server      server // as last seen
+	checkpoints []checkpoint
+}
+
+// checkpoint says that a server which has reached offset has every invalidation up to serial.
+type checkpoint struct {
+	offset int64
+	serial serial
+}
+
+func (h *history) add(c checkpoint) {
+	if c.serial > h.last() {
+		h.checkpoints = append(h.checkpoints[max(len(h.checkpoints)-maxCheckpoints, 0):], c)
+	}
+}
+
+func (h *history) last() serial {
+	if len(h.checkpoints) == 0 {
+		return 0
+	}
+	return h.checkpoints[len(h.checkpoints)-1].serial
+}
+
+// reachedAt returns the last invalidation that a server surely has at offset.
+func (h *history) reachedAt(offset int64) (reached serial) {
+	for _, c := range h.checkpoints {
+		if c.offset <= offset {
+			reached = c.serial
+		}
+	}
+	return reached
 }

@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
@@ -35,9 +35,9 @@ var (
 	errStarting = errors.New("Redis is not ready for writes yet") //nolint:staticcheck // Redis is a name
 )
 
-// Replayer notices when a primary has gone back to an earlier state, as after a restart or a
+// replayer notices when a primary has gone back to an earlier state, as after a restart or a
 // failover, and repeats the journal's invalidations that it may lack before clients reach it.
-type Replayer struct {
+type replayer struct {
 	redis   *upstream.Redis
 	log     *slog.Logger
 	journal *Journal
@@ -62,16 +62,15 @@ type node struct {
 	history *history  // nil until it has answered as a primary
 }
 
-// StartReplayer watches the primaries until tasks is closed. lost must not block.
-func StartReplayer(env feature.Env, tasks *feature.Tasks, journal *Journal, db int, lost func(rules []string)) *Replayer {
-	r := &Replayer{redis: env.Redis, log: env.Log, journal: journal, db: db, lost: lost, nodes: map[string]*node{}}
+// startReplayer watches the primaries until tasks is closed. lost must not block.
+func startReplayer(env feature.Env, tasks *feature.Tasks, journal *Journal, db int, lost func(rules []string)) {
+	r := &replayer{redis: env.Redis, log: env.Log, journal: journal, db: db, lost: lost, nodes: map[string]*node{}}
 	r.redis.SetServerCheck(r.check)
 	tasks.Go(func() { r.poll(tasks) })
-	return r
 }
 
 // poll makes the checkpoints. It also finds a new primary while this proxy has no traffic, since other proxies may have.
-func (r *Replayer) poll(tasks *feature.Tasks) {
+func (r *replayer) poll(tasks *feature.Tasks) {
 	r.redis.AwaitCommands()
 	var polled serial
 	var polledAt time.Time
@@ -95,8 +94,13 @@ func (r *Replayer) poll(tasks *feature.Tasks) {
 
 // check is the upstream.ServerCheck. Callers that come together share one look at the node.
 // If that fails, their commands go ahead, mostly to fail alike, and the next poll tries again.
-func (r *Replayer) check(ctx context.Context, name string) {
-	asked, n := time.Now(), r.node(name)
+func (r *replayer) check(ctx context.Context, name string) {
+	r.mu.Lock()
+	if r.nodes[name] == nil {
+		r.nodes[name] = &node{name: name, turn: make(chan struct{}, 1)}
+	}
+	asked, n := time.Now(), r.nodes[name]
+	r.mu.Unlock()
 	select {
 	case n.turn <- struct{}{}:
 		defer func() { <-n.turn }()
@@ -115,17 +119,8 @@ func (r *Replayer) check(ctx context.Context, name string) {
 	}
 }
 
-func (r *Replayer) node(name string) *node {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.nodes[name] == nil {
-		r.nodes[name] = &node{name: name, turn: make(chan struct{}, 1)}
-	}
-	return r.nodes[name]
-}
-
 // look asks a node who it is, repeats what it may have lost, and makes a checkpoint.
-func (r *Replayer) look(ctx context.Context, n *node) error {
+func (r *replayer) look(ctx context.Context, n *node) error {
 	reached := r.journal.latest()
 	s, err := r.identify(ctx, n)
 	if err != nil || s.replica {
@@ -158,7 +153,7 @@ func (s server) continues(old server) bool {
 }
 
 // compare reports whether s may lack invalidations, and the last one that it surely has.
-func (r *Replayer) compare(n *node, s server) (safe serial, wentBack bool) {
+func (r *replayer) compare(n *node, s server) (safe serial, wentBack bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if n.history != nil && s.continues(n.history.server) {
@@ -174,7 +169,7 @@ func (r *Replayer) compare(n *node, s server) (safe serial, wentBack bool) {
 }
 
 // identify asks on the node's standing connection, and on a new one if that shows no primary at once.
-func (r *Replayer) identify(ctx context.Context, n *node) (server, error) {
+func (r *replayer) identify(ctx context.Context, n *node) (server, error) {
 	if n.conn != nil && !n.conn.Dead() {
 		impatient, cancel := context.WithTimeout(ctx, answerPatience)
 		defer cancel()
@@ -187,7 +182,7 @@ func (r *Replayer) identify(ctx context.Context, n *node) (server, error) {
 	return r.ask(ctx, n)
 }
 
-func (r *Replayer) ask(ctx context.Context, n *node) (server, error) {
+func (r *replayer) ask(ctx context.Context, n *node) (server, error) {
 	defer context.AfterFunc(ctx, n.conn.Close)()
 	replies, _ := n.conn.Do(infoCommand)
 	info := replies[0]
@@ -206,7 +201,7 @@ func (r *Replayer) ask(ctx context.Context, n *node) (server, error) {
 }
 
 // replay repeats the invalidations behind safe. Unless the loss is certain, it does not report the rules that have had more.
-func (r *Replayer) replay(ctx context.Context, n *node, safe serial, certain bool) error {
+func (r *replayer) replay(ctx context.Context, n *node, safe serial, certain bool) error {
 	byDatabase, incomplete := r.journal.after(safe)
 	for db, entries := range byDatabase {
 		if err := r.repeat(ctx, n, db, entries); err != nil {
@@ -221,7 +216,7 @@ func (r *Replayer) replay(ctx context.Context, n *node, safe serial, certain boo
 }
 
 // repeat sends every entry to the node. In a Cluster, it redirects those that are not its own, which may be ignored.
-func (r *Replayer) repeat(ctx context.Context, n *node, db int, entries []entry) error {
+func (r *replayer) repeat(ctx context.Context, n *node, db int, entries []entry) error {
 	conn := r.redis.OpenUnchecked(n.name, r.redis.OwnIdentity(db, 2), nil)
 	defer conn.Close()
 	defer context.AfterFunc(ctx, conn.Close)()
@@ -231,7 +226,7 @@ func (r *Replayer) repeat(ctx context.Context, n *node, db int, entries []entry)
 			if e.deadline != 0 {
 				commands = append(commands, resp.Command("EVAL", repeatLua, "1", e.key, strconv.FormatInt(e.deadline, 10)))
 			} else {
-				commands = append(commands, resp.Command("UNLINK", command.Companion("", []byte(e.key))), resp.Command("UNLINK", e.key))
+				commands = append(commands, store.Unlink([]byte(e.key))...)
 			}
 		}
 		replies, _ := conn.Do(commands...)

@@ -2,7 +2,6 @@ package cache
 
 import (
 	"bytes"
-	_ "embed"
 	"math"
 	"slices"
 	"strconv"
@@ -14,8 +13,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
+// This file has the commands that concern a whole keyspace.
+//
 // Frameworks clear a cache by listing its keys and deleting each. That would miss a negative entry and a
 // running load, whose keys are absent. So a listing first goes through the companions of the keys that it
 // asks for: it drops the negative entries, and lists the keys that are being loaded.
@@ -32,8 +34,6 @@ const (
 )
 
 var (
-	//go:embed listed.lua
-	listedLua      string
 	reservedPrefix = []byte(command.ReservedPrefix)
 	typeNames      = map[command.Type]string{command.String: "string", command.Hash: "hash", command.SortedSet: "zset"}
 )
@@ -118,7 +118,7 @@ func (l *listing) parse(cmd *feature.Command) (firstPass bool) {
 }
 
 func (l *listing) lists(r *rule) bool {
-	return r != nil && r.readsThrough() && r.DB == l.identity.DB && (l.typeName == nil || resp.Is(l.typeName, typeNames[r.valueType]))
+	return r != nil && r.through != nil && r.DB == l.identity.DB && (l.typeName == nil || resp.Is(l.typeName, typeNames[r.valueType]))
 }
 
 // visitCompanions goes through about so many pages, and leaves the client's next cursor, or 0 after the last.
@@ -149,24 +149,25 @@ func (l *listing) visitCompanions(pages int) (failure []byte) {
 }
 
 func (l *listing) visit(names [][]byte) (failure []byte) {
-	var found []target
-	var commands [][]byte
+	byRule := map[*rule][][]byte{}
 	for _, name := range names {
 		kind, key, ok := command.CompanionOwner(string(resp.Text(name)))
 		if r := l.set.match(l.identity.DB, key); ok && kind == "" && l.lists(r) && command.MatchGlob(l.glob, string(key)) {
-			found, commands = append(found, target{r, key}), append(commands, resp.Command("EVAL", listedLua, "1", string(resp.Text(name))))
+			byRule[r] = append(byRule[r], key)
 		}
 	}
-	replies, failure := l.set.ask(l.identity.DB, commands)
-	if failure != nil {
-		return failure
-	}
-	for i, t := range found {
-		if leased, _ := resp.Int(replies[i]); leased == 1 {
-			l.loading = append(l.loading, redcon.AppendBulk(nil, t.key))
-		} else {
-			l.set.journal.Note(t.rule.DB, t.rule.Rule, t.key)
-			t.rule.written(t.key)
+	for r, keys := range byRule {
+		leased, err := r.through.DropNegatives(keys...)
+		if err != nil {
+			return resp.Error(err)
+		}
+		for i, key := range keys {
+			if leased[i] {
+				l.loading = append(l.loading, redcon.AppendBulk(nil, key))
+			} else {
+				l.set.recovery.Journal.Note(r.DB, r.Rule, key, 0)
+				r.forget(key)
+			}
 		}
 	}
 	return nil
@@ -193,14 +194,52 @@ func (l *listing) amend(names []byte) []byte {
 	return resp.Array(append(others, l.loading...))
 }
 
-// drawKey answers RANDOMKEY without the proxy's own keys.
-func drawKey(c feature.Client, raw []byte) []byte {
+// drawKey answers RANDOMKEY without the proxy's own keys, unless it is part of a transaction.
+func drawKey(c feature.Client, cmd *feature.Command) bool {
+	if c.State()&feature.InMulti != 0 {
+		return false
+	}
 	for range randomKeyDraws {
-		if reply := c.Do(raw)[0]; !isOwnKey(reply) {
-			return reply
+		if reply := c.Do(cmd.Raw)[0]; !isOwnKey(reply) {
+			c.Reply(reply)
+			return true
 		}
 	}
-	return resp.Null(c.Identity().Protocol)
+	c.Reply(resp.Null(c.Identity().Protocol))
+	return true
 }
 
 func isOwnKey(reply []byte) bool { return bytes.HasPrefix(resp.Text(reply), reservedPrefix) }
+
+// outdateAll handles a flush or a change of rights, after which no local copy can be trusted. Its reply waits until they are dropped.
+func (s *ruleset) outdateAll(c feature.Client, cmd *feature.Command) bool {
+	op, db, copies := cmd.Spec.Op(), c.Identity().DB, s.copies.Load()
+	if op != command.ChangeRights {
+		// Companions go with their keys, so running loads are voided with no help.
+		c.Overtake(feature.AnyKey, false)
+		c.AwaitKey(feature.AnyKey)
+	}
+	if s.empty {
+		return false
+	}
+	done := func(reply []byte, _ [][]byte) []byte {
+		if resp.IsRefusal(reply) {
+			return reply
+		}
+		for _, r := range s.config.Rules {
+			if r.Kind == policy.ReadThrough && (op == command.Flush || op == command.FlushDatabase && r.DB == db) {
+				s.recovery.Journal.NoteFlush(r)
+			}
+		}
+		if copies != nil {
+			copies.Flush()
+		}
+		return reply
+	}
+	if c.State()&feature.InMulti != 0 {
+		c.Queue(feature.Step{Raw: cmd.Raw, After: done})
+	} else {
+		c.Reply(done(c.Do(cmd.Raw)[0], nil))
+	}
+	return true
+}

@@ -14,6 +14,8 @@ if event == 'miss' then
   end
   redis.call('SET', companion, 'A' .. token, 'PX', hold + rest)
   return {'granted', tostring(hold)}
+elseif event == 'present' then
+  return {life == -2 and 'leased' or 'cached', '0'}
 elseif event == 'due' then
   if life <= 0 or life > ahead then
     return {'cached', string.format('%d', life)}

@@ -1,0 +1,81 @@
+package invalidate
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// clearRetry is the pause after a clear that failed.
+const clearRetry = 200 * time.Millisecond
+
+// Recovery keeps a proxy's invalidations in force when Redis goes back to an earlier state. It outlives reloads.
+type Recovery struct {
+	Journal Journal
+
+	env       feature.Env
+	tasks     *feature.Tasks
+	current   atomic.Pointer[Invalidator]
+	replaying sync.Once
+
+	clears     atomic.Int32 // under way
+	mu         sync.Mutex
+	distrusted map[string]int // by rule: the clears that it is part of
+}
+
+// NewRecovery returns a Recovery whose background work ends with tasks.
+func NewRecovery(env feature.Env, tasks *feature.Tasks) *Recovery {
+	return &Recovery{Journal: Journal{forgotten: map[string]serial{}}, env: env, tasks: tasks, distrusted: map[string]int{}}
+}
+
+// Configure puts a configuration in force, and returns its Invalidator.
+func (r *Recovery) Configure(cfg *policy.Config, observer Observer) *Invalidator {
+	v := &Invalidator{redis: r.env.Redis, journal: &r.Journal, config: cfg, observer: observer}
+	r.current.Store(v)
+	if slices.ContainsFunc(cfg.Rules, func(rule *policy.Rule) bool { return rule.Kind.Caches() }) {
+		r.replaying.Do(func() { startReplayer(r.env, r.tasks, &r.Journal, cfg.Redis.DB, r.clearLost) })
+	}
+	return v
+}
+
+// Distrusts reports whether a rule is being cleared because Redis has lost some of its invalidations.
+// That scan can take minutes, so no connection waits for it. The rule's readers must load instead.
+func (r *Recovery) Distrusts(rule *policy.Rule) bool {
+	if r.clears.Load() == 0 || rule.Kind != policy.ReadThrough {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.distrusted[rule.Name] > 0
+}
+
+func (r *Recovery) distrust(names []string, delta int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, name := range names {
+		r.distrusted[name] += delta
+	}
+	r.clears.Add(int32(delta))
+}
+
+// clearLost clears the read-through rules among names. Any key of a cache-aside rule may be a lock or a session.
+func (r *Recovery) clearLost(names []string) {
+	r.distrust(names, 1)
+	r.env.Log.Warn("Redis has lost more invalidations than the proxy remembers: read-through rules are cleared, cache-aside rules are not", "rules", names)
+	spared := func(rule *policy.Rule) bool {
+		return rule.Kind != policy.ReadThrough || !slices.Contains(names, rule.Name)
+	}
+	r.tasks.Go(func() {
+		defer r.distrust(names, -1)
+		for {
+			v := r.current.Load()
+			if v.clear(r.tasks.Context(), slices.DeleteFunc(slices.Clone(v.config.Rules), spared), false) == nil || !r.tasks.Sleep(clearRetry) {
+				return
+			}
+		}
+	})
+}

@@ -1,0 +1,185 @@
+// Package local keeps copies of hot replies in the proxy's memory, and drops
+// them when Redis says that their keys have changed.
+package local
+
+import (
+	"bytes"
+	"hash/maphash"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/maypok86/otter/v2"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+const (
+	// maxCopies bounds the copies of one key, which differ by user, database, protocol and command.
+	maxCopies = 16
+	// What a key and a copy take beyond their bytes, roughly.
+	keyOverhead, copyOverhead = 160, 72
+
+	dropCounters, sightings = 1 << 18, 1 << 19
+)
+
+var seed = maphash.MakeSeed()
+
+// Copies is the copies under one byte budget. When it is full, the keys read most often stay.
+type Copies struct {
+	byKey   *otter.Cache[uint64, []*replyCopy] // by the key's hash; the newest first
+	largest int
+	tracker *tracker
+	tracks  func(key []byte) bool // whether each change to key will be told by Drop or Flush
+	clock   func() time.Duration  // since any fixed moment
+
+	// A notice can overtake the reply that it cancels. So each drop is counted, by the end of
+	// its key's hash, and a reply is kept only if the counts are as they were when it was asked for.
+	drops   [dropCounters]atomic.Uint32
+	flushes atomic.Uint64
+
+	// seen holds a trace of recently read keys. Once memory is scarce, a key's first read makes no copy.
+	seen   [sightings]atomic.Uint32
+	scarce atomic.Bool
+	swept  uint64 // flushes at the last tidy
+}
+
+// replyCopy is one reply, to one identity. It never changes once it is stored.
+type replyCopy struct {
+	identity    *upstream.Identity
+	data        []byte // the question, then the reply
+	questionEnd int
+	ofValue     bool // the question is a key, and the reply its value in any MGET
+	negative    bool
+	flushes     uint64
+	expires     time.Duration
+}
+
+// question returns what tells a key's copies apart. A request has the key in it.
+func question(key, request []byte) (_ []byte, ofValue bool) {
+	if request == nil {
+		return key, true
+	}
+	return request, false
+}
+
+func (r *replyCopy) answers(identity *upstream.Identity, question []byte, ofValue bool) bool {
+	return r.ofValue == ofValue && bytes.Equal(r.data[:r.questionEnd], question) && (r.identity == identity || *r.identity == *identity)
+}
+
+func newCopies(budget int, clock func() time.Duration) *Copies {
+	return &Copies{largest: min(budget/8, 1<<24), clock: clock, byKey: otter.Must(&otter.Options[uint64, []*replyCopy]{
+		MaximumWeight: uint64(budget),
+		Weigher: func(_ uint64, copies []*replyCopy) uint32 {
+			size := keyOverhead
+			for _, held := range copies {
+				size += copyOverhead + cap(held.data)
+			}
+			return uint32(size)
+		},
+	})}
+}
+
+// Get returns the reply that Redis gave this identity to this request, or nil. Nobody may change it.
+// No request stands for the key's value in an MGET.
+func (c *Copies) Get(identity *upstream.Identity, key, request []byte) (reply []byte, negative bool) {
+	asked, ofValue := question(key, request)
+	copies, _ := c.byKey.GetIfPresent(maphash.Bytes(seed, key))
+	for _, held := range copies {
+		if held.answers(identity, asked, ofValue) && held.flushes == c.flushes.Load() && c.clock() < held.expires {
+			return held.data[held.questionEnd:], held.negative
+		}
+	}
+	return nil, false
+}
+
+// Ticket is the right to keep the reply to a read that is about to be sent.
+type Ticket struct {
+	copies *Copies
+	hash   uint64
+	drops  uint32
+	issued time.Duration // before Redis saw the read
+	held   replyCopy
+}
+
+// Ticket returns nil if the reply is not worth keeping, or if a change to it would go unnoticed.
+func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticket {
+	hash := maphash.Bytes(seed, key)
+	if trace := uint32(hash >> 32); c.seen[hash%sightings].Swap(trace) != trace && c.scarce.Load() {
+		return nil
+	}
+	// This is read first, because the tracker flushes when it stops tracking a key.
+	flushes := c.flushes.Load()
+	if !c.tracks(key) {
+		return nil
+	}
+	asked, ofValue := question(key, request)
+	return &Ticket{
+		copies: c, hash: hash, drops: c.drops[hash%dropCounters].Load(), issued: c.clock(),
+		held: replyCopy{identity: identity, data: bytes.Clone(asked), questionEnd: len(asked), ofValue: ofValue, flushes: flushes},
+	}
+}
+
+// Keep stores the reply, to live so long from the ticket's issue, unless its key has been dropped since then.
+func (t *Ticket) Keep(reply []byte, negative bool, life time.Duration) {
+	c, held := t.copies, t.held
+	if len(held.data)+len(reply) > c.largest {
+		return
+	}
+	held.data, held.negative, held.expires = slices.Concat(held.data, reply), negative, t.issued+life
+	now := c.clock()
+	c.byKey.Compute(t.hash, func(old []*replyCopy, _ bool) ([]*replyCopy, otter.ComputeOp) {
+		// Drop counts first and removes second, so it either shows here or removes what is stored here.
+		if c.drops[t.hash%dropCounters].Load() != t.drops || c.flushes.Load() != held.flushes {
+			return old, otter.CancelOp
+		}
+		copies := []*replyCopy{&held}
+		for _, other := range old {
+			live := other.expires > now && other.flushes == held.flushes
+			if live && !other.answers(held.identity, t.held.data, held.ofValue) && len(copies) < maxCopies {
+				copies = append(copies, other)
+			}
+		}
+		return copies, otter.WriteOp
+	})
+}
+
+// Drop forgets a key, for every user and database.
+func (c *Copies) Drop(key []byte) {
+	hash := maphash.Bytes(seed, key)
+	c.drops[hash%dropCounters].Add(1)
+	c.byKey.Invalidate(hash)
+}
+
+// Flush forgets everything at once. The memory is freed by the next tidy.
+func (c *Copies) Flush() { c.flushes.Add(1) }
+
+// tidy is called several times a second, by one goroutine.
+func (c *Copies) tidy() {
+	if flushes := c.flushes.Load(); flushes != c.swept {
+		c.swept = flushes
+		c.byKey.InvalidateAll()
+	}
+	c.scarce.Store(c.byKey.WeightedSize() > c.byKey.GetMaximum()/2)
+}
+
+// Close stops the tracking, and with it the copies.
+func (c *Copies) Close() { c.tracker.tasks.Close() }
+
+// RegisterMetrics reports on the copies that current returns, which may be nil.
+func RegisterMetrics(registry prometheus.Registerer, current func() *Copies) {
+	gauge := func(name, help string, value func(*Copies) float64) {
+		promauto.With(registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 {
+			if copies := current(); copies != nil {
+				return value(copies)
+			}
+			return 0
+		})
+	}
+	gauge("cacheproxy_local_bytes", "Memory that local copies take, as counted against local_memory.",
+		func(c *Copies) float64 { return float64(c.byKey.WeightedSize()) })
+	gauge("cacheproxy_local_tracking", "Share of the primaries that report their changes. The others' keys have no local copies.",
+		func(c *Copies) float64 { return c.tracker.share() })
+}

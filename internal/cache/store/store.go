@@ -1,0 +1,97 @@
+// Package store is how cache rules reach Redis on the proxy's own credentials, and how they name their companion keys.
+package store
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+)
+
+// ErrMoving means that a script was not run, because a Cluster is moving its slot and no node has all its keys.
+var ErrMoving = errors.New("the key's Cluster slot is being moved")
+
+// Companion names the key that holds key's lease or negative entry.
+func Companion(key []byte) string { return command.Companion("", key) }
+
+// Unlink returns the commands that delete key and void its load. The lease goes first, so that no fill can
+// follow the key's delete. They are two because a Cluster that is moving the slot may have them on different nodes.
+func Unlink(key []byte) [][]byte {
+	return [][]byte{resp.Command("UNLINK", Companion(key)), resp.Command("UNLINK", string(key))}
+}
+
+// Millis writes a duration as Redis takes it.
+func Millis(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
+
+// DB is one database of Redis.
+type DB struct {
+	Redis  *upstream.Redis
+	Number int
+}
+
+// Client may send a command twice, so it is for idempotent ones only.
+func (db DB) Client() redis.UniversalClient { return db.Redis.Own(db.Number) }
+
+// Do sends commands at most once. The error is for the first that failed.
+func (db DB) Do(commands ...[]byte) (replies [][]byte, err error) {
+	if len(commands) == 0 {
+		return nil, nil
+	}
+	replies = db.Redis.Do(db.Redis.OwnIdentity(db.Number, 2), commands...)
+	switch failure := resp.FirstError(replies); {
+	case failure == nil:
+		return replies, nil
+	case resp.IsOwnError(failure):
+		return replies, errors.New(string(bytes.TrimPrefix(resp.Text(failure), resp.Text(resp.Errorf("")))))
+	default:
+		return replies, fmt.Errorf("the proxy's own command was refused: %s", resp.Text(failure))
+	}
+}
+
+// Call is one run of a script, on keys in one slot.
+type Call struct {
+	Keys []string
+	Args []any
+}
+
+// Run runs an idempotent script once for each call, in one pipeline for each node.
+//
+// go-redis would retry a call in a moving slot until the move ends, which may be never. So the calls go
+// straight to their primaries, and only those that fail for another reason are left to its routing.
+func (db DB) Run(ctx context.Context, script *redis.Script, calls ...Call) []*redis.Cmd {
+	client, results := db.Client(), make([]*redis.Cmd, len(calls))
+	cluster, clustered := client.(*redis.ClusterClient)
+	pipelines := map[redis.UniversalClient]redis.Pipeliner{}
+	for i, call := range calls {
+		node := client
+		if clustered {
+			if primary, err := cluster.MasterForKey(ctx, call.Keys[0]); err == nil {
+				node = primary
+			}
+		}
+		if pipelines[node] == nil {
+			pipelines[node] = node.Pipeline()
+		}
+		results[i] = script.EvalSha(ctx, pipelines[node], call.Keys, call.Args...)
+	}
+	for _, pipeline := range pipelines {
+		_, _ = pipeline.Exec(ctx) // Each result has its own error.
+	}
+	for i, result := range results {
+		switch err := result.Err(); {
+		case redis.HasErrorPrefix(err, "ASK ") || redis.HasErrorPrefix(err, "TRYAGAIN "):
+			result.SetErr(ErrMoving)
+		case redis.HasErrorPrefix(err, "NOSCRIPT") || clustered && err != nil && !errors.Is(err, redis.Nil):
+			results[i] = script.Run(ctx, client, calls[i].Keys, calls[i].Args...)
+		}
+	}
+	return results
+}

@@ -28,15 +28,15 @@ func (p *Proxy) Admin() http.Handler {
 		Health:   func(ctx context.Context) []Finding { return p.health(ctx, true) },
 		Relaying: p.relaying,
 		Status:   p.status,
-		Sampler:  p.sampler(),
+		Sampler:  p.sampler,
 	})
 }
 
 // LogHotKeys logs the names of the hottest keys. The status page hides those under no cache rule, since they may be secrets.
 func (p *Proxy) LogHotKeys() {
 	var hot []sample.HotKey
-	if sampler := p.sampler(); sampler != nil {
-		hot = sampler.Reveal(loggedHotKeys)
+	if p.sampler != nil {
+		hot = p.sampler.Reveal(loggedHotKeys)
 	}
 	if len(hot) == 0 {
 		p.log.Warn("no key is hot, or the setting admin is off")
@@ -49,7 +49,7 @@ func (p *Proxy) LogHotKeys() {
 // watchStatus keeps a history from the start in a proxy that has a name. Any other begins one when its page is first opened.
 func (p *Proxy) watchStatus(named bool) {
 	p.status = status.NewMonitor(status.Proxy{
-		Config: p.config, Metrics: p.registry, Health: p.health, Redis: p.redis, Fleet: p.fleet, Causes: &p.causes, Sampler: p.sampler(),
+		Config: p.config, Metrics: p.registry, Health: p.health, Redis: p.redis, Fleet: p.fleet, Causes: &p.causes, Sampler: p.sampler,
 	})
 	if named && p.started.Admin != "" {
 		p.status.Start()
@@ -57,8 +57,3 @@ func (p *Proxy) watchStatus(named bool) {
 }
 
 func (p *Proxy) config() *policy.Config { return p.current.Load().config }
-
-func (p *Proxy) sampler() *sample.Sampler {
-	first, _ := p.features[0].(sample.First)
-	return first.Sampler
-}

@@ -1,8 +1,6 @@
 package proxy
 
 import (
-	"slices"
-
 	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/changefeed"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -14,20 +12,27 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// newFeatures lists the features in the order in which they are offered each command.
-// The cache comes after the other rules, since it takes any command that it does not know for a write.
-func newFeatures(cfg *policy.Config, env feature.Env, caches *cache.Cache) []feature.Feature {
-	features := []feature.Feature{
-		stock.New(env),
-		ratelimit.New(env),
-		lock.New(env),
-		caches,
-		changefeed.New(env, func() changefeed.Invalidator { return caches.Invalidator() }), // configured after the cache
-		servercheck.NewMonitor(env),
+// parts is everything that acts on rules.
+type parts struct {
+	services []feature.Service // in the order in which they are configured
+	features []feature.Feature // in the order in which they are offered each command
+	observer feature.Observer
+
+	cache   *cache.Cache
+	feeds   *changefeed.Followers
+	sampler *sample.Sampler // nil without an admin address, where nobody could ask for a sample
+}
+
+func newParts(cfg *policy.Config, env feature.Env) (p parts) {
+	stocks, limits, locks := stock.New(env), ratelimit.New(env), lock.New(env)
+	p.cache = cache.New(env)
+	p.feeds = changefeed.New(env, func() changefeed.Invalidator { return p.cache.Invalidator() })
+	p.services = []feature.Service{stocks, limits, locks, p.cache, p.feeds, servercheck.NewMonitor(env)}
+	// The cache comes after the others, since it takes any command that it does not know for a write.
+	p.features = []feature.Feature{stocks, limits, locks, p.cache}
+	if cfg.Admin != "" {
+		p.sampler = sample.New()
+		p.services, p.features, p.observer = append(p.services, p.sampler), append(p.features, p.sampler), p.sampler
 	}
-	if cfg.Admin == "" {
-		return features // Nobody could ask for a sample.
-	}
-	sampler := sample.New()
-	return slices.Concat([]feature.Feature{sample.First{Sampler: sampler}}, features, []feature.Feature{sample.Last{Sampler: sampler}})
+	return p
 }

@@ -107,10 +107,8 @@ func (p *Proxy) health(ctx context.Context, withSources bool) []Finding {
 		group.Go(func() { findings[1+i] = Finding{Name: sourceName(name), Err: g.sources.Ping(ctx, name)} })
 	}
 	group.Wait()
-	for _, f := range p.features {
-		if reporter, ok := f.(interface{ Health() []Finding }); ok {
-			findings = append(findings, reporter.Health()...)
-		}
+	if p.feeds != nil {
+		findings = append(findings, p.feeds.Health()...)
 	}
 	return findings
 }

@@ -16,7 +16,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
-	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/server"
@@ -53,13 +52,12 @@ type Options struct {
 
 // Proxy is a cacheproxy server.
 type Proxy struct {
-	log        *slog.Logger
-	registry   *prometheus.Registry
-	metrics    metrics
-	watcher    *wire.Watcher
-	redis      *upstream.Redis
-	features   []feature.Feature
-	cache      *cache.Cache    // one of the features
+	log      *slog.Logger
+	registry *prometheus.Registry
+	metrics  metrics
+	watcher  *wire.Watcher
+	redis    *upstream.Redis
+	parts
 	server     *server.Server  // nil in Check
 	fleet      *fleet.Fleet    // nil in Check
 	status     *status.Monitor // nil in Check
@@ -89,13 +87,12 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.registry}
 	p.fleet = fleet.New(env, options.Instance, options.Version)
 	p.fleet.Configure(cfg)
-	p.cache = cache.New(env)
-	p.features = newFeatures(cfg, env, p.cache)
-	for _, f := range p.features {
+	p.parts = newParts(cfg, env)
+	for _, f := range p.services {
 		f.Configure(cfg, p.current.Load().sources)
 	}
 	p.server = server.New(server.Config{
-		Redis: p.redis, ACL: checker, Features: p.features, Limits: cfg.Limits, ProtectedMode: cfg.ProtectedMode,
+		Redis: p.redis, ACL: checker, Features: p.features, Observer: p.observer, Limits: cfg.Limits, ProtectedMode: cfg.ProtectedMode,
 		TLS: func() *tls.Config { return p.current.Load().tls }, Watcher: p.watcher, Log: p.log, Metrics: p.registry,
 	})
 	p.watchStatus(options.Instance != "")
@@ -189,7 +186,7 @@ func (p *Proxy) close() {
 		if p.status != nil {
 			p.status.Close()
 		}
-		for _, f := range p.features {
+		for _, f := range p.services {
 			f.Close()
 		}
 		if p.fleet != nil {

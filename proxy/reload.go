@@ -76,7 +76,7 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 	p.sources.Activate(next.sources)
 	p.current.Store(next)
 	p.fleet.Configure(cfg)
-	for _, f := range p.features {
+	for _, f := range p.services {
 		f.Configure(cfg, next.sources)
 	}
 	return nil

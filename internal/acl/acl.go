@@ -2,6 +2,7 @@
 package acl
 
 import (
+	"errors"
 	"sync"
 	"time"
 
@@ -54,11 +55,11 @@ func New(redis *upstream.Redis) *Checker {
 }
 
 // Check asks whether who may run the commands right now, without running them. It returns nil if so, and
-// otherwise the error reply for the client. Only this answer may let the proxy act on a user's behalf.
-func (c *Checker) Check(who *upstream.Identity, commands ...[]byte) (refusal []byte) {
+// otherwise the error for the client. Only this answer may let the proxy act on a user's behalf.
+func (c *Checker) Check(who *upstream.Identity, commands ...[]byte) error {
 	for _, command := range commands {
-		if refusal := c.redis.Refusal(who, command); refusal != nil {
-			return refusal
+		if err := c.redis.CheckACL(who, command); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -93,11 +94,11 @@ func (c *Checker) Forget(who *upstream.Identity, topic string) {
 	delete(c.answers, question{who.User, who.DB, topic})
 }
 
-func answerIn(refusal []byte) Answer {
+func answerIn(err error) Answer {
 	switch {
-	case refusal == nil:
+	case err == nil:
 		return Allowed
-	case resp.IsOwnError(refusal):
+	case !errors.As(err, new(resp.ErrorReply)):
 		return Unknown
 	}
 	return Denied

@@ -24,10 +24,10 @@ func (l *lookup) answerThrough(who *reader) (answer []byte) {
 	op := r.set.redis.Commands().Lookup(args).Op()
 	found := !resp.IsNull(l.reply) && (op == command.GetRank || !looksAbsent(l.reply))
 	if found && op == command.GetRank && !r.distrusted() {
-		r.Stats.Hits.Add(who.seat, 1) // Rank 0 only looks like nothing.
+		r.Stats.Hits.Add(who.clientID, 1) // Rank 0 only looks like nothing.
 		return l.reply
 	}
-	out := r.through.Resolve(l.key, who.arrived, who.seat)
+	out := r.through.Resolve(l.key, who.arrived, who.clientID)
 	switch {
 	case op == command.GetValue || op == command.GetValues:
 		answer = r.value(who, l.key, out)
@@ -135,7 +135,7 @@ func lineUp(call feature.Call, lookups []*lookup) (hold *aside.Hold) {
 		// What is read under WATCH or tracking must be what Redis saw being read.
 		if l.rule.Hold > 0 && call.State() == 0 {
 			if hold == nil {
-				hold = aside.NewHold(call.Client().Seat(), call.Client().Gone(), call.Hold(), len(lookups))
+				hold = aside.NewHold(call.Peer().ID, call.Peer().Gone, call.Hold(), len(lookups))
 			}
 			l.waiter = l.rule.aside.LineUp(hold, l.key)
 		}

@@ -64,7 +64,7 @@ func New(env feature.Env) *Cache {
 	return c
 }
 
-// Configure implements feature.Feature.
+// Configure implements feature.Service.
 func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
 	var due base.DueTable
@@ -107,7 +107,7 @@ func (c *Cache) setCopies(copies *local.Copies) {
 	}
 }
 
-// Close implements feature.Feature. Loads that are running give up their leases.
+// Close implements feature.Service. Loads that are running give up their leases.
 func (c *Cache) Close() {
 	c.setCopies(nil)
 	c.tasks.Close()

@@ -38,11 +38,11 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 			}
 			return reply
 		}
-		c.Queue(step)
+		c.Transaction().Queue(step)
 	case p.after == nil && !p.changed:
 		return s.read(c, cmd)
 	default:
-		c.Relay(feature.Request{Raw: read.Raw, Hook: getexHook{p, t.rule}, Note: read.Raw, Key: feature.KeyOf(t.key)})
+		c.Send(feature.Request{Raw: read.Raw, Hook: getexHook{p, t.rule}, Note: read.Raw, Key: feature.KeyOf(t.key)})
 	}
 	return true
 }

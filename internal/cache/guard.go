@@ -2,6 +2,7 @@ package cache
 
 import (
 	_ "embed"
+	"errors"
 	"slices"
 	"strconv"
 
@@ -22,7 +23,7 @@ var (
 	multiCommand = resp.Command("MULTI")
 	execCommand  = resp.Command("EXEC")
 
-	errUnguarded = resp.Errorf("this write could leave a part of a read-through value; " +
+	errUnguarded = errors.New("this write could leave a part of a read-through value; " +
 		"to prevent that, its user needs MULTI, EXEC, PEXPIRE and DEL on the key")
 )
 
@@ -52,7 +53,7 @@ func (p *plan) guard(t target, guard []byte) {
 // guardScript lets a key survive a script only if it is the same entry as before.
 // A script can give a fragment a TTL, and nothing tells its SET from its APPEND.
 func (p *plan) guardScript(c feature.Client, t target) {
-	_ = c.Settle() // Behind a lost write, the script is not sent.
+	_ = c.Drain() // Behind a lost write, the script is not sent.
 	guard := dropKey(t.key)
 	if deadline := t.rule.deadline(t.key); deadline > 0 {
 		compare := resp.Command("EVAL", guardLua, "1", string(t.key), strconv.FormatInt(deadline, 10))

@@ -28,25 +28,25 @@ func (p *plan) addIncrement(c feature.Client, t target) (voids bool) {
 	switch {
 	case r.OnWrite == policy.Store:
 		if p.refusal = p.set.acl.Check(p.identity, p.original); p.refusal == nil {
-			p.refusal = resp.Errorf("%s on a read-through key needs on_write: apply in the rule %s", p.spec.Name, r.Name)
+			p.refusal = fmt.Errorf("%s on a read-through key needs on_write: apply in the rule %s", p.spec.Name, r.Name)
 		}
 		return false
 	case r.OnWrite == policy.Invalidate || !p.shortenAfter(t):
 		p.guard(t, dropKey(t.key))
 		p.finish = func(reply []byte, _ [][]byte) []byte {
 			loader, _ := r.loader(t.key)
-			return inc.fromLoad(reply, loader.Resolve(t.key, r.Now(), p.seat))
+			return inc.fromLoad(reply, loader.Resolve(t.key, r.Now(), p.clientID))
 		}
 		return true
 	}
-	raw, arrived, replaced := resp.AppendCommand(nil, p.args...), c.Arrived(), c.Replaced(feature.KeyOf(t.key))
+	raw, arrived, replaced := resp.AppendCommand(nil, p.args...), p.arrived, c.Transaction().Replaced(feature.KeyOf(t.key))
 	if p.inMulti && !replaced && r.deadline(t.key) < 0 {
 		// It cannot be applied after EXEC, out of its place. So the load comes first.
 		if p.refusal = p.set.acl.Check(p.identity, raw); p.refusal != nil {
 			return false
 		}
-		if out := r.through.Resolve(t.key, r.Now(), p.seat); out.Err != nil {
-			c.Doom(resp.Error(out.Err))
+		if out := r.through.Resolve(t.key, r.Now(), p.clientID); out.Err != nil {
+			c.Transaction().FailExec(out.Err)
 		}
 	}
 	included := !replaced && r.through.Includes(t.key, arrived)
@@ -99,7 +99,7 @@ func (inc increment) afterLoad(arrived time.Time, raw, reply []byte) []byte {
 		as = p.ownIdentity()
 	}
 	loader, _ := inc.rule.loader(inc.key)
-	out := loader.Increment(inc.key, arrived, p.seat, func() bool {
+	out := loader.Increment(inc.key, arrived, p.clientID, func() bool {
 		var guards [][]byte
 		reply, guards, _ = p.unwrap(p.set.redis.Do(as, p.guarded(raw)...))
 		return resp.IsError(reply) || inc.metCachedKey(reply, guards)
@@ -115,7 +115,7 @@ func (inc increment) afterLoad(arrived time.Time, raw, reply []byte) []byte {
 // fromLoad answers with the value that the source has. onEmpty is the increment's reply for a key that is not there.
 func (inc increment) fromLoad(onEmpty []byte, out *readthrough.Outcome) []byte {
 	p := inc.plan
-	reply := inc.rule.reread(newReader(p.seat, p.identity, 0), p.ownIdentity(), inc.key, inc.Result, out)
+	reply := inc.rule.reread(newReader(p.clientID, p.identity, 0), p.ownIdentity(), inc.key, inc.Result, out)
 	switch {
 	case reply == nil || resp.IsNull(reply):
 		return onEmpty

@@ -62,18 +62,18 @@ func (s *ruleset) list(c feature.Client, cmd *feature.Command) {
 	if c.State()&feature.InMulti != 0 {
 		step := feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return l.Replied(nil, reply) }}
 		if firstPass {
-			step.Before = func() []byte { return l.visitCompanions(math.MaxInt) }
+			step.Before = func() error { return l.visitCompanions(math.MaxInt) }
 		}
-		c.Queue(step)
+		c.Transaction().Queue(step)
 		return
 	}
 	if firstPass {
-		if err := c.Settle(); err != nil {
+		if err := c.Drain(); err != nil {
 			c.Reply(resp.Error(err))
 			return
 		}
-		if failure := l.visitCompanions(companionPages); failure != nil {
-			c.Reply(failure)
+		if err := l.visitCompanions(companionPages); err != nil {
+			c.Reply(resp.Error(err))
 			return
 		}
 		if l.cursor != "0" {
@@ -81,7 +81,7 @@ func (s *ruleset) list(c feature.Client, cmd *feature.Command) {
 			return
 		}
 	}
-	c.Relay(feature.Request{Raw: raw, Hook: l})
+	c.Send(feature.Request{Raw: raw, Hook: l})
 }
 
 // parse reports whether the command starts or continues a pass through companions.
@@ -123,7 +123,7 @@ func (l *listing) lists(r *rule) bool {
 
 // visitCompanions goes through about so many pages, and leaves the client's next cursor, or 0 after the last.
 // It lists them with the client's own command and rights, so Redis has allowed the listing before anything is dropped.
-func (l *listing) visitCompanions(pages int) (failure []byte) {
+func (l *listing) visitCompanions(pages int) error {
 	for glob := command.CompanionGlob(l.glob); ; pages-- {
 		request := []string{l.name, glob}
 		if l.scan {
@@ -131,14 +131,14 @@ func (l *listing) visitCompanions(pages int) (failure []byte) {
 		}
 		names := l.set.redis.Do(*l.identity, resp.Command(request...))[0]
 		if resp.IsError(names) {
-			return names
+			return resp.Err(names)
 		}
 		if l.scan {
 			page := resp.Elements(names)
 			l.cursor, names = string(resp.Text(page[0])), page[1]
 		}
-		if failure := l.visit(resp.Elements(names)); failure != nil || l.cursor == "0" {
-			return failure
+		if err := l.visit(resp.Elements(names)); err != nil || l.cursor == "0" {
+			return err
 		}
 		// A cursor that has no room for the tag cannot be given to the client.
 		if cursor, err := strconv.ParseUint(l.cursor, 10, cursorBits); err == nil && pages <= 1 {
@@ -148,7 +148,7 @@ func (l *listing) visitCompanions(pages int) (failure []byte) {
 	}
 }
 
-func (l *listing) visit(names [][]byte) (failure []byte) {
+func (l *listing) visit(names [][]byte) error {
 	byRule := map[*rule][][]byte{}
 	for _, name := range names {
 		kind, key, ok := command.CompanionOwner(string(resp.Text(name)))
@@ -159,7 +159,7 @@ func (l *listing) visit(names [][]byte) (failure []byte) {
 	for r, keys := range byRule {
 		leased, err := r.through.DropNegatives(keys...)
 		if err != nil {
-			return resp.Error(err)
+			return err
 		}
 		for i, key := range keys {
 			if leased[i] {
@@ -216,8 +216,8 @@ func (s *ruleset) outdateAll(c feature.Client, cmd *feature.Command) bool {
 	op, db, copies := cmd.Spec.Op(), c.Identity().DB, s.copies.Load()
 	if op != command.ChangeRights {
 		// Companions go with their keys, so running loads are voided with no help.
-		c.Overtake(feature.AnyKey, false)
-		c.AwaitKey(feature.AnyKey)
+		c.Keys().MarkWritten(feature.AnyKey, false)
+		c.Keys().Await(feature.AnyKey)
 	}
 	if s.empty {
 		return false
@@ -237,7 +237,7 @@ func (s *ruleset) outdateAll(c feature.Client, cmd *feature.Command) bool {
 		return reply
 	}
 	if c.State()&feature.InMulti != 0 {
-		c.Queue(feature.Step{Raw: cmd.Raw, After: done})
+		c.Transaction().Queue(feature.Step{Raw: cmd.Raw, After: done})
 	} else {
 		c.Reply(done(c.Do(cmd.Raw)[0], nil))
 	}

@@ -24,9 +24,9 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 		return r.set.mgetLocally(c, cmd, copies)
 	}
 	// In this order: a write of the client's that is no longer under way has dropped the copy.
-	if !c.Writing(key) {
+	if !c.Keys().Writing(key) {
 		if reply, negative := copies.Get(c.Identity(), key, cmd.Raw); reply != nil {
-			r.countLocalHit(c.Seat(), negative)
+			r.countLocalHit(c.Peer().ID, negative)
 			c.Reply(reply)
 			return true
 		}
@@ -37,16 +37,16 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 	}
 	hook := &readHook{rule: r, ticket: ticket, exact: cmd.Spec.Op() == command.GetValue}
 	raw := resp.AppendCommand(bytes.Clone(cmd.Raw), pttlWord, key)
-	c.Relay(feature.Request{Raw: raw, Extra: 1, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)})
+	c.Send(feature.Request{Raw: raw, Extra: 1, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)})
 	return true
 }
 
-func (r *rule) countLocalHit(seat int, negative bool) {
-	r.Stats.LocalHits.Add(seat, 1)
+func (r *rule) countLocalHit(clientID int, negative bool) {
+	r.Stats.LocalHits.Add(clientID, 1)
 	if negative {
-		r.Stats.NegativeHits.Add(seat, 1)
+		r.Stats.NegativeHits.Add(clientID, 1)
 	} else {
-		r.Stats.Hits.Add(seat, 1)
+		r.Stats.Hits.Add(clientID, 1)
 	}
 }
 
@@ -84,13 +84,13 @@ func (s *ruleset) mgetLocally(c feature.Client, cmd *feature.Command, copies *lo
 	for i, key := range keys {
 		if rules[i] = s.match(c.Identity().DB, key); rules[i] == nil || rules[i].Local == 0 || !rules[i].covers(cmd.Spec) {
 			return false
-		} else if !c.Writing(key) {
+		} else if !c.Keys().Writing(key) {
 			values[i], negative[i] = copies.Get(c.Identity(), key, nil)
 		}
 	}
 	if !slices.ContainsFunc(values, func(value []byte) bool { return value == nil }) {
 		for i, r := range rules {
-			r.countLocalHit(c.Seat(), negative[i])
+			r.countLocalHit(c.Peer().ID, negative[i])
 		}
 		c.Reply(resp.Array(values))
 		return true
@@ -107,6 +107,6 @@ func (s *ruleset) mgetLocally(c feature.Client, cmd *feature.Command, copies *lo
 			request.Extra++
 		}
 	}
-	c.Relay(request)
+	c.Send(request)
 	return true
 }

@@ -76,7 +76,7 @@ func (s *ruleset) exists(c feature.Client, cmd *feature.Command) {
 		request.Extra++
 	}
 	request.Raw = raw
-	c.Relay(request)
+	c.Send(request)
 }
 
 type existsHook struct {

@@ -3,8 +3,6 @@ package cache
 import (
 	"sync"
 	"sync/atomic"
-
-	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
 // parallelKeys bounds how many keys of one command load at once.
@@ -13,14 +11,14 @@ const parallelKeys = 256
 // helpers bounds the goroutines that all commands together use for that. Without one, a command takes its keys in turn.
 var helpers = make(chan struct{}, 4096)
 
-// each calls do for 0 to n-1, side by side, until it returns an error reply, and returns that.
-func each(n int, do func(i int) (reply []byte)) []byte {
+// each calls do for 0 to n-1, side by side, until it returns an error, and returns that.
+func each(n int, do func(i int) error) error {
 	var next atomic.Int64
-	var failure atomic.Pointer[[]byte]
+	var failure atomic.Pointer[error]
 	work := func() {
 		for i := int(next.Add(1)) - 1; i < n && failure.Load() == nil; i = int(next.Add(1)) - 1 {
-			if reply := do(i); resp.IsError(reply) {
-				failure.CompareAndSwap(nil, &reply)
+			if err := do(i); err != nil {
+				failure.CompareAndSwap(nil, &err)
 			}
 		}
 	}
@@ -37,8 +35,8 @@ func each(n int, do func(i int) (reply []byte)) []byte {
 	}
 	work()
 	group.Wait()
-	if reply := failure.Load(); reply != nil {
-		return *reply
+	if err := failure.Load(); err != nil {
+		return *err
 	}
 	return nil
 }

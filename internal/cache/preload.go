@@ -38,16 +38,16 @@ func (s *ruleset) inputsOf(c feature.Client, cmd *feature.Command) (all inputs) 
 	return all
 }
 
-// load brings the keys into Redis, and returns an error reply if it cannot.
+// load brings the keys into Redis, and returns an error if it cannot.
 // Unless mustStay, a key that is voided or refused is no failure.
-func (all inputs) load(seat int, mustStay bool) []byte {
-	return each(len(all), func(i int) []byte {
+func (all inputs) load(clientID int, mustStay bool) error {
+	return each(len(all), func(i int) error {
 		in := &all[i]
 		for range preloadRounds {
 			loader, inForce := in.rule.loader(in.key)
-			in.found = loader.Resolve(in.key, loader.Now(), seat)
+			in.found = loader.Resolve(in.key, loader.Now(), clientID)
 			if in.found.Err != nil {
-				return resp.Error(in.found.Err)
+				return in.found.Err
 			}
 			if in.found.Stored {
 				loader.RefreshIfDue(in.key)
@@ -57,39 +57,39 @@ func (all inputs) load(seat int, mustStay bool) []byte {
 				return nil
 			}
 		}
-		return resp.Error(errNotKept)
+		return errNotKept
 	})
 }
 
-// replacedIn returns an error reply if the open transaction has replaced or dropped one of the keys.
+// replacedIn returns an error if the open transaction has replaced or dropped one of the keys.
 // Unlike that of a plain read, the result of a command that combines keys cannot be mended afterwards.
-func (all inputs) replacedIn(c feature.Client) []byte {
+func (all inputs) replacedIn(c feature.Client) error {
 	for _, in := range all {
-		if c.Replaced(feature.KeyOf(in.key)) {
-			return resp.Errorf("this command needs a read-through key that the transaction has deleted or replaced; send it after EXEC")
+		if c.Transaction().Replaced(feature.KeyOf(in.key)) {
+			return errors.New("this command needs a read-through key that the transaction has deleted or replaced; send it after EXEC")
 		}
 	}
 	return nil
 }
 
 // preload loads what a command reads before it is sent, if the client may send it.
-func (s *ruleset) preload(c feature.Client, cmd *feature.Command) []byte {
+func (s *ruleset) preload(c feature.Client, cmd *feature.Command) error {
 	all := s.inputsOf(c, cmd)
 	if len(all) == 0 {
 		return nil
 	}
-	if err := c.Settle(); err != nil {
-		return resp.Error(err)
+	if err := c.Drain(); err != nil {
+		return err
 	}
-	if refusal := s.acl.Check(c.Identity(), cmd.Raw); refusal != nil {
-		return refusal
+	if err := s.acl.Check(c.Identity(), cmd.Raw); err != nil {
+		return err
 	}
-	return all.load(c.Seat(), true)
+	return all.load(c.Peer().ID, true)
 }
 
 // watch loads keys before they are watched, since a fill afterwards would abort the transaction.
 func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
-	_ = c.Settle() // Behind a lost write, the WATCH is not sent.
+	_ = c.Drain() // Behind a lost write, the WATCH is not sent.
 	var readable inputs
 	for _, in := range s.inputsOf(c, cmd) {
 		read := resp.Command(typeReads[in.rule.valueType], string(in.key))
@@ -97,10 +97,10 @@ func (s *ruleset) watch(c feature.Client, cmd *feature.Command) {
 			readable = append(readable, in)
 		}
 	}
-	if failure := readable.load(c.Seat(), false); failure != nil {
-		c.Doom(failure)
+	if err := readable.load(c.Peer().ID, false); err != nil {
+		c.Transaction().FailExec(err)
 	}
-	c.Relay(feature.Request{Raw: cmd.Raw})
+	c.Send(feature.Request{Raw: cmd.Raw})
 }
 
 var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HGETALL", command.SortedSet: "ZCARD"}
@@ -108,12 +108,12 @@ var typeReads = map[command.Type]string{command.String: "GET", command.Hash: "HG
 // queueRead adds a read to the client's transaction.
 func (s *ruleset) queueRead(c feature.Client, cmd *feature.Command) {
 	if op := cmd.Spec.Op(); op != command.GetValues && op != command.Exists && countKeys(cmd.Spec, cmd.Args) > 1 {
-		if failure := s.inputsOf(c, cmd).replacedIn(c); failure != nil {
-			c.Reply(failure)
+		if err := s.inputsOf(c, cmd).replacedIn(c); err != nil {
+			c.Reply(resp.Error(err))
 			return
 		}
 	}
-	c.Queue(s.readStep(c, cmd))
+	c.Transaction().Queue(s.readStep(c, cmd))
 }
 
 func countKeys(spec *command.Spec, args [][]byte) (n int) {
@@ -131,16 +131,16 @@ func countKeys(spec *command.Spec, args [][]byte) (n int) {
 func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step {
 	noteMisses := s.noteMisses(c, cmd)
 	step := feature.Step{Raw: cmd.Raw, After: noteMisses}
-	all, op, seat := s.inputsOf(c, cmd), cmd.Spec.Op(), c.Seat()
+	all, op, clientID := s.inputsOf(c, cmd), cmd.Spec.Op(), c.Peer().ID
 	if len(all) == 0 {
 		return step
 	}
 	mendable := op == command.GetValues || countKeys(cmd.Spec, cmd.Args) == 1
-	step.Load = func() []byte { return all.load(seat, !mendable) }
+	step.Load = func() error { return all.load(clientID, !mendable) }
 	if !mendable {
 		return step
 	}
-	who := newReader(seat, c.Identity(), c.State())
+	who := newReader(clientID, c.Identity(), c.State())
 	args, _ := resp.Args(bytes.Clone(cmd.Raw), nil)
 	step.After = func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
@@ -154,12 +154,12 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 			reply = all[0].mendValue(who, reply)
 		case command.GetValues:
 			values := resp.Elements(reply)
-			if failure := each(len(all), func(i int) []byte {
+			if err := each(len(all), func(i int) error {
 				at := all[i].at - 1
 				values[at] = all[i].mendValue(who, values[at])
-				return values[at]
-			}); failure != nil {
-				return failure
+				return resp.Err(values[at])
+			}); err != nil {
+				return resp.Error(err)
 			}
 			reply = resp.Array(values)
 		default:

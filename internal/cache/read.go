@@ -37,23 +37,23 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	case first.Local > 0 && first.readLocally(c, cmd, key):
 		return true
 	case spec.Op() == command.GetValue:
-		c.RelayScreened(cmd, &first.getHook, feature.KeyOf(key))
+		c.Send(feature.Request{Filter: &first.getHook, Key: feature.KeyOf(key)})
 	case spec.Op() == command.GetValues:
 		request := feature.Request{Raw: cmd.Raw, Hook: &mgetHook{ruleset: s}, Note: cmd.Raw, Key: feature.AnyKey}
 		if keys == 1 {
 			request.Key = feature.KeyOf(key)
 		}
-		c.Relay(request)
+		c.Send(request)
 	case spec.Op() == command.Exists:
 		s.exists(c, cmd)
 	case spec.Role == command.Watch:
 		s.watch(c, cmd)
 	case keys == 1:
-		c.RelayScreened(cmd, &first.readHook, feature.KeyOf(key))
+		c.Send(feature.Request{Filter: &first.readHook, Key: feature.KeyOf(key)})
 	default:
 		// With several keys, as in ZUNION, the reply does not show which was missing.
-		if failure := s.preload(c, cmd); failure != nil {
-			c.Reply(failure)
+		if err := s.preload(c, cmd); err != nil {
+			c.Reply(resp.Error(err))
 			return true
 		}
 		return false
@@ -82,11 +82,11 @@ func (h *readHook) misses(reply []byte) bool {
 }
 
 // Passes counts a read that found its key, unless there is more to do about it.
-func (h *readHook) Passes(seat int, request, reply []byte) bool {
+func (h *readHook) Passes(clientID int, request, reply []byte) bool {
 	if resp.IsError(reply) || h.misses(reply) || h.Due != nil && !h.Due.Ahead(h.set.onlyKey(request)) {
 		return false
 	}
-	h.Stats.Hits.Add(seat, 1)
+	h.Stats.Hits.Add(clientID, 1)
 	return true
 }
 
@@ -118,7 +118,7 @@ func (s *ruleset) onlyKey(request []byte) []byte {
 
 // hit counts a read that found its key, and reports whether its reply can go to the client at once.
 func (r *rule) hit(call feature.Call, key []byte) bool {
-	r.Stats.Hits.Add(call.Client().Seat(), 1)
+	r.Stats.Hits.Add(call.Peer().ID, 1)
 	if r.through != nil {
 		r.through.RefreshIfDue(key)
 		return true
@@ -158,7 +158,7 @@ type lookup struct {
 
 // reader is who a read is for.
 type reader struct {
-	seat     int
+	clientID int
 	identity *upstream.Identity
 	tracking bool
 	arrived  time.Time
@@ -167,36 +167,36 @@ type reader struct {
 	notices []byte // invalidations to follow the reply
 }
 
-func newReader(seat int, identity *upstream.Identity, state feature.State) *reader {
-	return &reader{seat: seat, identity: identity, tracking: state&feature.Tracking != 0, arrived: time.Now()}
+func newReader(clientID int, identity *upstream.Identity, state feature.State) *reader {
+	return &reader{clientID: clientID, identity: identity, tracking: state&feature.Tracking != 0, arrived: time.Now()}
 }
 
 // finishLater answers the lookups side by side, and finishes call with what join makes of the answers.
 func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(answers [][]byte) []byte) {
 	// The reader arrives now, when Redis has run all that its connection sent before the read.
-	who := newReader(call.Client().Seat(), call.Identity(), call.State())
+	who := newReader(call.Peer().ID, call.Identity(), call.State())
 	hold := lineUp(call, lookups)
 	s.tasks.Go(func() {
 		answers := make([][]byte, len(lookups))
-		failure := each(len(lookups), func(i int) []byte {
+		err := each(len(lookups), func(i int) error {
 			if l := lookups[i]; l.rule.through != nil {
 				answers[i] = l.answerThrough(who)
 			}
-			return answers[i]
+			return resp.Err(answers[i])
 		})
 		if hold != nil {
 			hold.Wait()
 		}
-		each(len(lookups), func(i int) []byte {
+		_ = each(len(lookups), func(i int) error {
 			if l := lookups[i]; l.rule.through == nil {
 				answers[i] = l.answerAside(who)
 			}
 			return nil
 		})
-		reply := failure
-		if reply == nil {
-			reply = join(answers)
+		if err != nil {
+			call.Finish(append(resp.Error(err), who.notices...))
+		} else {
+			call.Finish(append(join(answers), who.notices...))
 		}
-		call.Finish(append(reply, who.notices...))
 	})
 }

@@ -2,6 +2,7 @@ package cache
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"time"
 
@@ -21,10 +22,11 @@ import (
 type plan struct {
 	set      *ruleset
 	identity *upstream.Identity
-	seat     int
+	clientID int
 	spec     *command.Spec
 	original []byte // the client's command; valid until Handle returns
 	inMulti  bool
+	arrived  time.Time
 	args     [][]byte // as they will be sent; valid until Handle returns
 	changed  bool     // args are no longer the client's
 	targets  []target
@@ -40,7 +42,7 @@ type plan struct {
 	elsewhere []func() error
 	// finish, if set, makes the client's reply. It may block.
 	finish  func(reply []byte, guards [][]byte) []byte
-	refusal []byte
+	refusal error
 }
 
 // target is a key under a rule that the write changes.
@@ -94,7 +96,7 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 	}
 	switch {
 	case p.refusal != nil:
-		c.Reply(p.refusal)
+		c.Reply(resp.Error(p.refusal))
 	case p.inMulti:
 		p.queue(c, raw, s.inputsOf(c, cmd))
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
@@ -105,13 +107,13 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		if len(p.targets) == 1 {
 			request.Writes = feature.KeyOf(p.targets[0].key)
 		}
-		c.Relay(request)
+		c.Send(request)
 	}
 	return true
 }
 
 func (s *ruleset) newPlan(c feature.Client, cmd *feature.Command) *plan {
-	return &plan{set: s, identity: c.Identity(), seat: c.Seat(), spec: cmd.Spec, original: cmd.Raw, args: cmd.Args, inMulti: c.State()&feature.InMulti != 0}
+	return &plan{set: s, identity: c.Identity(), clientID: c.Peer().ID, spec: cmd.Spec, original: cmd.Raw, args: cmd.Args, arrived: cmd.Arrived, inMulti: c.State()&feature.InMulti != 0}
 }
 
 func (p *plan) add(c feature.Client, t target, op command.Op) {
@@ -120,7 +122,7 @@ func (p *plan) add(c feature.Client, t target, op command.Op) {
 	var changes bool
 	if r.through != nil {
 		// The client's earlier reads of the key must not see this write.
-		c.AwaitKey(feature.KeyOf(t.key))
+		c.Keys().Await(feature.KeyOf(t.key))
 		changes = p.addReadThrough(c, t, op)
 	} else {
 		changes = p.addAside(c, t, op)
@@ -198,13 +200,12 @@ func (p *plan) record() {
 	}
 }
 
-func (p *plan) runBefore() (failure []byte) {
+func (p *plan) runBefore() error {
 	replies, err := p.set.db(p.identity.DB).Do(p.before...)
-	if err != nil {
-		return resp.Error(err)
+	if err == nil {
+		p.readDeadlines(replies)
 	}
-	p.readDeadlines(replies)
-	return nil
+	return err
 }
 
 func (p *plan) runAfter() error {
@@ -246,11 +247,11 @@ func (p *plan) forget() {
 
 func (p *plan) queue(c feature.Client, raw []byte, reads inputs) {
 	if p.unguarded {
-		c.Reply(resp.FirstError([][]byte{p.set.acl.Check(p.identity, raw), errUnguarded}))
+		c.Reply(resp.Error(cmp.Or(p.set.acl.Check(p.identity, raw), errUnguarded)))
 		return
 	}
-	if failure := reads.replacedIn(c); failure != nil {
-		c.Reply(failure)
+	if err := reads.replacedIn(c); err != nil {
+		c.Reply(resp.Error(err))
 		return
 	}
 	// What is queued on the client's connection could abort its transaction, so before and after never are.
@@ -262,9 +263,9 @@ func (p *plan) queue(c feature.Client, raw []byte, reads inputs) {
 		After:    func(reply []byte, guards [][]byte) []byte { return p.conclude(reply, guards, p.runAfter) },
 	}
 	if len(reads) > 0 {
-		step.Load = func() []byte { return reads.load(p.seat, true) }
+		step.Load = func() error { return reads.load(p.clientID, true) }
 	}
-	c.Queue(step)
+	c.Transaction().Queue(step)
 }
 
 // runNow runs a write while the client's later commands wait.
@@ -272,21 +273,21 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	do, before, after := c.Do, p.before, p.after
 	var rest func() error
 	if p.onOwn || p.unguarded {
-		if err := c.Settle(); err != nil {
+		if err := c.Drain(); err != nil {
 			return resp.Error(err)
 		}
-		if refusal := p.set.acl.Check(p.identity, raw); refusal != nil {
-			return refusal
+		if err := p.set.acl.Check(p.identity, raw); err != nil {
+			return resp.Error(err)
 		}
-		if failure := p.runBefore(); failure != nil {
-			return failure
+		if err := p.runBefore(); err != nil {
+			return resp.Error(err)
 		}
 		before, after, rest = nil, nil, p.runAfter
 	}
 	if p.unguarded {
 		// Redis has just allowed the client this very command. But what a script or SORT goes on to touch, it checks only as they run.
 		if p.spec.HidesKeys {
-			return errUnguarded
+			return resp.Error(errUnguarded)
 		}
 		do = func(commands ...[]byte) [][]byte { return p.set.redis.Do(p.ownIdentity(), commands...) }
 	}

@@ -34,7 +34,7 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 		return false
 	}
 
-	c.Overtake(feature.KeyOf(t.key), !deletes && r.aside.IsHolder(t.key, p.seat))
+	c.Keys().MarkWritten(feature.KeyOf(t.key), !deletes && r.aside.IsHolder(t.key, p.clientID))
 	fills := op == command.Replace || op == command.SetFields
 	if fills {
 		r.aside.NoteStored(t.key, mayBeLock)

@@ -45,7 +45,7 @@ func New(env feature.Env, invalidator func() Invalidator) *Followers {
 	return all
 }
 
-// Configure implements feature.Feature. A follower whose source and deletes are unchanged keeps its stream.
+// Configure implements feature.Service. A follower whose source and deletes are unchanged keeps its stream.
 func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -105,10 +105,7 @@ func (all *Followers) stopOutgoing() {
 	})
 }
 
-// Handle implements feature.Feature.
-func (*Followers) Handle(feature.Client, *feature.Command) bool { return false }
-
-// Close implements feature.Feature.
+// Close implements feature.Service.
 func (all *Followers) Close() { all.tasks.Close() }
 
 // Health reports on each feed. One that another proxy follows is in order.

@@ -63,7 +63,7 @@ func TestClearShortensTheLifeOfALateFill(t *testing.T) {
   - {prefix: "list:", hold: 0, late_fill_ttl: 20s, invalidate_on: [{source: shop, table: users}]}`).Dial()
 	c.Must("GET list:1", "nil")
 	s.exec("DELETE FROM users")
-	s.settle()
+	s.drain()
 	c.Must("SET list:1 old EX 3600", "OK")
 	if life := s.store.Direct.TTL(t.Context(), "list:1").Val(); life <= 0 || life > 20*time.Second {
 		t.Errorf("the late fill lives for %v", life)
@@ -82,7 +82,7 @@ func TestClearsAreShared(t *testing.T) {
 	s.put("list:1")
 	s.exec("DELETE FROM users")
 	s.awaitGone("list:1")
-	s.settle()
+	s.drain()
 	if n, most := clears()-before, int(time.Since(began)/(100*time.Millisecond))+1; n < 1 || n > most {
 		t.Errorf("1,001 commits caused %d clears, want 1 to %d", n, most)
 	}

@@ -59,7 +59,7 @@ func TestFeedIsTakenOverFromAFollowerThatFails_sqlVersions(t *testing.T) {
 			fail := startFirst(s)
 			s.await("SELECT bool_or(active)" + feedSlots)
 			s.tick()
-			s.settle()
+			s.drain()
 			second := s.start(feedUsers)
 			c := second.Dial()
 			c.Must("MGET user:1 user:2", "[Ada Bob]")
@@ -128,7 +128,7 @@ func TestFeedSurvivesARestartOfRedis_sqlVersions(t *testing.T) {
 	feedAwaitReply(t, c, "GET user:1", "Ada")
 	s.exec("UPDATE users SET name = 'Cy' WHERE id = 1")
 	feedAwaitReply(t, c, "GET user:1", "Cy")
-	s.settle()
+	s.drain()
 
 	t.Log("from a snapshot, with a commit while it is down")
 	c.Must("MGET user:1 user:2", "[Cy Bob]")
@@ -141,7 +141,7 @@ func TestFeedSurvivesARestartOfRedis_sqlVersions(t *testing.T) {
 
 	t.Log("from a snapshot that has a key whose delete was confirmed")
 	s.exec("UPDATE users SET name = 'Eve' WHERE id = 1")
-	s.settle()
+	s.drain()
 	server.Kill()
 	server.Start()
 	feedAwaitReply(t, c, "MGET user:1 user:2", "[Eve Di]")
@@ -226,7 +226,7 @@ func TestFeedFollowsNewRules_sqlVersions(t *testing.T) {
 		s.reload(p, rules)
 		s.tick()
 		s.await("SELECT count(*) = 1" + feedSlots + " AND active")
-		s.settle()
+		s.drain()
 	}
 	configure(feedUsers)
 

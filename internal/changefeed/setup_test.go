@@ -94,7 +94,7 @@ func (s *feedScene) await(condition string) {
 const feedSlots = " FROM pg_replication_slots WHERE database = current_database()"
 
 // settle waits until the slot has been confirmed past every commit so far.
-func (s *feedScene) settle() {
+func (s *feedScene) drain() {
 	s.t.Helper()
 	s.await(fmt.Sprintf("SELECT bool_and(confirmed_flush_lsn >= '%s')%s AND active", s.ask("SELECT pg_current_wal_lsn()"), feedSlots))
 }
@@ -136,7 +136,7 @@ func (s *feedScene) awaitGone(keys ...string) {
 // kept checks that the commits so far leave keys alone.
 func (s *feedScene) kept(keys ...string) {
 	s.t.Helper()
-	s.settle()
+	s.drain()
 	for _, key := range keys {
 		if !s.has(key) {
 			s.t.Errorf("%.60q was deleted", key)

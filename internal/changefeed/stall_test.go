@@ -105,7 +105,7 @@ func TestTheOldFollowerWorksUntilTheNewOneDoes_sqlVersions(t *testing.T) {
 	commit()
 	s.await("SELECT NOT active" + feedSlots + " AND slot_name = '" + oldSlot + "'")
 	s.tick()
-	s.settle()
+	s.drain()
 	s.put("old:1", "new:1")
 	s.exec("UPDATE users SET name = 'Flo' WHERE id = 1")
 	s.awaitGone("new:1")

@@ -16,16 +16,24 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Feature is one thing that the proxy does beyond relaying.
-type Feature interface {
-	// Configure puts rules in force. It is called before the first Handle.
+// Service is a part of the proxy that follows the configuration.
+type Service interface {
+	// Configure puts rules in force. It is called before any client is served.
 	Configure(cfg *policy.Config, sources *source.Set)
-	// Handle sees each command of an admitted client, on that client's
-	// goroutine. It reports whether it has answered, by calling exactly one of
-	// Reply, Relay, RelayScreened, Defer and Queue. To decline it must not allocate or lock.
-	Handle(c Client, cmd *Command) bool
 	// Close ends background work. The clients are gone by then, and Redis is still there.
 	Close()
+}
+
+// Feature answers some of the clients' commands, in place of the plain relay.
+type Feature interface {
+	// Handle sees each command of an admitted client, on that client's goroutine. It reports whether it has answered,
+	// by calling exactly one of Reply, Send and Transaction.Queue. To decline it must not allocate or lock.
+	Handle(c Client, cmd *Command) bool
+}
+
+// Observer sees each command before the features do, and never answers.
+type Observer interface {
+	Observe(c Client, cmd *Command)
 }
 
 // Check is the state of one thing that the proxy depends on.
@@ -48,8 +56,10 @@ type Env struct {
 type Command struct {
 	Raw  []byte
 	Args [][]byte
-	// Spec chooses the connection for Relay and Do. A feature sets it for a command that it adds.
+	// Spec chooses the connection for Send and Do. A feature sets it for a command that it adds.
 	Spec *command.Spec
+	// Arrived is when the command was read or, inside MULTI, when that was.
+	Arrived time.Time
 	// Draw is for choosing commands by chance. Its high bits are spread evenly over any regular series of them.
 	Draw uint64
 }
@@ -64,64 +74,67 @@ const (
 	Tracking
 )
 
-// Client is a client's connection. Its methods are for the goroutine that
-// runs Handle, except those that say otherwise.
+// Peer identifies a client. It never changes.
+type Peer struct {
+	ID   int             // no other client has it
+	Gone <-chan struct{} // closed when the client has left or is being disconnected
+}
+
+// Client is a client's connection. Any goroutine may call Peer. The other methods are for the one that runs Handle.
 type Client interface {
-	// Seat is a number that no other client has. Any goroutine may ask.
-	Seat() int
-	// Gone is closed when the client has left or is being disconnected. Any goroutine may ask.
-	Gone() <-chan struct{}
-	// Identity never changes: a client that does gets a new one.
+	Peer() Peer
+	// Identity returns a value that never changes: a client that does gets a new one.
 	Identity() *upstream.Identity
 	State() State
-	// Arrived is when the command was read or, inside MULTI, when that was.
-	Arrived() time.Time
-	// Upcoming guesses the keys of the commands that were read behind this one, so that
-	// memory can be fetched for all at once. It names each once, and is valid until Handle returns.
-	Upcoming() [][]byte
-	// Replaced reports whether an earlier step of the open transaction has key among its Replaces.
-	Replaced(key Key) bool
 
 	// Reply answers the command. Inside MULTI the reply must be an error, and aborts the transaction.
 	Reply(reply []byte)
-	// Relay answers the command with Redis's reply to a request. It is not for use inside MULTI.
-	Relay(request Request)
-	// RelayScreened is Relay with cmd.Raw for Raw and Note, which nobody may change
-	// afterwards. It costs less where most replies pass.
-	RelayScreened(cmd *Command, screen Screen, key Key)
-	// Defer leaves the command to be answered later, while those behind it run. It is not for use inside MULTI.
-	Defer() Call
-	// Queue adds the command to the client's transaction.
-	Queue(step Step)
-
-	// Do runs commands as the client, after its earlier ones and before its
-	// later ones, and returns their replies. They may form one MULTI … EXEC.
-	// It is not for use inside MULTI.
+	// Send answers the command with Redis's reply to a request. Inside MULTI it queues the request.
+	Send(request Request)
+	// Do runs commands as the client, after its earlier ones and before its later ones, and
+	// returns their replies. They may form one MULTI … EXEC. It is not for use inside MULTI.
 	Do(commands ...[]byte) [][]byte
-	// Settle waits until Redis has answered all that the client has sent. It fails if a
+	// Drain waits until Redis has answered all that the client has sent. It fails if a
 	// write was lost meanwhile, and the command must then change nothing by any other way.
-	Settle() error
-	// AwaitKey waits until the client's earlier requests with that Key have their final replies.
-	AwaitKey(key Key)
-	// Writing reports whether a command that may change key is still unanswered.
-	Writing(key []byte) bool
-	// Overtake tells the client's unfinished requests with that Key that a write
-	// has followed them. With filling, the write is the one that they may be
-	// held for, unless the client sent them together with it.
-	Overtake(key Key, filling bool)
-	// Doom makes the client's next EXEC fail with reply, unless it calls off its WATCH first.
-	Doom(reply []byte)
+	Drain() error
+
+	Keys() Keys
+	Transaction() Transaction
 }
 
-// Request is what Relay sends.
+// Keys orders a client's reads and writes of one key.
+type Keys interface {
+	// Await waits until the client's earlier requests with that Key have their final replies.
+	Await(key Key)
+	// Writing reports whether a command that may change key is still unanswered.
+	Writing(key []byte) bool
+	// MarkWritten tells the client's unfinished requests with that Key that a write has followed them.
+	// With filling, the write is the one that they may be held for, unless they came in its pipeline.
+	MarkWritten(key Key, filling bool)
+}
+
+// Transaction is a client's open MULTI, or else its next one.
+type Transaction interface {
+	// Queue is Client.Send inside MULTI, for a command that needs work around EXEC.
+	Queue(step Step)
+	// Replaced reports whether an earlier step has key among its Replaces.
+	Replaced(key Key) bool
+	// FailExec makes EXEC fail with err, unless the client calls off its WATCH first.
+	FailExec(err error)
+}
+
+// Request is what Client.Send sends. Inside MULTI only Raw and Hook count, and the hook
+// runs after EXEC, if the transaction ran. It then gets no Call, and may block.
 type Request struct {
 	Raw []byte
 	// Extra is how many commands Raw holds beyond one. Hook must then reduce the replies to one.
-	Extra  int
-	Hook   Hook   // nil: the reply goes to the client as it is
+	Extra int
+	Hook  Hook // nil: the reply goes to the client as it is
+	// Filter stands in for Raw, Hook and Note where the client's own command is sent, and costs less if most replies pass.
+	Filter ReplyFilter
 	Note   []byte // copied, for Call.Note
 	Key    Key    // zero if nobody will await this request
-	Writes Key    // what it changes, for Client.Writing; zero if nobody will ask
+	Writes Key    // what it changes, for Keys.Writing; zero if nobody will ask
 }
 
 // Hook sees Redis's reply before the client does.
@@ -132,17 +145,23 @@ type Hook interface {
 	Replied(call Call, replies []byte) []byte
 }
 
-// Screen is a Hook that can tell at a glance whether it has anything to do.
-type Screen interface {
+// Rewrite is a Hook that makes the client's reply out of Redis's at once.
+type Rewrite func(reply []byte) []byte
+
+// Replied implements Hook.
+func (f Rewrite) Replied(_ Call, reply []byte) []byte { return f(reply) }
+
+// ReplyFilter is a Hook that can tell at a glance whether it has anything to do.
+type ReplyFilter interface {
 	Hook
 	// Passes may be asked before Replied, and like it must not block. If it
 	// reports true, the reply goes to the client as it is and Replied is not called.
-	Passes(seat int, request, reply []byte) bool
+	Passes(clientID int, request, reply []byte) bool
 }
 
 // Call is a command whose reply is outstanding. Any one goroutine may use it, until it is finished.
 type Call interface {
-	Client() Client
+	Peer() Peer
 	// Identity and State are the client's as they were when it sent the command.
 	Identity() *upstream.Identity
 	State() State
@@ -166,8 +185,8 @@ type Step struct {
 	// Guards are queued right behind Raw. The client sees nothing of them.
 	Guards   [][]byte
 	Replaces []Key
-	// Load and then Before run before EXEC is sent. An error reply discards the transaction.
-	Load, Before func() (failure []byte)
+	// Load and then Before run before EXEC is sent. An error discards the transaction.
+	Load, Before func() error
 	// After returns the client's reply, given those to Raw and the Guards.
 	// They are nil if the transaction did not run, or if its reply was lost.
 	// Pushes may follow the reply in the same bytes.

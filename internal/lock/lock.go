@@ -89,14 +89,14 @@ func New(env feature.Env) *Locks {
 	}
 }
 
-// Configure implements feature.Feature.
+// Configure implements feature.Service.
 func (l *Locks) Configure(cfg *policy.Config, _ *source.Set) {
 	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics.forRule(r.Name)} }
 	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
 	l.hasRule.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))
 }
 
-// Close implements feature.Feature. Locks that are held last until their leases end.
+// Close implements feature.Service. Locks that are held last until their leases end.
 func (l *Locks) Close() {
 	l.tasks.Close()
 	l.waitPool.close()

@@ -1,6 +1,7 @@
 package lock
 
 import (
+	"errors"
 	"strconv"
 	"time"
 
@@ -17,7 +18,7 @@ const maxMillis = 36500 * 24 * 3600 * 1000
 
 var (
 	yes, no    = redcon.AppendInt(nil, 1), redcon.AppendInt(nil, 0)
-	errNoOwner = resp.Errorf("the owner is empty: give a value that no other holder uses")
+	errNoOwner = errors.New("the owner is empty: give a value that no other holder uses")
 )
 
 // operation is one LOCK command that a client has sent.
@@ -34,33 +35,33 @@ type operation struct {
 }
 
 // newOperation reads a command's arguments. Only one that acquires may wait or ask for a watchdog.
-func (r *rule) newOperation(c feature.Client, args [][]byte, acquires bool) (_ *operation, failure []byte) {
+func (r *rule) newOperation(c feature.Client, args [][]byte, acquires bool) (_ *operation, err error) {
 	identity := c.Identity()
-	op := &operation{rule: r, lockKey: lockKey{identity.DB, string(args[1])}, identity: identity, gone: c.Gone(), owner: string(args[2]), lease: r.TTL}
+	op := &operation{rule: r, lockKey: lockKey{identity.DB, string(args[1])}, identity: identity, gone: c.Peer().Gone, owner: string(args[2]), lease: r.TTL}
 	if op.owner == "" {
 		return nil, errNoOwner
 	}
 	var leases, waits bool
-	for options := args[3:]; len(options) > 0 && failure == nil; options = options[1:] {
+	for options := args[3:]; len(options) > 0 && err == nil; options = options[1:] {
 		switch option, valued := options[0], len(options) > 1; {
 		case resp.Is(option, "px") && valued && !leases:
 			leases, options = true, options[1:]
-			op.lease, failure = duration("PX", options[0], 1)
+			op.lease, err = duration("PX", options[0], 1)
 		case resp.Is(option, "wait") && valued && !waits && acquires:
 			waits, options = true, options[1:]
-			op.maxWait, failure = duration("WAIT", options[0], 0)
+			op.maxWait, err = duration("WAIT", options[0], 0)
 		case resp.Is(option, "watchdog") && !op.watched && acquires:
 			op.watched = true
 		default:
-			failure = script.ErrSyntax
+			err = script.ErrSyntax
 		}
 	}
-	return op, failure
+	return op, err
 }
 
-func duration(option string, arg []byte, least int64) (_ time.Duration, failure []byte) {
-	millis, failure := script.Number(option, arg, least, maxMillis)
-	return time.Duration(millis) * time.Millisecond, failure
+func duration(option string, arg []byte, least int64) (_ time.Duration, err error) {
+	millis, err := script.Number(option, arg, least, maxMillis)
+	return time.Duration(millis) * time.Millisecond, err
 }
 
 // send answers the command. If the rule has replicas, conclude waits for them, and the client's later commands wait too.
@@ -72,16 +73,16 @@ func (op *operation) send(c feature.Client, request script.Request, conclude fun
 	op.runner.Send(c, request, conclude)
 }
 
-func (r *rule) acquire(c feature.Client, args [][]byte) (failure []byte) {
-	op, failure := r.newOperation(c, args, true)
+func (r *rule) acquire(c feature.Client, args [][]byte) error {
+	op, err := r.newOperation(c, args, true)
 	switch {
-	case failure != nil:
+	case err != nil:
 	case op.maxWait > 0 && !script.InMulti(c):
 		c.Reply(op.wait(c))
 	default:
 		op.send(c, op.attempt(true), func(reply []byte) []byte { return op.answer(op.confirm(reply)) })
 	}
-	return failure
+	return err
 }
 
 // attempt returns the request for the lock. Without mayTake, it succeeds only if the owner holds the lock already.
@@ -138,10 +139,10 @@ func (op *operation) abandon(token int64) {
 	op.afterRelease(op.runner.AskAs(op.identity, op.eval(releasing, op.owner, op.channel(), strconv.FormatInt(token, 10))), anyWaiter)
 }
 
-func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
-	op, failure := r.newOperation(c, args, false)
-	if failure != nil {
-		return failure
+func (r *rule) extend(c feature.Client, args [][]byte) error {
+	op, err := r.newOperation(c, args, false)
+	if err != nil {
+		return err
 	}
 	request := op.eval(extending, op.owner, script.Millis(op.lease))
 	op.send(c, request, func(reply []byte) []byte {
@@ -159,10 +160,10 @@ func (r *rule) extend(c feature.Client, args [][]byte) (failure []byte) {
 	return nil
 }
 
-func (r *rule) release(c feature.Client, args [][]byte) (failure []byte) {
-	op, failure := r.newOperation(c, args, false)
-	if failure != nil {
-		return failure
+func (r *rule) release(c feature.Client, args [][]byte) error {
+	op, err := r.newOperation(c, args, false)
+	if err != nil {
+		return err
 	}
 	channel := op.channel()
 	announceOn, next := channel, op.queues.chooseSuccessor(channel)

@@ -23,7 +23,7 @@ func (l *Locks) addExpiry(c feature.Client, cmd *feature.Command) bool {
 	}
 	expiry := [][]byte{[]byte("PX"), []byte(script.Millis(r.TTL))}
 	if isSet {
-		script.Relay(c, resp.AppendCommand(nil, slices.Concat(args, expiry)...), func(reply []byte) []byte { return reply })
+		c.Send(feature.Request{Raw: resp.AppendCommand(nil, slices.Concat(args, expiry)...)})
 		return true
 	}
 
@@ -78,11 +78,11 @@ func (l *Locks) followRelease(c feature.Client, cmd *feature.Command) bool {
 			return false // The cache must handle this command. The waiters find the lock free at their next recheck.
 		}
 	}
-	script.Relay(c, cmd.Raw, func(reply []byte) []byte {
+	c.Send(feature.Request{Raw: cmd.Raw, Hook: feature.Rewrite(func(reply []byte) []byte {
 		for _, channel := range channels {
 			l.queues.wake(channel, anyToken)
 		}
 		return reply
-	})
+	})})
 	return true
 }

@@ -63,7 +63,7 @@ func TestWithATokenAnOrderIsSettledOnceWheneverThePausedWorkerWakes(t *testing.T
 		db, p := newOrders(t), proxytest.Start(t, store.Config)
 		a, b, c := p.Dial(), p.Dial(), p.Dial()
 		// A worker reads the order now, and settles it when told to.
-		begin := func(token int64) (settle func()) {
+		begin := func(token int64) (drain func()) {
 			seen := db.number("UPDATE orders SET fence = $1 WHERE id = 1 AND fence <= $1 RETURNING payouts", token)
 			return func() {
 				if seen == 0 {

@@ -15,7 +15,7 @@ const recheck = time.Second
 // wait returns the reply to LOCK.ACQUIRE with WAIT. The client's later commands
 // wait too, as they do behind BLPOP, because they are what the lock is to protect.
 func (op *operation) wait(c feature.Client) []byte {
-	if err := c.Settle(); err != nil {
+	if err := c.Drain(); err != nil {
 		return resp.Error(err)
 	}
 	began := time.Now()

@@ -62,7 +62,7 @@ func New(env feature.Env) *Limits {
 	}
 }
 
-// Configure implements feature.Feature.
+// Configure implements feature.Service.
 func (l *Limits) Configure(cfg *policy.Config, _ *source.Set) {
 	l.rules.Store(script.NewRules(cfg, policy.Limiting, l.newRule, nil))
 }
@@ -84,7 +84,7 @@ func (l *Limits) newRule(settings *policy.Rule) *rule {
 	return r
 }
 
-// Close implements feature.Feature.
+// Close implements feature.Service.
 func (*Limits) Close() {}
 
 var commands = []script.Command[rule]{{Name: "rate.take", MinArgs: 2, MaxArgs: 3, Run: (*rule).take}}
@@ -94,12 +94,12 @@ func (l *Limits) Handle(c feature.Client, cmd *feature.Command) bool {
 	return cmd.Spec.Name == "" && l.rules.Load().Handle(c, cmd, commands)
 }
 
-func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
+func (r *rule) take(c feature.Client, args [][]byte) error {
 	units := "1"
 	if len(args) == 3 {
 		// More units than the burst could never be allowed, however long the client waited.
-		if _, failure := script.Number("units", args[2], 1, r.burst); failure != nil {
-			return failure
+		if _, err := script.Number("units", args[2], 1, r.burst); err != nil {
+			return err
 		}
 		units = string(args[2])
 	}

@@ -36,7 +36,7 @@ type batch struct {
 
 // filteredCommand is a command in a batch whose reply a feature wants to see.
 type filteredCommand struct {
-	filter   feature.Screen
+	filter   feature.ReplyFilter
 	index    int32 // in the batch
 	from, to int32 // in notes
 	keyRead        // Queue.Mutex guards it
@@ -46,7 +46,7 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 
 // Add makes the current command part of the batch, or reports that it cannot be. slot is that of its one key, on a Cluster.
 // If filter is not nil it sees the reply, and key is as in feature.Request.
-func (br *Batcher) Add(slot uint16, filter feature.Screen, key feature.Key) bool {
+func (br *Batcher) Add(slot uint16, filter feature.ReplyFilter, key feature.Key) bool {
 	q := br.q
 	raw := q.Command.Raw
 	if q.muted || q.current != nil || len(raw) > maxInBatch {

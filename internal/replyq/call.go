@@ -130,8 +130,8 @@ func (call *Call) finishLocked(reply []byte) {
 // Hold implements feature.Call.
 func (call *Call) Hold() feature.HoldSignals { return call.q.Keys.hold(call) }
 
-// Client implements feature.Call.
-func (call *Call) Client() feature.Client { return call.q.Client }
+// Peer implements feature.Call.
+func (call *Call) Peer() feature.Peer { return feature.Peer{ID: call.q.ClientID, Gone: call.q.gone} }
 
 // Identity implements feature.Call.
 func (call *Call) Identity() *upstream.Identity { return call.identity }

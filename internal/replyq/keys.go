@@ -33,7 +33,7 @@ type heldCall struct {
 	delaying chan struct{}
 }
 
-// Await waits until the client's earlier requests with that Key have their final replies.
+// Await implements feature.Keys.
 func (ks *Keys) Await(key feature.Key) {
 	ks.q.await(func() bool {
 		for range ks.readsLocked(key) {
@@ -45,7 +45,7 @@ func (ks *Keys) Await(key feature.Key) {
 	})
 }
 
-// Writing reports whether a command that may change a key is still unanswered.
+// Writing implements feature.Keys.
 func (ks *Keys) Writing(name []byte) bool {
 	if ks.writing.Load() == 0 {
 		return false
@@ -61,8 +61,7 @@ func (ks *Keys) Writing(name []byte) bool {
 	return false
 }
 
-// MarkWritten tells the client's unfinished requests with that Key that a write has followed them.
-// With filling, the write is the one that they may be held for, unless they came in its pipeline.
+// MarkWritten implements feature.Keys.
 func (ks *Keys) MarkWritten(key feature.Key, filling bool) {
 	q := ks.q
 	q.Batcher.Send()

@@ -137,14 +137,6 @@ func (q *Queue) Reply(reply []byte) {
 	}
 }
 
-// Defer returns the place of the current command's reply, for a feature to finish.
-func (q *Queue) Defer() *Call {
-	q.Batcher.Send()
-	q.Mutex.Lock()
-	defer q.Mutex.Unlock()
-	return q.currentLocked()
-}
-
 // Expect returns the receiver for the replies to a request, which the caller must send.
 // With aside they are for its hook alone, and the current command's own reply is still to come.
 func (q *Queue) Expect(request feature.Request, aside bool) *Call {

@@ -163,7 +163,7 @@ func (w *world) dispatch(lines []string, more bool) {
 			w.cmd.Spec = write
 		}
 		w.q.Begin(kind == "+muted")
-		var filter feature.Screen
+		var filter feature.ReplyFilter
 		if kind == "+hit" || kind == "+miss" {
 			filter = w
 		}
@@ -172,8 +172,9 @@ func (w *world) dispatch(lines []string, more bool) {
 			w.q.Reply(resp.Error(err))
 		case kind == "+local":
 			w.q.Reply([]byte(line))
-		case kind == "+deferred":
-			w.finishLater(w.q.Defer(), []byte(line))
+		case kind == "+lonemiss":
+			call := w.q.Expect(feature.Request{Hook: w, Note: []byte(line)}, false)
+			w.unsent = append(w.unsent, request{line, call})
 		case kind == "+lonewrite" || !w.q.Batcher.Add(0, filter, feature.KeyOf(w.cmd.Raw)):
 			call := w.q.Expect(feature.Request{Raw: w.cmd.Raw}, false)
 			w.unsent = append(w.unsent, request{line, call})
@@ -198,7 +199,7 @@ func (w *world) close() {
 	time.Sleep(time.Second)
 }
 
-var kinds = strings.Fields("read read hit hit miss write write lonewrite local deferred muted")
+var kinds = strings.Fields("read read hit hit miss write write lonewrite local lonemiss muted")
 
 // Promise 5 is that no write runs twice, and that no command gets another's reply. Beside it, nothing may run
 // behind a lost write unless the client had read the error when it sent that.
@@ -292,7 +293,8 @@ func TestAPushStaysBehindTheReplyThatCameBeforeIt(t *testing.T) {
 		w := newWorld(1, roomy())
 		w.cmd.Spec = read
 		w.q.Begin(false)
-		held := w.q.Defer()
+		held := w.q.Expect(feature.Request{Hook: feature.Rewrite(func([]byte) []byte { return nil })}, false)
+		held.Receive([]byte("$-1\r\n"))
 		signals := held.Hold()
 		w.q.Begin(false)
 		w.q.Expect(feature.Request{}, false).Receive([]byte("+value\n"))

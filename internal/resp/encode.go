@@ -2,6 +2,7 @@ package resp
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/tidwall/redcon"
 )
@@ -31,8 +32,26 @@ func Args(frame []byte, buf [][]byte) (args [][]byte, rest []byte) {
 	return args, rest
 }
 
-// Error returns the reply for an error that the proxy itself raises.
-func Error(err error) []byte { return redcon.AppendError(nil, ownPrefix+err.Error()) }
+// ErrorReply is an error reply as a Go error.
+type ErrorReply string
+
+func (e ErrorReply) Error() string { return strings.TrimPrefix(string(Text([]byte(e))), ownPrefix) }
+
+// Err returns the first error among replies as an ErrorReply, or nil.
+func Err(replies ...[]byte) error {
+	if reply := FirstError(replies); reply != nil {
+		return ErrorReply(reply)
+	}
+	return nil
+}
+
+// Error returns the reply for an error. An ErrorReply goes to the client as it came, and any other is marked as the proxy's own.
+func Error(err error) []byte {
+	if reply, ok := err.(ErrorReply); ok { //nolint:errorlint // one that is wrapped has words of the proxy's added
+		return []byte(reply)
+	}
+	return redcon.AppendError(nil, ownPrefix+err.Error())
+}
 
 // Errorf is Error with a formatted cause.
 func Errorf(format string, args ...any) []byte { return Error(fmt.Errorf(format, args...)) }

@@ -110,14 +110,3 @@ func TestParseInt(t *testing.T) {
 		}
 	}
 }
-
-func TestPeek(t *testing.T) {
-	input := []byte("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n*1\r\n$4\r\nPING\r\n*2\r\n$3\r\nGET\r\n$9\r\nk")
-	var found []string
-	for first, rest, ok := Peek(input); ok; first, rest, ok = Peek(rest) {
-		found = append(found, string(first))
-	}
-	if !slices.Equal(found, []string{"k", ""}) {
-		t.Errorf("found %q", found)
-	}
-}

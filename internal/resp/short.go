@@ -38,14 +38,3 @@ func shortLength(buf []byte, at int, kind byte) (length, next int) {
 	}
 	return length, i + 2
 }
-
-// Peek returns the first argument of the short request at the start of buf, which is nil if it has none, and the bytes behind it.
-// ok is false unless such a request is there, whole. buf need not have been checked.
-func Peek(buf []byte) (first, rest []byte, ok bool) {
-	var room [8][]byte
-	args, n := splitShort(buf, &RequestLimits{Size: len(buf), Arguments: len(room)}, room[:0])
-	if n > 0 && len(args) > 1 {
-		first = args[1]
-	}
-	return first, buf[n:], n > 0
-}

@@ -12,22 +12,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// First is the feature that samples commands at random. It answers none, and comes
-// before the other features so that it also sees the commands that they answer.
-type First struct{ *Sampler }
-
-// Last is the feature that follows keys. It relays a followed key's reads
-// itself, to see their replies, and so goes after the other features.
-type Last struct{ *Sampler }
-
-// Configure implements feature.Feature. What is sampled does not depend on the rules.
+// Configure implements feature.Service. What is sampled does not depend on the rules.
 func (*Sampler) Configure(*policy.Config, *source.Set) {}
 
-// Close implements feature.Feature.
+// Close implements feature.Service.
 func (s *Sampler) Close() { s.tasks.Close() }
 
-// Handle implements feature.Feature.
-func (s First) Handle(c feature.Client, cmd *feature.Command) bool {
+// Observe samples commands at random, including those that other features answer.
+func (s *Sampler) Observe(c feature.Client, cmd *feature.Command) {
 	draw := cmd.Draw
 	if _, ok := s.commands.admits(draw); ok {
 		s.observeKeys(c, cmd, &s.commands, draw, event{kind: used})
@@ -37,7 +29,6 @@ func (s First) Handle(c feature.Client, cmd *feature.Command) bool {
 			s.observeKeys(c, cmd, &s.nonCacheWrites, draw, event{kind: marked, role: role, mode: mode})
 		}
 	}
-	return false
 }
 
 func (s *Sampler) observeKeys(c feature.Client, cmd *feature.Command, rate *samplingRate, draw uint64, e event) {
@@ -58,8 +49,8 @@ func (s *Sampler) observeKeys(c feature.Client, cmd *feature.Command, rate *samp
 	}
 }
 
-// Handle implements feature.Feature.
-func (s Last) Handle(c feature.Client, cmd *feature.Command) bool {
+// Handle follows keys. It sends a followed key's reads itself, to see their replies, and so goes after the other features.
+func (s *Sampler) Handle(c feature.Client, cmd *feature.Command) bool {
 	if len(cmd.Args) < 2 {
 		return false
 	}
@@ -100,7 +91,7 @@ func rateOf(rates *[1024]samplingRate, hash feature.Key) *samplingRate {
 }
 
 func newEvent(c feature.Client, name []byte, kind eventKind, scale, repeats float64) event {
-	return event{key: keyOf(c.Identity().DB, name), kind: kind, client: c.Seat(), at: time.Now(), scale: scale, repeats: repeats}
+	return event{key: keyOf(c.Identity().DB, name), kind: kind, client: c.Peer().ID, at: time.Now(), scale: scale, repeats: repeats}
 }
 
 // ttlOf returns the life that a command gives its key, or 0.
@@ -147,7 +138,7 @@ func (s *Sampler) read(c feature.Client, cmd *feature.Command, names [][]byte) b
 		hook.reads = append(hook.reads, observedRead{i, e})
 	}
 	if hook != nil {
-		c.Relay(feature.Request{Raw: cmd.Raw, Hook: hook})
+		c.Send(feature.Request{Raw: cmd.Raw, Hook: hook})
 	}
 	return hook != nil
 }

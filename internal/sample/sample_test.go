@@ -22,15 +22,15 @@ const found, absent = "$1\r\nv\r\n", "$-1\r\n"
 type client struct {
 	feature.Client
 	sampler  *Sampler
-	seat     int
+	clientID int
 	identity upstream.Identity
 	reply    string
 }
 
-func (c *client) Seat() int                    { return c.seat }
+func (c *client) Peer() feature.Peer           { return feature.Peer{ID: c.clientID} }
 func (c *client) Identity() *upstream.Identity { return &c.identity }
 func (c *client) State() feature.State         { return 0 }
-func (c *client) Relay(r feature.Request)      { r.Hook.Replied(nil, []byte(c.reply)) }
+func (c *client) Send(r feature.Request)       { r.Hook.Replied(nil, []byte(c.reply)) }
 
 func commandOf(line string) *feature.Command {
 	raw := resp.Command(strings.Fields(line)...)
@@ -40,12 +40,12 @@ func commandOf(line string) *feature.Command {
 
 func (c *client) handle(cmd *feature.Command) {
 	cmd.Draw = rand.Uint64()
-	First{c.sampler}.Handle(c, cmd)
-	Last{c.sampler}.Handle(c, cmd)
+	c.sampler.Observe(c, cmd)
+	c.sampler.Handle(c, cmd)
 }
 
-func (s *Sampler) send(seat int, reply, format string, args ...any) {
-	(&client{sampler: s, seat: seat, reply: reply}).handle(commandOf(fmt.Sprintf(format, args...)))
+func (s *Sampler) send(clientID int, reply, format string, args ...any) {
+	(&client{sampler: s, clientID: clientID, reply: reply}).handle(commandOf(fmt.Sprintf(format, args...)))
 }
 
 func family(t *testing.T, s *Sampler, shape Shape) Family {
@@ -72,8 +72,8 @@ func near(t *testing.T, what string, got, want float64) {
 func TestLittleTrafficIsCountedExactly(t *testing.T) {
 	s := newSampler()
 	for id := range 20 {
-		for _, seat := range []int{1, 1, 2, 3} { // The first reader's repeat is no second load.
-			s.send(seat, absent, "GET report:%d", id)
+		for _, clientID := range []int{1, 1, 2, 3} { // The first reader's repeat is no second load.
+			s.send(clientID, absent, "GET report:%d", id)
 		}
 		s.send(1, "", "SET report:%d v EX 300", id)
 		s.send(4, "*2\r\n"+found+absent, "MGET report:%d report:%d", id, 1000+id)
@@ -141,7 +141,7 @@ func TestAFullLedgerKeepsItsCountsAndItsRareLock(t *testing.T) {
 
 func TestOneHotKeyCostsLittleAndIsFound(t *testing.T) {
 	s := newSampler()
-	c, get := &client{sampler: s, seat: 1, reply: found}, commandOf("GET page:home")
+	c, get := &client{sampler: s, clientID: 1, reply: found}, commandOf("GET page:home")
 	const seconds, perSecond = 20, 20000
 	for second := range seconds {
 		for range perSecond {
@@ -205,7 +205,7 @@ func TestNoShapeIsAWholeKey(t *testing.T) {
 	for i := range 2 * manyKeys {
 		s.send(1, found, "GET report:daily:%d", i)
 		for _, name := range []string{"report:daily", "report:daily:", "report:hunter"} {
-			(&client{sampler: s, seat: 1, reply: found, identity: upstream.Identity{DB: i}}).handle(commandOf("GET " + name))
+			(&client{sampler: s, clientID: 1, reply: found, identity: upstream.Identity{DB: i}}).handle(commandOf("GET " + name))
 		}
 	}
 	for _, f := range s.Report(policy.Default()).Families {
@@ -236,7 +236,7 @@ func underLoad() *client {
 	for _, d := range []*samplingRate{&s.commands, &s.followed} {
 		d.shift.Store(maxShift)
 	}
-	return &client{sampler: s, seat: 1, reply: found}
+	return &client{sampler: s, clientID: 1, reply: found}
 }
 
 var common = []string{"GET key:000000012345", "SET key:000000012345 value EX 60", "MGET key:1 key:2"}

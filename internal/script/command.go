@@ -2,6 +2,8 @@ package script
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"strconv"
 	"time"
 
@@ -14,16 +16,16 @@ import (
 // MaxExact is the largest whole number that a script can count to.
 const MaxExact = 1<<53 - 1
 
-// ErrSyntax is the reply to an unknown, repeated or incomplete option.
-var ErrSyntax = resp.Errorf("syntax error")
+// ErrSyntax is for an unknown, repeated or incomplete option.
+var ErrSyntax = errors.New("syntax error")
 
 // Command is a command that the proxy adds. R is the type in which its feature keeps a rule.
 type Command[R any] struct {
 	Name string // in lower case
 	// These count its name, and the key that follows that.
 	MinArgs, MaxArgs int
-	// Run either answers the client, or returns an error reply.
-	Run func(rule *R, c feature.Client, args [][]byte) (failure []byte)
+	// Run either answers the client, or returns an error.
+	Run func(rule *R, c feature.Client, args [][]byte) error
 }
 
 // Rules is the rules of one kind in one configuration.
@@ -60,8 +62,8 @@ func (r *Rules[R]) Handle(c feature.Client, cmd *feature.Command, commands []Com
 	for i := range commands {
 		if added := &commands[i]; resp.Is(cmd.Args[0], added.Name) {
 			cmd.Spec = scriptSpec
-			if failure := r.run(c, added, cmd.Args); failure != nil {
-				c.Reply(failure)
+			if err := r.run(c, added, cmd.Args); err != nil {
+				c.Reply(resp.Error(err))
 			}
 			return true
 		}
@@ -69,28 +71,28 @@ func (r *Rules[R]) Handle(c feature.Client, cmd *feature.Command, commands []Com
 	return false
 }
 
-func (r *Rules[R]) run(c feature.Client, added *Command[R], args [][]byte) (failure []byte) {
+func (r *Rules[R]) run(c feature.Client, added *Command[R], args [][]byte) error {
 	if len(args) < added.MinArgs || len(args) > added.MaxArgs {
-		return resp.Errorf("wrong number of arguments for '%s' command", added.Name)
+		return fmt.Errorf("wrong number of arguments for '%s' command", added.Name)
 	}
 	switch rule := r.Config.Match(c.Identity().DB, args[1]); {
 	case rule != nil && rule.Kind == r.kind:
 		return added.Run(r.byIndex[rule.Index], c, args)
 	case rule != nil:
-		return resp.Errorf("'%s' cannot use a key under the %v rule %s: choose another key, or give it a %v rule", added.Name, rule.Kind, rule.Name, r.kind)
+		return fmt.Errorf("'%s' cannot use a key under the %v rule %s: choose another key, or give it a %v rule", added.Name, rule.Kind, rule.Name, r.kind)
 	case bytes.HasPrefix(args[1], []byte(policy.ReservedPrefix)):
-		return resp.Errorf("keys under %s are the proxy's own", policy.ReservedPrefix)
+		return fmt.Errorf("keys under %s are the proxy's own", policy.ReservedPrefix)
 	case r.fallback == nil:
-		return resp.Errorf("no %v rule covers this key", r.kind)
+		return fmt.Errorf("no %v rule covers this key", r.kind)
 	}
 	return added.Run(r.fallback, c, args)
 }
 
 // Number reads the argument that the command's syntax calls name.
-func Number(name string, arg []byte, least, most int64) (n int64, failure []byte) {
+func Number(name string, arg []byte, least, most int64) (n int64, err error) {
 	n, ok := resp.ParseInt(arg)
 	if !ok || n < least || n > most {
-		return 0, resp.Errorf("value is not an integer or out of range: %s must be from %d to %d", name, least, most)
+		return 0, fmt.Errorf("value is not an integer or out of range: %s must be from %d to %d", name, least, most)
 	}
 	return n, nil
 }

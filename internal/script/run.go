@@ -1,6 +1,7 @@
 package script
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"regexp"
@@ -43,41 +44,21 @@ func (r *Runner) Send(c feature.Client, request Request, conclude func(reply []b
 	who, inMulti := c.Identity(), InMulti(c)
 	switch direct := r.Direct(who, request); {
 	case direct:
-		Relay(c, request.Raw, func(reply []byte) []byte { return conclude(r.received(who, request.Action, reply)) })
+		c.Send(feature.Request{Raw: request.Raw, Hook: feature.Rewrite(func(reply []byte) []byte {
+			return conclude(r.received(who, request.Action, reply))
+		})})
 	case inMulti:
-		refusal := r.checkPlain(who, request)
-		if refusal == nil {
-			refusal = errNotInMulti
-		}
-		c.Reply(refusal)
+		c.Reply(resp.Error(cmp.Or(r.checkPlain(who, request), errNotInMulti)))
 	default:
-		c.Reply(conclude(r.onBehalf(who, request, c.Settle)))
+		c.Reply(conclude(r.onBehalf(who, request, c.Drain)))
 	}
 }
 
-var errNotInMulti = resp.Errorf("inside MULTI this command needs a user who may run its script, on keys under __cp: too")
-
-// Relay sends raw in place of the client's command, inside MULTI too, and answers with what conclude makes of the reply.
-func Relay(c feature.Client, raw []byte, conclude func(reply []byte) []byte) {
-	if !InMulti(c) {
-		c.Relay(feature.Request{Raw: raw, Hook: hook(conclude)})
-		return
-	}
-	c.Queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte {
-		if reply == nil {
-			return nil
-		}
-		return conclude(reply)
-	}})
-}
-
-type hook func(reply []byte) []byte
-
-func (h hook) Replied(_ feature.Call, reply []byte) []byte { return h(reply) }
+var errNotInMulti = errors.New("inside MULTI this command needs a user who may run its script, on keys under __cp: too")
 
 // Ask returns Redis's reply while the client's later commands wait. It is not for use inside MULTI.
 func (r *Runner) Ask(c feature.Client, request Request) []byte {
-	return r.run(c.Identity(), request, func() []byte { return c.Do(request.Raw)[0] }, c.Settle)
+	return r.run(c.Identity(), request, func() []byte { return c.Do(request.Raw)[0] }, c.Drain)
 }
 
 // AskAs is Ask outside the order of any client's commands. Any goroutine may call it.
@@ -94,36 +75,33 @@ func (r *Runner) Own(ctx context.Context, db int, commands ...[]byte) ([][]byte,
 	go func() { done <- r.redis.Do(r.redis.OwnIdentity(db, 2), commands...) }()
 	select {
 	case replies := <-done:
-		if failure := resp.FirstError(replies); failure != nil {
-			return replies, errors.New(string(resp.Text(tidy(failure))))
-		}
-		return replies, nil
+		return replies, resp.Err(tidy(resp.FirstError(replies)))
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 }
 
-func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, settle func() error) []byte {
+func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, drain func() error) []byte {
 	if r.Direct(who, request) {
 		// A refused script has changed nothing, and nothing has been sent behind it, so the other way is still open.
 		if reply := r.received(who, request.Action, direct()); !resp.IsRefusal(reply) {
 			return reply
 		}
 	}
-	return r.onBehalf(who, request, settle)
+	return r.onBehalf(who, request, drain)
 }
 
-func (r *Runner) checkPlain(who *upstream.Identity, request Request) (refusal []byte) {
+func (r *Runner) checkPlain(who *upstream.Identity, request Request) error {
 	return r.acl.Check(who, request.examples(request.Action.plain)...)
 }
 
-// onBehalf uses another connection than the client's, so settle must first confirm that its earlier commands have run.
-func (r *Runner) onBehalf(who *upstream.Identity, request Request, settle func() error) []byte {
-	if err := settle(); err != nil {
+// onBehalf uses another connection than the client's, so drain must first confirm that its earlier commands have run.
+func (r *Runner) onBehalf(who *upstream.Identity, request Request, drain func() error) []byte {
+	if err := drain(); err != nil {
 		return resp.Error(err)
 	}
-	if refusal := r.checkPlain(who, request); refusal != nil {
-		return refusal
+	if err := r.checkPlain(who, request); err != nil {
+		return resp.Error(err)
 	}
 	reply := tidy(r.redis.Do(r.redis.OwnIdentity(who.DB, who.Protocol), request.Raw)[0])
 	if resp.IsRefusal(reply) {

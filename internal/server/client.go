@@ -26,10 +26,9 @@ type client struct {
 	out     wire.Outbox
 	replies *replyq.Queue
 
-	framer  resp.RequestFramer
-	cmd     feature.Command // the one that is being dispatched
-	arrived time.Duration   // of its bytes, since the server started
-	lookahead
+	framer resp.RequestFramer
+	cmd    feature.Command // the one that is being dispatched
+	readAt time.Time       // when its bytes were read
 
 	state     state
 	admission admission
@@ -104,19 +103,8 @@ func (c *client) replyAndStop(reply []byte) {
 	c.replies.Stop()
 }
 
-// Seat implements feature.Client.
-func (c *client) Seat() int { return c.id }
-
-// Gone implements feature.Client.
-func (c *client) Gone() <-chan struct{} { return c.replies.Gone() }
-
-// Arrived implements feature.Client.
-func (c *client) Arrived() time.Time {
-	if c.state.inMulti() {
-		return c.tx.open.began
-	}
-	return c.server.epoch.Add(c.arrived)
-}
+// Peer implements feature.Client.
+func (c *client) Peer() feature.Peer { return feature.Peer{ID: c.id, Gone: c.replies.Gone()} }
 
 // Identity implements feature.Client.
 func (c *client) Identity() *upstream.Identity {
@@ -148,42 +136,32 @@ func (c *client) Reply(reply []byte) {
 	c.replies.Reply(reply)
 }
 
-// Relay implements feature.Client.
-func (c *client) Relay(request feature.Request) { c.route.relay(request) }
-
-// RelayScreened implements feature.Client.
-func (c *client) RelayScreened(cmd *feature.Command, screen feature.Screen, key feature.Key) {
-	if !c.route.batch(screen, key) {
-		c.route.relay(feature.Request{Raw: cmd.Raw, Hook: screen, Note: cmd.Raw, Key: key})
+// Send implements feature.Client.
+func (c *client) Send(request feature.Request) {
+	if filter := request.Filter; filter != nil {
+		if !c.state.inMulti() && c.route.batch(filter, request.Key) {
+			return
+		}
+		request.Raw, request.Hook, request.Note = c.cmd.Raw, filter, c.cmd.Raw
+	}
+	if c.state.inMulti() {
+		c.tx.send(request.Raw, request.Hook)
+	} else {
+		c.route.relay(request)
 	}
 }
-
-// Defer implements feature.Client.
-func (c *client) Defer() feature.Call { return c.replies.Defer() }
-
-// Queue implements feature.Client.
-func (c *client) Queue(step feature.Step) { c.tx.queue(step) }
-
-// Replaced implements feature.Client.
-func (c *client) Replaced(key feature.Key) bool { return c.state.inMulti() && c.tx.open.replaced[key] }
-
-// Doom implements feature.Client.
-func (c *client) Doom(reply []byte) { c.tx.execReply = reply }
 
 // Do implements feature.Client.
 func (c *client) Do(commands ...[]byte) [][]byte { return c.route.do(commands) }
 
-// Settle implements feature.Client.
-func (c *client) Settle() error {
+// Drain implements feature.Client.
+func (c *client) Drain() error {
 	c.replies.Drain()
 	return c.replies.Losses.Err()
 }
 
-// AwaitKey implements feature.Client.
-func (c *client) AwaitKey(key feature.Key) { c.replies.Keys.Await(key) }
+// Keys implements feature.Client.
+func (c *client) Keys() feature.Keys { return &c.replies.Keys }
 
-// Writing implements feature.Client.
-func (c *client) Writing(key []byte) bool { return c.replies.Keys.Writing(key) }
-
-// Overtake implements feature.Client.
-func (c *client) Overtake(key feature.Key, filling bool) { c.replies.Keys.MarkWritten(key, filling) }
+// Transaction implements feature.Client.
+func (c *client) Transaction() feature.Transaction { return &c.tx }

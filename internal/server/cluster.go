@@ -123,19 +123,11 @@ func clusterView(c *client, name string) []byte {
 }
 
 // replaceReply sends raw, so that Redis checks the client's access, and has change make the reply.
-func replaceReply(c *client, raw []byte, change replacer) {
-	if c.state.inMulti() {
-		c.tx.queue(feature.Step{Raw: raw, After: func(reply []byte, _ [][]byte) []byte { return change.Replied(nil, reply) }})
-	} else {
-		c.route.relay(feature.Request{Raw: raw, Hook: change})
-	}
-}
-
-type replacer func(reply []byte) []byte
-
-func (change replacer) Replied(_ feature.Call, reply []byte) []byte {
-	if reply == nil || resp.IsError(reply) {
-		return reply
-	}
-	return change(reply)
+func replaceReply(c *client, raw []byte, change func(reply []byte) []byte) {
+	c.Send(feature.Request{Raw: raw, Hook: feature.Rewrite(func(reply []byte) []byte {
+		if resp.IsError(reply) {
+			return reply
+		}
+		return change(reply)
+	})})
 }

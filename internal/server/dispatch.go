@@ -33,7 +33,10 @@ var (
 // consume dispatches the whole commands in buf, then writes them to Redis together.
 func (c *client) consume(buf []byte) (used int, err error) {
 	commands := 0
-	c.arrived = time.Since(c.server.epoch)
+	c.readAt = time.Now()
+	if !c.state.inMulti() {
+		c.cmd.Arrived = c.readAt
+	}
 	c.route.review(c.replies.Losses.BeginInput())
 	for err == nil {
 		frame, n, bad := c.framer.Next(buf[used:], c.admission.limits())
@@ -47,14 +50,12 @@ func (c *client) consume(buf []byte) (used int, err error) {
 		used += n
 		if frame != nil {
 			commands++
-			c.lookFrom(buf[used:])
 			err = c.dispatch(frame)
 		}
 	}
 	c.replies.Batcher.Send()
 	c.cmd.Raw, c.cmd.Args = nil, nil
 	c.framer.Forget()
-	c.stopLooking()
 	c.server.commands.Add(c.id, commands)
 	c.route.Flush()
 	c.replies.EndInput(replyq.Input{
@@ -110,6 +111,9 @@ func (c *client) answeredEarly() bool {
 func (c *client) forward() {
 	// Redis refuses data commands to a RESP2 subscriber, and should say so itself.
 	if c.state.mode != listening {
+		if observer := c.server.Observer; observer != nil {
+			observer.Observe(c, &c.cmd)
+		}
 		for _, f := range c.server.Features {
 			if f.Handle(c, &c.cmd) {
 				c.route.unfenced = c.route.unfenced || c.cmd.Spec.Is(command.Write)
@@ -123,7 +127,7 @@ func (c *client) forward() {
 // pass sends the command as it is.
 func (c *client) pass() {
 	if c.state.inMulti() {
-		c.tx.queue(feature.Step{Raw: c.cmd.Raw})
+		c.tx.Queue(feature.Step{Raw: c.cmd.Raw})
 	} else if !c.route.batch(nil, 0) && !endBusyScript(c) {
 		c.route.relay(feature.Request{Raw: c.cmd.Raw})
 	}

@@ -1,9 +1,9 @@
 package server
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,7 +22,6 @@ type transaction struct {
 	queued     int                // commands that Redis has been sent, guards included
 	steps      []queuedStep
 	subscribes bool
-	began      time.Time
 	replaced   map[feature.Key]bool
 	refused    bool        // the proxy has turned a command down
 	failed     atomic.Bool // Redis has
@@ -30,7 +29,7 @@ type transaction struct {
 
 type queuedStep struct {
 	at, guards   int // its place in EXEC's reply, and how many elements behind it are hidden
-	load, before func() []byte
+	load, before func() error
 	after        func(reply []byte, guards [][]byte) []byte
 	effect       func(reply []byte) // on the connection's state; runs on the dispatcher
 }
@@ -47,22 +46,22 @@ func (tx *transaction) Replied(_ feature.Call, replies []byte) []byte {
 	return first
 }
 
-func (tx *transaction) prepare() []byte {
-	failures := make([][]byte, len(tx.steps))
+func (tx *transaction) prepare() error {
+	failures := make([]error, len(tx.steps))
 	tx.each(func(i int, s *queuedStep) {
 		if s.load != nil {
 			failures[i] = s.load()
 		}
 	})
-	if failure := resp.FirstError(failures); failure != nil {
-		return failure
+	if err := cmp.Or(failures...); err != nil {
+		return err
 	}
 	tx.each(func(i int, s *queuedStep) {
 		if s.before != nil {
 			failures[i] = s.before()
 		}
 	})
-	return resp.FirstError(failures)
+	return cmp.Or(failures...)
 }
 
 // conclude turns Redis's reply to EXEC into the client's.

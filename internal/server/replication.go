@@ -12,8 +12,8 @@ func replConf(c *client) {
 	args := c.cmd.Args
 	for i := 1; i < len(args) && len(args)%2 == 1 && c.state.mode != listening; i += 2 {
 		if resp.Is(args[i], "ack") || resp.Is(args[i], "getack") {
-			if refusal := c.server.ACL.Check(c.route.identity, c.cmd.Raw); refusal != nil {
-				c.replies.Reply(refusal)
+			if err := c.server.ACL.Check(c.route.identity, c.cmd.Raw); err != nil {
+				c.replies.Reply(resp.Error(err))
 			}
 			return
 		}

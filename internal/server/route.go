@@ -85,7 +85,7 @@ func (r *route) review(sharedFailed bool) {
 }
 
 // batch adds the current command to a batch for the shared connection, or reports that it cannot be in one.
-func (r *route) batch(filter feature.Screen, key feature.Key) bool {
+func (r *route) batch(filter feature.ReplyFilter, key feature.Key) bool {
 	cmd := &r.c.cmd
 	if r.private != nil || !cmd.Spec.Is(command.Shared) || r.isWide() {
 		return false

@@ -34,6 +34,7 @@ type Config struct {
 	Redis         *upstream.Redis
 	ACL           *acl.Checker
 	Features      []feature.Feature // in the order in which they are offered each command
+	Observer      feature.Observer  // may be nil
 	Limits        policy.Limits
 	ProtectedMode bool
 	TLS           func() *tls.Config // for the next client; it returns nil for a plain connection
@@ -46,7 +47,6 @@ type Config struct {
 type Server struct {
 	Config
 	clustered      bool
-	epoch          time.Time
 	budget         replyq.Budget
 	requestLimits  resp.RequestLimits
 	strangerLimits resp.RequestLimits // for a client that has yet to log in
@@ -71,7 +71,6 @@ func New(config Config) *Server {
 	s := &Server{
 		Config:        config,
 		clustered:     config.Redis.Clustered(),
-		epoch:         time.Now(),
 		budget:        replyq.Budget{PerClient: limits.ClientBuffer, Total: limits.TotalBuffer},
 		requestLimits: resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
 		strangerLimits: resp.RequestLimits{

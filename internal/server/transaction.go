@@ -88,14 +88,14 @@ func (m mustSucceed) Replied(_ feature.Call, reply []byte) []byte {
 }
 
 func (t *transactions) begin(m mode) {
-	t.open = &transaction{identity: t.c.route.identity, began: t.c.Arrived()}
+	t.open = &transaction{identity: t.c.route.identity}
 	t.c.state.mode = m
 }
 
 // end forgets the transaction, if there is one, and the WATCH.
 func (t *transactions) end() {
 	t.open, t.execReply = nil, nil
-	t.c.state.mode = normal
+	t.c.state.mode, t.c.cmd.Arrived = normal, t.c.readAt
 	t.c.state.set(watch, false)
 }
 
@@ -170,7 +170,7 @@ func (t *transactions) connectionCommand() {
 func (t *transactions) foreseeSelect() {
 	c := t.c
 	if reply, err := c.server.Redis.Handshakes.Try(*c.route.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
-		t.execReply = resp.Error(err)
+		t.FailExec(err)
 	} else if resp.HasCode(reply, "BUSY ") {
 		t.open.refused = true // The script may end before Redis sees the client's own SELECT.
 	} else if !resp.IsError(reply) {
@@ -200,7 +200,27 @@ func (t *transactions) queueWithEffect() {
 	t.c.pass()
 }
 
-func (t *transactions) queue(step feature.Step) {
+// FailExec implements feature.Transaction.
+func (t *transactions) FailExec(err error) { t.execReply = resp.Error(err) }
+
+// Replaced implements feature.Transaction.
+func (t *transactions) Replaced(key feature.Key) bool { return t.open != nil && t.open.replaced[key] }
+
+func (t *transactions) send(raw []byte, hook feature.Hook) {
+	step := feature.Step{Raw: raw}
+	if hook != nil {
+		step.After = func(reply []byte, _ [][]byte) []byte {
+			if reply == nil {
+				return nil
+			}
+			return hook.Replied(nil, reply)
+		}
+	}
+	t.Queue(step)
+}
+
+// Queue implements feature.Transaction.
+func (t *transactions) Queue(step feature.Step) {
 	tx, raw := t.open, step.Raw
 	if len(step.Guards) > 0 {
 		raw = bytes.Join(append([][]byte{raw}, step.Guards...), nil)
@@ -232,7 +252,9 @@ func (t *transactions) exec() {
 	// Only commands that Redis has accepted from this client may load or invalidate anything.
 	c.replies.Drain()
 	if failure == nil && !tx.failed.Load() {
-		failure = tx.prepare()
+		if err := tx.prepare(); err != nil {
+			failure = resp.Error(err)
+		}
 	}
 	if failure != nil {
 		if resp.IsError(c.route.ask(discardCommand)) {

@@ -28,8 +28,8 @@ func wait(c *client) {
 	c.replies.Drain()
 	if c.server.ACL.Check(c.route.identity, commands[:2]...) == nil {
 		c.route.unfenced = false
-	} else if refusal := c.server.ACL.Check(c.route.identity, c.cmd.Raw); refusal != nil {
-		c.replies.Reply(refusal)
+	} else if err := c.server.ACL.Check(c.route.identity, c.cmd.Raw); err != nil {
+		c.replies.Reply(resp.Error(err))
 		return
 	} else {
 		// The user may WAIT, but not write the fence.

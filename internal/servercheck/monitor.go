@@ -44,17 +44,14 @@ func NewMonitor(env feature.Env) *Monitor {
 	return m
 }
 
-// Configure implements feature.Feature.
+// Configure implements feature.Service.
 func (m *Monitor) Configure(cfg *policy.Config, _ *source.Set) {
 	m.config.Store(cfg)
 	wake.Signal(m.reloaded)
 	m.start.Do(func() { m.tasks.Go(m.run) })
 }
 
-// Handle implements feature.Feature.
-func (*Monitor) Handle(feature.Client, *feature.Command) bool { return false }
-
-// Close implements feature.Feature.
+// Close implements feature.Service.
 func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {

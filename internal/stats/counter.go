@@ -19,8 +19,8 @@ type Counter struct {
 	}
 }
 
-// Add raises the counter. seat is any number that differs between clients.
-func (c *Counter) Add(seat, n int) { c.shards[uint(seat)%shards].n.Add(uint64(n)) }
+// Add raises the counter. clientID is any number that differs between clients.
+func (c *Counter) Add(clientID, n int) { c.shards[uint(clientID)%shards].n.Add(uint64(n)) }
 
 // Value returns the sum.
 func (c *Counter) Value() float64 {

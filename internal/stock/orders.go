@@ -138,7 +138,7 @@ func (s *orderSweeper) trim(ctx context.Context, db int, names []string) (failur
 
 // migrateBefore prepares for a take or a return. Its script finds an order of format 1 by itself, but not one that
 // lies on the other node of a moving slot. So on a Cluster the order is moved first, until a sweep has moved them all.
-func (s *orderSweeper) migrateBefore(at stockKey, order string) (failure []byte) {
+func (s *orderSweeper) migrateBefore(at stockKey, order string) error {
 	if !s.redis.Clustered() || order == "" {
 		return nil
 	}
@@ -152,7 +152,7 @@ func (s *orderSweeper) migrateBefore(at stockKey, order string) (failure []byte)
 	}
 	// The proxy's own user may have no right to keys. The script is then all that there is.
 	if resp.IsError(reply) && !resp.IsRefusal(reply) {
-		return reply
+		return resp.Err(reply)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package stock
 
 import (
 	_ "embed"
+	"errors"
 	"sync/atomic"
 
 	"github.com/google/uuid"
@@ -74,7 +75,7 @@ func New(env feature.Env) *Stock {
 	return s
 }
 
-// Configure implements feature.Feature.
+// Configure implements feature.Service.
 func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 	records := false
 	build := func(settings *policy.Rule) *rule {
@@ -97,7 +98,7 @@ func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 	}
 }
 
-// Close implements feature.Feature. Sales that have not reached SQL stay in Redis for another proxy.
+// Close implements feature.Service. Sales that have not reached SQL stay in Redis for another proxy.
 func (s *Stock) Close() { s.tasks.Close() }
 
 var commands = []script.Command[rule]{
@@ -110,9 +111,9 @@ func (s *Stock) Handle(c feature.Client, cmd *feature.Command) bool {
 	return cmd.Spec.Name == "" && s.rules.Load().Handle(c, cmd, commands)
 }
 
-func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
-	if _, failure := script.Number("units", args[2], 1, script.MaxExact); failure != nil {
-		return failure
+func (r *rule) take(c feature.Client, args [][]byte) error {
+	if _, err := script.Number("units", args[2], 1, script.MaxExact); err != nil {
+		return err
 	}
 	key, units := args[1], string(args[2])
 	if len(args) == 3 && r.recorder == nil {
@@ -124,24 +125,25 @@ func (r *rule) take(c feature.Client, args [][]byte) (failure []byte) {
 	}
 	var order string
 	if len(args) > 3 {
-		if order, failure = orderIn(args[3:]); failure != nil {
-			return failure
+		var err error
+		if order, err = orderIn(args[3:]); err != nil {
+			return err
 		}
 	}
 	return r.sendSale(c, takingOrder, key, r.stats.taken, order, units, r.remember)
 }
 
-func (r *rule) returnOrder(c feature.Client, args [][]byte) (failure []byte) {
-	order, failure := orderIn(args[2:])
-	if failure != nil {
-		return failure
+func (r *rule) returnOrder(c feature.Client, args [][]byte) error {
+	order, err := orderIn(args[2:])
+	if err != nil {
+		return err
 	}
 	return r.sendSale(c, returning, args[1], r.stats.returns, order)
 }
 
-var errNoOrder = resp.Errorf("the ID is empty: give a value that no other order uses")
+var errNoOrder = errors.New("the ID is empty: give a value that no other order uses")
 
-func orderIn(option [][]byte) (order string, failure []byte) {
+func orderIn(option [][]byte) (order string, err error) {
 	switch {
 	case len(option) != 2 || !resp.Is(option[0], "id"):
 		return "", script.ErrSyntax
@@ -152,11 +154,11 @@ func orderIn(option [][]byte) (order string, failure []byte) {
 }
 
 // sendSale runs a script that may remember an order and record a sale.
-func (r *rule) sendSale(c feature.Client, action *script.Action, key []byte, sales prometheus.Counter, order string, more ...string) (failure []byte) {
+func (r *rule) sendSale(c feature.Client, action *script.Action, key []byte, sales prometheus.Counter, order string, more ...string) error {
 	identity := c.Identity()
 	at, event := stockKey{identity.DB, string(key)}, ""
-	if failure := r.orders.migrateBefore(at, order); failure != nil {
-		return failure
+	if err := r.orders.migrateBefore(at, order); err != nil {
+		return err
 	}
 	if r.recorder != nil {
 		event = uuid.Must(uuid.NewV7()).String()

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -19,28 +20,28 @@ type accessChecks struct {
 	noDryRun atomic.Bool
 }
 
-// Refusal asks whether Redis's access rules allow a command to a user in its database,
-// without running it. It returns nil if they do, and else the error reply for the client.
-func (r *Redis) Refusal(who *Identity, command []byte) []byte {
+// CheckACL asks whether Redis's access rules allow a command to a user in its database, without running it.
+// If they do not, the error is Redis's own resp.ErrorReply. Any other means that Redis could not be asked.
+func (r *Redis) CheckACL(who *Identity, command []byte) error {
 	if refusal, ok := r.access.dryRun(who, command); ok {
 		if refusal != nil {
-			return refusal
+			return resp.Err(refusal)
 		}
 		// DRYRUN goes by the user's name. Only a live connection shows that the login has not been revoked.
-		if reply := r.Do(Identity{Login: who.Login, Protocol: 2}, helloCommand)[0]; resp.IsOwnError(reply) || resp.IsRefusal(reply) {
-			return reply
+		route := r.Shared(Identity{Login: who.Login, Protocol: 2}, 0)
+		defer route.Release()
+		replies, err := roundTrip(route, [][]byte{helloCommand})
+		if err == nil && resp.IsRefusal(replies[0]) {
+			return resp.Err(replies[0])
 		}
-		return nil
+		return err
 	}
 	refusal, err := r.access.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
 	if errors.Is(err, ErrLogin) && who.Given && !r.Handshakes.MaySelect(*who) {
 		// A user who may not SELECT can be in a database by logging in there.
 		refusal, err = r.access.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
 	}
-	if err != nil {
-		return resp.Error(err)
-	}
-	return refusal
+	return cmp.Or(err, resp.Err(refusal))
 }
 
 // queueAndDiscard asks by MULTI, on a connection that has taken each of the identities in turn.

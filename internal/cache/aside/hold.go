@@ -26,7 +26,7 @@ const (
 
 // Hold is one command's wait for its missing keys. One goroutine uses it at a time.
 type Hold struct {
-	seat      int
+	clientID  int
 	gone      <-chan struct{}
 	signals   feature.HoldSignals
 	decisions chan decision
@@ -48,9 +48,9 @@ type decision struct {
 	verdict verdict
 }
 
-// NewHold returns a hold for up to so many keys of the client with that seat. gone is closed when the client leaves.
-func NewHold(seat int, gone <-chan struct{}, signals feature.HoldSignals, keys int) *Hold {
-	return &Hold{seat: seat, gone: gone, signals: signals, decisions: make(chan decision, 2*keys)}
+// NewHold returns a hold for up to so many keys of the client with that clientID. gone is closed when the client leaves.
+func NewHold(clientID int, gone <-chan struct{}, signals feature.HoldSignals, keys int) *Hold {
+	return &Hold{clientID: clientID, gone: gone, signals: signals, decisions: make(chan decision, 2*keys)}
 }
 
 func (w *Waiter) decide(v verdict) { w.hold.decisions <- decision{w, v} }
@@ -116,7 +116,7 @@ const (
 type queue struct {
 	waiters  []*Waiter
 	wake     chan struct{}
-	holder   int  // the seat that has the lease, or 0
+	holder   int  // the clientID that has the lease, or 0
 	repeated bool // the holder has had its one free repeat
 }
 
@@ -147,12 +147,12 @@ func (r *Rule) Wake(key []byte) {
 	}
 }
 
-// IsHolder reports whether seat was told to fill key.
-func (r *Rule) IsHolder(key []byte, seat int) bool {
+// IsHolder reports whether clientID was told to fill key.
+func (r *Rule) IsHolder(key []byte, clientID int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	q := r.queues[string(key)]
-	return q != nil && q.holder == seat
+	return q != nil && q.holder == clientID
 }
 
 // serve runs a queue until its key is filled or its lease lapses, and nobody is left in it.
@@ -191,7 +191,7 @@ func (r *Rule) serve(key []byte, q *queue) {
 
 		r.mu.Lock()
 		if answer.Granted {
-			q.holder, q.repeated, leasedAt = q.waiters[0].hold.seat, false, r.Now()
+			q.holder, q.repeated, leasedAt = q.waiters[0].hold.clientID, false, r.Now()
 			q.waiters[0].decide(mustFill)
 			q.waiters, asking = q.waiters[1:], asking-1
 		}
@@ -216,7 +216,7 @@ func (r *Rule) serve(key []byte, q *queue) {
 func (r *Rule) holdOrPass(q *queue) (contested bool) {
 	q.waiters = slices.DeleteFunc(q.waiters, func(w *Waiter) bool {
 		// The holder may do GET, lock, GET. Later reads on its connection are other callers, from a pool or a multiplexer.
-		repeats := w.hold.seat == q.holder && !q.repeated
+		repeats := w.hold.clientID == q.holder && !q.repeated
 		q.repeated, contested = q.repeated || repeats, contested || !repeats
 		if repeats || r.lapses > pauseAbove {
 			w.decide(passes)

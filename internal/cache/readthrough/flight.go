@@ -22,7 +22,7 @@ const (
 )
 
 // Resolve returns key's value for a reader that arrived at the given time, and counts the read.
-func (r *Rule) Resolve(key []byte, arrived time.Time, seat int) *Outcome {
+func (r *Rule) Resolve(key []byte, arrived time.Time, clientID int) *Outcome {
 	out, led := r.Await(key, arrived)
 	loaded := !out.queried.IsZero()
 	switch {
@@ -32,9 +32,9 @@ func (r *Rule) Resolve(key []byte, arrived time.Time, seat int) *Outcome {
 			r.Stats.Coalesced.Inc()
 		}
 	case out.Missing:
-		r.Stats.NegativeHits.Add(seat, 1)
+		r.Stats.NegativeHits.Add(clientID, 1)
 	default:
-		r.Stats.Hits.Add(seat, 1)
+		r.Stats.Hits.Add(clientID, 1)
 	}
 	return out
 }

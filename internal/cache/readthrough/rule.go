@@ -144,9 +144,9 @@ func (r *Rule) Includes(key []byte, arrived time.Time) bool {
 
 // Increment finishes an increment that found its key absent and left no trace. It returns a load that includes the increment,
 // or else nil once resend, which is called only for a load that lacks it, reports that it has met a cached key.
-func (r *Rule) Increment(key []byte, arrived time.Time, seat int, resend func() (done bool)) *Outcome {
+func (r *Rule) Increment(key []byte, arrived time.Time, clientID int, resend func() (done bool)) *Outcome {
 	for range incrementRounds - 1 {
-		switch out := r.Resolve(key, r.Now(), seat); {
+		switch out := r.Resolve(key, r.Now(), clientID); {
 		case out.Err != nil || out.queried.After(arrived) || out.Stored && r.Includes(key, arrived):
 			return out
 		case out.Missing:

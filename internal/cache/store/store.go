@@ -2,7 +2,6 @@
 package store
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -46,14 +45,10 @@ func (db DB) Do(commands ...[]byte) (replies [][]byte, err error) {
 		return nil, nil
 	}
 	replies = db.Redis.Do(db.Redis.OwnIdentity(db.Number, 2), commands...)
-	switch failure := resp.FirstError(replies); {
-	case failure == nil:
-		return replies, nil
-	case resp.IsOwnError(failure):
-		return replies, errors.New(string(bytes.TrimPrefix(resp.Text(failure), resp.Text(resp.Errorf("")))))
-	default:
-		return replies, fmt.Errorf("the proxy's own command was refused: %s", resp.Text(failure))
+	if err = resp.Err(replies...); err != nil && !resp.IsOwnError(resp.Error(err)) {
+		err = fmt.Errorf("the proxy's own command was refused: %w", err)
 	}
+	return replies, err
 }
 
 // Call is one run of a script, on keys in one slot.

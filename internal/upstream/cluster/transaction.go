@@ -37,11 +37,11 @@ func (s *privateRouter) multi(r upstream.Receiver) {
 	login := s.identity.Login
 	s.state.Unlock()
 	if s.mayUse == nil || *s.mayUse != login {
-		if refusal := s.cluster.redis.Refusal(&upstream.Identity{Login: login}, multiCommand); refusal != nil {
-			if resp.IsOwnError(refusal) {
+		if err := s.cluster.redis.CheckACL(&upstream.Identity{Login: login}, multiCommand); err != nil {
+			if !errors.As(err, new(resp.ErrorReply)) {
 				s.Close() // As when MULTI is lost on its way: what follows it must not run.
 			}
-			upstream.Flush(r.Receive(refusal))
+			upstream.Flush(r.Receive(resp.Error(err)))
 			return
 		}
 		s.mayUse = &login

@@ -122,7 +122,7 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 			return c.slots.Load().ranges, nil
 		},
 		NewClient: func(node *redis.Options) *redis.Client {
-			options := r.ClientOptions(node.Addr, r.DialOwn)
+			options := r.ClientOptions(c.announced(node.Addr), r.DialOwn)
 			options.MaxRetries = -1
 			return redis.NewClient(options)
 		},
@@ -136,6 +136,16 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 	})
 	client.AddHook(deadline(r.Patience()))
 	return client
+}
+
+// announced undoes what go-redis does to a loopback address: it drops the host.
+func (c *Cluster) announced(address string) string {
+	for _, node := range c.anyNodes() {
+		if strings.HasPrefix(address, ":") && strings.HasSuffix(node, address) {
+			return node
+		}
+	}
+	return address
 }
 
 // Ping implements upstream.Topology. One shard's failure leaves the others worth serving.

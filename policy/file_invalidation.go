@@ -43,8 +43,8 @@ func (d *ruleDraft) readTrigger(s *section) {
 	trigger := Trigger{Line: s.line}
 	source := s.get("source").required("source: shop")
 	// A source with no driver has been reported already.
-	if read(source, &trigger.Source, d.parseSource) && trigger.Source.Driver != Postgres && trigger.Source.Driver != 0 {
-		source.failf("is a %v source, and only PostgreSQL's changes can be followed: name a PostgreSQL source, or remove this and delete the keys after each write", trigger.Source.Driver)
+	if read(source, &trigger.Source, d.parseSource) && !slices.Contains([]Driver{Postgres, MySQL, 0}, trigger.Source.Driver) {
+		source.failf("is a %v source, and only the changes of PostgreSQL, MySQL and MariaDB can be followed: name such a source, or remove this and delete the keys after each write", trigger.Source.Driver)
 	}
 	read(s.get("table").required("table: users"), &trigger.Table, parseTable)
 	var key KeyTemplate

@@ -127,8 +127,7 @@ func TestEachMistakeInARuleIsOneProblemOnItsLine(t *testing.T) {
 		`params: "<a:text>", also_invalidate: ["u:<a>:x"]`: "closes a cycle",
 		`params: "<id>", also_invalidate: ["p:<id>"]`:      "params: has a malformed parameter",
 
-		"invalidate_on: [{source: my, table: t}]":         "is a mysql source, and only PostgreSQL's",
-		"invalidate_on: [{source: c, table: t}]":          "is a custom source, and only PostgreSQL's",
+		"invalidate_on: [{source: c, table: t}]":          "is a custom source, and only the changes of",
 		"invalidate_on: [{table: t}]":                     "source: is missing",
 		"invalidate_on: [{source: pg}]":                   "table: is missing",
 		"invalidate_on: [{source: pg, table: a.b.c}]":     "is not a table's name",

@@ -53,7 +53,7 @@ func (w OnWrite) String() string { return onWriteNames[w] }
 
 // Trigger invalidates a rule's keys when a table changes.
 type Trigger struct {
-	Source *Source // its driver is Postgres
+	Source *Source // its driver is Postgres or MySQL
 	Table  string  // as in SQL: perhaps with a schema, perhaps in double quotes
 	// Key has columns for placeholders; nil stands for the rule's every key. A
 	// row's values may still give a key that does not fall under the rule.

@@ -1,7 +1,7 @@
 package postgres
 
 import (
-	"bytes"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -30,24 +30,23 @@ type decoder struct {
 	catalog  *catalog
 	emit     func(event)
 
-	relations map[uint32][]keyMaker
+	relations map[uint32][]rowReader
 	reached   pglogrepl.LSN
 	xid       uint32 // 0 between transactions
 	committed time.Time
 	begun     bool // the server has begun to send some transaction
 }
 
-// keyMaker applies a trigger to the rows of one relation.
-type keyMaker struct {
+// rowReader applies a trigger to the rows of one relation.
+type rowReader struct {
 	backend.Trigger
-	wholeRule bool // the rows give no key
-	knowsOld  bool // the key's columns are all in the replica identity
-	columns   map[string]keyColumn
+	columns map[string]column // those of the trigger's that the relation has
 }
 
-type keyColumn struct {
-	index  int
-	padded bool // char(n), whose trailing spaces SQL ignores
+type column struct {
+	index      int
+	padded     bool // char(n), whose trailing spaces SQL ignores
+	inIdentity bool // so its old value is known
 }
 
 func (d *decoder) receive(data []byte) error {
@@ -78,106 +77,95 @@ func (d *decoder) decode(data []byte) error {
 	message, err := pglogrepl.Parse(data)
 	switch m := message.(type) {
 	case *pglogrepl.RelationMessage:
-		d.relations[m.RelationID] = d.keyMakers(m)
+		d.relations[m.RelationID] = d.rowReaders(m)
 	case *pglogrepl.BeginMessage:
 		d.xid, d.committed, d.begun = m.Xid, m.CommitTime, true
 	case *pglogrepl.CommitMessage:
 		d.xid = 0
 		d.advance(m.TransactionEndLSN, time.Time{})
 	case *pglogrepl.InsertMessage:
-		d.row(m.RelationID, false, m.Tuple)
+		d.row(m.RelationID, nil, m.Tuple)
 	case *pglogrepl.DeleteMessage:
-		d.row(m.RelationID, true, m.OldTuple)
+		d.row(m.RelationID, m.OldTuple, nil)
 	case *pglogrepl.UpdateMessage:
-		if m.OldTuple == nil { // the replica identity has kept its value
-			d.row(m.RelationID, true, m.NewTuple)
-			break
-		}
-		// A large value that has not changed is sent with the old row alone.
-		for i, column := range m.NewTuple.Columns {
-			if column.DataType == pglogrepl.TupleDataTypeToast {
-				m.NewTuple.Columns[i] = m.OldTuple.Columns[i]
-			}
-		}
-		d.row(m.RelationID, true, m.OldTuple, m.NewTuple)
+		// With no old tuple, the replica identity has kept its value.
+		d.row(m.RelationID, cmp.Or(m.OldTuple, m.NewTuple), m.NewTuple)
 	case *pglogrepl.TruncateMessage:
 		for _, relation := range m.RelationIDs {
-			for _, maker := range d.relations[relation] {
-				d.outdate(maker, nil)
+			for _, reader := range d.relations[relation] {
+				d.outdate(backend.Change{Rule: reader.Rule})
 			}
 		}
 	}
 	return err
 }
 
-func (d *decoder) keyMakers(relation *pglogrepl.RelationMessage) (makers []keyMaker) {
+func (d *decoder) rowReaders(relation *pglogrepl.RelationMessage) (readers []rowReader) {
 	for _, t := range d.triggers {
 		if slices.ContainsFunc(d.catalog.trees[t.Table], func(m member) bool { return m.OID == relation.RelationID }) {
-			makers = append(makers, newKeyMaker(t, relation))
+			readers = append(readers, newRowReader(t, relation))
 		}
 	}
-	if makers != nil {
-		return makers
+	if readers != nil {
+		return readers
 	}
 	// This is a partition that is newer than the catalog, or is gone. Nothing says which table it belongs to.
 	for _, t := range d.triggers {
 		if tree := d.catalog.trees[t.Table]; len(tree) > 0 && tree[0].HasChildren {
-			makers = append(makers, keyMaker{Trigger: t, wholeRule: true})
+			readers = append(readers, rowReader{Trigger: t})
 		}
 	}
-	return makers
+	return readers
 }
 
-func newKeyMaker(t backend.Trigger, relation *pglogrepl.RelationMessage) keyMaker {
-	maker := keyMaker{Trigger: t, wholeRule: t.Key == nil, knowsOld: true, columns: map[string]keyColumn{}}
-	for _, name := range keyColumns(t) {
-		i := slices.IndexFunc(relation.Columns, func(c *pglogrepl.RelationMessageColumn) bool { return c.Name == name })
-		if i < 0 {
-			return keyMaker{Trigger: t, wholeRule: true}
+func newRowReader(t backend.Trigger, relation *pglogrepl.RelationMessage) rowReader {
+	reader, wanted := rowReader{Trigger: t, columns: map[string]column{}}, t.RowColumns()
+	for i, c := range relation.Columns {
+		if slices.Contains(wanted, c.Name) {
+			reader.columns[c.Name] = column{i, c.DataType == pgtype.BPCharOID, c.Flags&1 != 0}
 		}
-		maker.columns[name] = keyColumn{i, relation.Columns[i].DataType == pgtype.BPCharOID}
-		maker.knowsOld = maker.knowsOld && relation.Columns[i].Flags&1 != 0
 	}
-	return maker
+	return reader
 }
 
-// row outdates the keys of a row's versions. existed is false for an INSERT.
-func (d *decoder) row(relation uint32, existed bool, versions ...*pglogrepl.TupleData) {
-	for _, maker := range d.relations[relation] {
-		if maker.wholeRule || existed && !maker.knowsOld {
-			d.outdate(maker, nil)
-			continue
-		}
-		var last []byte
-		for _, version := range versions {
-			switch key, sent := maker.key(version); {
-			case !sent:
-				d.outdate(maker, nil)
-			case key != nil && !bytes.Equal(key, last):
-				d.outdate(maker, key)
-				last = key
+// row takes no old tuple for an INSERT, and no new one for a DELETE.
+func (d *decoder) row(relation uint32, oldTuple, newTuple *pglogrepl.TupleData) {
+	for _, reader := range d.relations[relation] {
+		row := backend.Row{Old: reader.values(oldTuple, true), New: reader.values(newTuple, false)}
+		// A large value that has not changed is sent with the old row alone, if at all.
+		for name, value := range row.New {
+			if value.Kind == backend.UnchangedValue && row.Old[name].Kind == backend.TextValue {
+				row.New[name] = row.Old[name]
 			}
 		}
+		for _, change := range reader.Changes(row) {
+			d.outdate(change)
+		}
 	}
 }
 
-// key returns nil if one of its columns is NULL. sent is false if the row lacks one.
-func (m keyMaker) key(row *pglogrepl.TupleData) (key []byte, sent bool) {
-	for _, column := range m.columns {
-		if kind := row.Columns[column.index].DataType; kind != pglogrepl.TupleDataTypeText {
-			return nil, kind == pglogrepl.TupleDataTypeNull
+func (r rowReader) values(tuple *pglogrepl.TupleData, old bool) map[string]backend.RowValue {
+	if tuple == nil {
+		return nil
+	}
+	values := make(map[string]backend.RowValue, len(r.columns))
+	for name, c := range r.columns {
+		switch sent := tuple.Columns[c.index]; {
+		case old && !c.inIdentity:
+		case sent.DataType == pglogrepl.TupleDataTypeNull:
+			values[name] = backend.RowValue{Kind: backend.NullValue}
+		case sent.DataType == pglogrepl.TupleDataTypeToast && !old:
+			values[name] = backend.RowValue{Kind: backend.UnchangedValue}
+		case sent.DataType == pglogrepl.TupleDataTypeText && c.padded:
+			values[name] = backend.RowValue{Kind: backend.TextValue, Text: strings.TrimRight(string(sent.Data), " ")}
+		case sent.DataType == pglogrepl.TupleDataTypeText:
+			values[name] = backend.RowValue{Kind: backend.TextValue, Text: string(sent.Data)}
 		}
 	}
-	return m.Key.Expand(func(name string) string {
-		column := m.columns[name]
-		text := string(row.Columns[column.index].Data)
-		if column.padded {
-			return strings.TrimRight(text, " ")
-		}
-		return text
-	}), true
+	return values
 }
 
-func (d *decoder) outdate(maker keyMaker, key []byte) {
-	d.emit(event{Change: backend.Change{Rule: maker.Rule, Key: key, Committed: d.committed}, xid: d.xid, reached: d.reached})
+func (d *decoder) outdate(change backend.Change) {
+	change.Committed = d.committed
+	d.emit(event{Change: change, xid: d.xid, reached: d.reached})
 }

@@ -91,7 +91,7 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 	s.confirmed.Store(uint64(slots[own].Confirmed))
 	s.tick = time.NewTicker(tickInterval)
 	s.skipped, f.recovery = f.recovery == skipAhead, noRecovery
-	s.decoder = &decoder{triggers: f.triggers, catalog: c, emit: s.emit, relations: map[uint32][]keyMaker{}, reached: s.reached}
+	s.decoder = &decoder{triggers: f.triggers, catalog: c, emit: s.emit, relations: map[uint32][]rowReader{}, reached: s.reached}
 	s.running.Go(func() {
 		defer close(s.events)
 		s.failure = s.read()

@@ -150,9 +150,11 @@ func (c *Cache) Invalidate(ctx context.Context, db int, keys []string) error {
 }
 
 // Invalidated implements invalidate.Observer.
-func (s *ruleset) Invalidated(settings *policy.Rule, key []byte) {
-	s.rules[settings.Index].Stats.Invalidations.Inc()
-	s.rules[settings.Index].forget(key)
+func (s *ruleset) Invalidated(settings *policy.Rule, key []byte) (repeatable bool) {
+	r := s.rules[settings.Index]
+	r.Stats.Invalidations.Inc()
+	r.forget(key)
+	return r.aside == nil || r.aside.DeadlineIdentifies(key)
 }
 
 // Cleared implements invalidate.Observer.

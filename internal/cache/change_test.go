@@ -17,7 +17,7 @@ func TestAReloadBetweenMULTIAndEXEC(t *testing.T) {
 	}{
 		"of the same file": {func(yaml string) string { return yaml }, "[old old [3 1 2] 3 10 0 2 old]"},
 		"with a new query": {func(yaml string) string { return strings.ReplaceAll(yaml, "id <= :id", "id < :id") }, "[old old [2 1] 2 10 0 2 old]"},
-		"with no rules":    {func(yaml string) string { return yaml[:strings.Index(yaml, "sources:")] }, "[old old [] 0 10 0 2 old]"},
+		"with no rules":    {func(yaml string) string { return strings.Split(yaml, "sources:")[0] }, "[old old [] 0 10 0 2 old]"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newShop(t, proxytest.Standalone(t), "on_write: apply")

@@ -48,19 +48,19 @@ func TestDeletesAreRepeatedAfterARestartFromASnapshot_redisVersions(t *testing.T
 			p, direct := source.start(t, store), proxytest.Dial(t, store.Primaries[0].Addr)
 			c := p.Dial()
 			c.Must("MGET row:0 row:1 row:2 row:3 row:4", "[nil old old old old]")
-			c.Pipeline("SET page:1 old EX 900", "SET page:2 old EX 900", "SET other old", "SAVE")
-			c.Expect("OK", "OK", "OK", "OK")
+			c.Pipeline("SET page:1 old EX 900", "SET page:2 old EX 900", "SET page:card1 old EX 900", "SET other old", "SAVE")
+			c.Expect("OK", "OK", "OK", "OK", "OK")
 			for id := range int64(4) {
 				source.set(id, "new")
 			}
-			c.Pipeline("DEL row:0 row:1 page:1 other", "SET row:2 new", "MULTI", "UNLINK row:3 page:2", "EXEC")
+			c.Pipeline("DEL row:0 row:1 page:1 user:1 other", "SET row:2 new", "MULTI", "UNLINK row:3 page:2", "EXEC")
 			c.Expect("3", "OK", "OK", "QUEUED", "[2]")
 			direct.Must("GET row:1", "nil")
 
 			for range 2 {
 				restart(store.Primaries[0])
 				loads := source.loads.Load()
-				expectFirstAnswer(t, p, "MGET row:0 row:1 row:2 row:3 row:4 page:1 page:2 other", "[new new new new old nil nil old]")
+				expectFirstAnswer(t, p, "MGET row:0 row:1 row:2 row:3 row:4 page:1 page:2 page:card1 other", "[new new new new old nil nil nil old]")
 				if n := source.loads.Load() - loads; n != 4 {
 					t.Errorf("%d loads, want 4", n)
 				}
@@ -74,45 +74,53 @@ func TestALockOrSessionThatWasTakenAgainIsNeverDeleted(t *testing.T) {
 	var source rows
 	p, direct := source.start(t, store), proxytest.Dial(t, store.Primaries[0].Addr)
 	c := p.Dial()
-	const keys = "page:lock page:bare page:session page:fixed"
+	const keys = "page:lock page:bare page:session page:fixed page:login1 login:1"
 	take := func(on *proxytest.Conn) {
 		on.Pipeline("SET page:lock 1 NX PX 900000", "SETNX page:bare 1", "SET page:session data EX 900", "SET page:fixed data EXAT 4000000000")
-		on.Expect("OK", "1", "OK", "OK")
+		on.Pipeline("SET page:login1 data EX 900", "SET login:1 data EX 900")
+		on.Expect("OK", "1", "OK", "OK", "OK", "OK")
 	}
 	take(direct)
+	direct.Must("DEBUG SLEEP 0.002", "OK") // What is stored within one millisecond, with one TTL, cannot be told apart.
+	c.Must("DEL user:1 page:lock page:bare page:session", "3")
 	c.Must("SET page:other data EXAT 4000000000", "OK")
-	c.Must("DEL "+keys, "4")
+	c.Must("DEL page:fixed", "1")
+	direct.Must("EXISTS "+keys, "0")
 	take(direct)
 	direct.Must("SAVE", "OK")
 	restart(store.Primaries[0])
-	expectFirstAnswer(t, p, "MGET "+keys, "[1 1 data data]")
+	expectFirstAnswer(t, p, "MGET "+keys, "[1 1 data data data data]")
 }
 
 func TestPastTheJournalsBoundTheRuleIsCleared(t *testing.T) {
-	store := proxytest.Standalone(t)
+	// The clear cannot end until the test allows SCAN.
+	store := proxytest.Standalone(t, strings.Fields("--user default on nopass ~* &* +@all -scan")...)
 	var source rows
 	p := source.start(t, store)
 	c := p.Dial()
-	c.Must("MGET long:1:a long:2:a row:9", "[old old old]")
-	c.Pipeline("DEBUG POPULATE 200000", "SET page:session data EX 900", "SET page:gone data EX 900", "SAVE")
-	c.Expect("OK", "OK", "OK", "OK")
+	c.Must("MGET long:1:a long:1:b long:1:c long:1:d long:2:a long:2:b row:9", "[old old old old old old old]")
+	c.Pipeline("SET page:session data EX 900", "SET page:gone data EX 900", "SAVE")
+	c.Expect("OK", "OK", "OK")
 	source.set(1, "new")
 	source.set(2, "")
-	c.Must("DEL long:1:a long:2:a page:gone", "3")
+	source.set(9, "unasked")
+	c.Must("DEL long:1:a long:1:b long:1:c long:1:d long:2:a long:2:b page:gone", "7")
 	overflow(c, "long:")
 	restart(store.Primaries[0])
 
-	// These reads come while the scan is still under way, or else after it.
-	source.set(9, "unasked")
 	expectFirstAnswer(t, p, "MGET long:1:a row:9 page:session", "[new old data]")
 	c = p.Dial()
-	c.Pipeline("STRLEN long:2:a", "EXISTS long:2:a", "GET long:1:a")
-	c.Expect("0", "0", "new")
-	testenv.Eventually(t, "the rule is cleared", func() bool {
-		_, page := p.Get("/metrics")
-		return strings.Contains(page, `cacheproxy_rule_clears_total{rule="long:`)
+	c.Pipeline("STRLEN long:2:a", "EXISTS long:2:b", "GET long:1:b", "GETRANGE long:1:c 0 1")
+	c.Expect("0", "0", "new", "ne")
+	direct := proxytest.Dial(t, store.Primaries[0].Addr)
+	direct.Must("GET long:1:d", "old")
+	direct.Must("ACL SETUSER default +scan", "OK")
+	testenv.Eventually(t, "the rule is cached again", func() bool {
+		loads := source.loads.Load()
+		c.Must("GET long:1:a", "new")
+		return source.loads.Load() == loads
 	})
-	c.Must("MGET long:1:a long:2:a row:9 page:session", "[new nil old data]")
+	direct.Must("MGET long:1:d row:9 page:session", "[nil old data]")
 }
 
 func TestALostFlushClearsTheRule(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -26,29 +27,34 @@ type Invalidator struct {
 
 // Observer is told what an Invalidator has deleted under cache rules, before its caller is.
 type Observer interface {
-	Invalidated(rule *policy.Rule, key []byte)
+	// Invalidated reports false if the key may be a lock, or may be given the same deadline again.
+	Invalidated(rule *policy.Rule, key []byte) (repeatable bool)
 	Cleared(rule *policy.Rule)
 }
 
 // Invalidate deletes exactly these keys, with their negative entries, and voids their loads.
 func (v *Invalidator) Invalidate(_ context.Context, db int, keys [][]byte) error {
-	rules := make([]*policy.Rule, len(keys))
+	rules, probes := make([]*policy.Rule, len(keys)), make([]int, len(keys))
 	var commands [][]byte
 	for i, key := range keys {
-		if r := v.config.Match(db, key); r != nil && r.Kind.Caches() {
-			rules[i] = r
-			if r.LateFillTTL > 0 {
-				commands = append(commands, aside.LateCommand(r, aside.LateDelete, key))
-			}
+		r := v.config.Match(db, key)
+		if rules[i], probes[i] = r, -1; r == nil || r.Kind != policy.ReadThrough {
+			// The application may store a session under this name again, so only this very value may be deleted twice.
+			probes[i], commands = len(commands), append(commands, resp.Command("PEXPIRETIME", string(key)))
+		}
+		if r != nil && r.LateFillTTL > 0 {
+			commands = append(commands, aside.LateCommand(r, aside.LateDelete, key))
 		}
 		commands = append(commands, store.Unlink(key)...)
 	}
-	_, err := store.DB{Redis: v.redis, Number: db}.Do(commands...)
+	replies, err := store.DB{Redis: v.redis, Number: db}.Do(commands...)
 	// Some may have been deleted even after an error.
-	for i, key := range keys {
-		v.journal.Note(db, rules[i], key, 0)
-		if rules[i] != nil {
-			v.observer.Invalidated(rules[i], key)
+	for i, r := range rules {
+		repeatable := r == nil || r.Kind.Caches() && v.observer.Invalidated(r, keys[i])
+		if probes[i] < 0 {
+			v.journal.Note(db, r, keys[i], 0)
+		} else if deadline, _ := resp.Int(replies[probes[i]]); deadline > 0 && repeatable {
+			v.journal.Note(db, r, keys[i], deadline)
 		}
 	}
 	return err

@@ -90,3 +90,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} shares its Redis with a proxy that has different rules, so reads may be stale."
+
+      - alert: CacheproxyStaleKeys
+        expr: sum by (job, rule) (increase(cacheproxy_audits_total{outcome="stale"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The audit has found and repaired stale keys of {{ $labels.rule }}. There are probably more."

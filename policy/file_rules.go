@@ -35,7 +35,7 @@ var ruleKinds = []ruleKind{
 		where:  "in a read-through rule (one with load)",
 		settings: []string{
 			"load", "ttl", "jitter", "negative_ttl", "negative_value", "refresh_ahead", "stale_for",
-			"on_write", "local", "also_invalidate", "invalidate_on",
+			"on_write", "audit", "local", "also_invalidate", "invalidate_on",
 		},
 		read: (*ruleDraft).readThrough,
 	},
@@ -160,6 +160,7 @@ func (d *ruleDraft) readThrough() {
 	}
 	d.readNegative(hasTTL)
 	read(d.from.get("on_write"), &d.OnWrite, choice[OnWrite](onWriteNames))
+	read(d.from.get("audit"), &d.Audit, parseDurationOrZero)
 	read(d.from.get("local"), &d.Local, parseDurationOrZero)
 	d.readInvalidation()
 }

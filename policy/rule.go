@@ -22,6 +22,7 @@ type Rule struct {
 	Local        time.Duration // how long the proxy may keep a copy in its own memory; 0: never
 	StaleFor     time.Duration // ReadThrough: how long past its life an entry is served
 	OnWrite      OnWrite       // ReadThrough
+	Audit        time.Duration // ReadThrough: how often the fleet compares one cached key with the source; 0: never
 
 	Hold        time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
 	LateFillTTL time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other

@@ -136,7 +136,7 @@ rules:
 		"other":              {"No rule has a prefix"},
 	} {
 		t.Run(args, func(t *testing.T) {
-			t.Parallel() // Under the race detector a program takes a second to exit.
+			t.Parallel()
 			start(t, append([]string{"explain", "--config", file}, strings.Fields(args)...)...).exits(0, phrases...)
 		})
 	}

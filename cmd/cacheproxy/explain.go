@@ -86,6 +86,7 @@ func (t table) settings(r *policy.Rule) {
 		t.rowIf(r.NegativeTTL > 0 && r.Load.As != policy.Rows, "negative_ttl", "up to %v", r.NegativeTTL)
 		t.rowIf(r.StaleFor > 0, "stale_for", "%v", r.StaleFor)
 		t.row("on_write", "%v", r.OnWrite)
+		t.rowIf(r.Audit > 0, "audit", "one key in each %v", r.Audit)
 	case policy.CacheAside:
 		jitter := fmt.Sprintf("%v%%", r.Jitter.Percent)
 		if r.Jitter.Fixed > 0 {

@@ -31,6 +31,7 @@ rules:
     params: "<id:int>"
     ttl: 1m
     local: 1s
+    audit: 1h
     load: {source: shop, query: "SELECT :id"}
     invalidate_on: [{source: shop, table: users}]
   - {prefix: "page:"}

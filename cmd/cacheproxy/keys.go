@@ -1,0 +1,50 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/cacheproxy/cacheproxy/internal/maintain"
+	"github.com/cacheproxy/cacheproxy/policy"
+	"github.com/cacheproxy/cacheproxy/proxy"
+)
+
+// keysFlags are those of the commands that work on cached keys.
+type keysFlags struct {
+	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
+	DB     *uint  `name:"db" placeholder:"N" help:"The database. By default that of redis.url."`
+}
+
+func (f keysFlags) with(work func(cfg *policy.Config, keys maintain.Keys, db int) error) error {
+	cfg, err := policy.ReadFile(f.Config, policy.Overrides{})
+	if err != nil {
+		return err
+	}
+	db := cfg.Redis.DB
+	if f.DB != nil {
+		db = int(*f.DB)
+	}
+	if cfg.Redis.Cluster != nil && db != 0 {
+		return errors.New("--db: a Cluster has only database 0")
+	}
+	// These queries come on top of the proxies' own, so they leave most of the database to live misses.
+	for _, source := range cfg.Sources {
+		source.MaxConcurrent = max(source.MaxConcurrent/4, 1)
+	}
+	for _, rule := range cfg.Rules {
+		rule.Local = 0 // Nobody reads from this process, so Redis need not tell it of changes.
+	}
+	options := proxy.Options{Logger: slog.New(slog.DiscardHandler)}
+	return proxy.Maintain(cfg, options, func(keys maintain.Keys) error { return work(cfg, keys, db) })
+}
+
+// keyRate is a flag's number of keys a second.
+type keyRate int
+
+func (r keyRate) Validate() error {
+	if r < 1 {
+		return fmt.Errorf("%d is not a rate: write 1 or more keys a second", r)
+	}
+	return nil
+}

@@ -1,0 +1,128 @@
+package maintain
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	// DefaultSettle is how long a delete may take to follow its change of the row.
+	DefaultSettle = 2 * time.Second
+	// unstableAfter is how many different answers in a row make a key Unstable.
+	unstableAfter = 3
+	// maxSuspects bounds the keys that wait for a second look.
+	maxSuspects = 5000
+)
+
+// AuditOptions say how to audit.
+type AuditOptions struct {
+	Rate   int           // keys a second, second looks included
+	Settle time.Duration // how long a difference must last
+	Repair bool          // invalidate the stale keys, with their dependents
+}
+
+// Audit compares the values and negative entries of the read-through keys that match a Redis glob with their sources.
+func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptions, report func(Result)) error {
+	pace := k.newPacer(options.Rate)
+	var suspects []*job // in the order of their next look
+	compare := func(jobs []*job) error {
+		err := pace.each(ctx, jobs, func(j *job) { k.compare(ctx, j, options) }, report)
+		suspects = append(suspects, slices.DeleteFunc(jobs, func(j *job) bool { return j.Outcome != "" })...)
+		return err
+	}
+	// recheck takes the suspects whose time has come, and waits for others until no more than limit are left.
+	recheck := func(limit int) error {
+		for len(suspects) > limit || len(suspects) > 0 && time.Until(suspects[0].recheck) <= 0 {
+			due := slices.Clone(suspects[:min(len(suspects), pace.burst())])
+			suspects = suspects[len(due):]
+			if err := sleepUntil(ctx, due[len(due)-1].recheck); err != nil {
+				return err
+			}
+			if err := compare(due); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+
+	// A page can have few keys that match, so they are gathered into bursts.
+	var fresh []*job
+	err := k.matching(ctx, db, glob, func(keys []string, _ bool) error {
+		for _, key := range keys {
+			if rule := k.readThroughRule(db, key); rule != nil {
+				fresh = append(fresh, &job{Result: Result{Key: key}, rule: rule})
+			}
+			if len(fresh) == pace.burst() {
+				burst := fresh
+				fresh = nil
+				if err := compare(burst); err != nil {
+					return err
+				}
+			}
+		}
+		return recheck(maxSuspects)
+	})
+	if err != nil {
+		return err
+	}
+	if err := compare(fresh); err != nil {
+		return err
+	}
+	return recheck(0)
+}
+
+// compare takes one look at a key. It leaves the job with no outcome if another is needed.
+//
+// One difference proves nothing, since every change has a moment when there is one:
+//
+//  1. the application commits a new row;
+//  2. the audit reads the old entry, and the new row;
+//  3. the application, or the change feed, deletes the key.
+//
+// So a key is stale only if, after the settling time, the source still gives that row and the entry is still the very same.
+func (k Keys) compare(ctx context.Context, j *job, options AuditOptions) {
+	first := j.answers == 0
+	if first && !k.readEntry(ctx, j) {
+		return
+	}
+	answer, err := k.Query(ctx, j.rule, j.Key)
+	if err != nil {
+		j.fail(err)
+		return
+	}
+	if answer.Equal(j.entry.Content) {
+		j.Outcome = Same
+		return
+	}
+	if !first && !k.readEntry(ctx, j) {
+		return
+	}
+	if first || !answer.Equal(j.Source) {
+		j.Cached, j.Source, j.recheck = j.entry.Content, answer, time.Now().Add(options.Settle)
+		if j.answers++; j.answers == unstableAfter {
+			j.Outcome = Unstable
+		}
+		return
+	}
+	j.Outcome = Stale
+	if options.Repair {
+		if err := k.cache.Invalidate(ctx, j.rule.DB, []string{j.Key}); err != nil {
+			j.Err = fmt.Errorf("not repaired: %w", err)
+		}
+	}
+}
+
+// readEntry reports whether the key has an entry, and the same as at any earlier look. If not, the job has its outcome.
+func (k Keys) readEntry(ctx context.Context, j *job) bool {
+	entry, err := k.Inspect(ctx, j.rule.DB, j.Key)
+	switch {
+	case err != nil:
+		j.fail(err)
+	case !entry.HasValue && !entry.Negative, j.answers > 0 && (entry.deadline != j.entry.deadline || !entry.Content.Equal(j.entry.Content)):
+		j.Outcome = Changing
+	}
+	j.entry = entry
+	return j.Outcome == ""
+}

@@ -1,0 +1,110 @@
+// Package maintain is an operator's work on cached keys: inspecting, purging, warming and auditing them.
+// Loading and deleting are the cache's own, so its promises hold beside live traffic.
+package maintain
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// Keys is the cached keys of one configuration.
+type Keys struct {
+	redis   *upstream.Redis
+	cache   *cache.Cache
+	config  *policy.Config
+	sources *source.Set
+}
+
+// NewKeys takes a cache that has been configured with cfg and sources.
+func NewKeys(redis *upstream.Redis, cache *cache.Cache, cfg *policy.Config, sources *source.Set) Keys {
+	return Keys{redis, cache, cfg, sources}
+}
+
+// Outcome is what became of one key.
+type Outcome string
+
+// The outcomes.
+const (
+	Failed Outcome = "failed"
+
+	// Of a purge.
+	Purged          Outcome = "values"
+	PurgedCompanion Outcome = "negative entries or running loads"
+
+	// Of warming.
+	Loaded        Outcome = "loaded"
+	AlreadyCached Outcome = "already cached"
+	NoRow         Outcome = "with no row"
+
+	// Of an audit.
+	Same     Outcome = "same"
+	Stale    Outcome = "stale"
+	Changing Outcome = "changing" // it was written, deleted or reloaded meanwhile
+	Unstable Outcome = "unstable" // the source gave another answer each time
+)
+
+// Result is reported for each key, one call at a time.
+type Result struct {
+	Key            string
+	Outcome        Outcome
+	Err            error
+	Cached, Source Content // of a Stale or Unstable key
+}
+
+// Purge invalidates the keys of cache rules that match a Redis glob, with their dependents. A dry run only reports them.
+func (k Keys) Purge(ctx context.Context, db int, glob string, dryRun bool, report func(Result)) error {
+	return k.matching(ctx, db, glob, func(keys []string, companions bool) error {
+		if !dryRun {
+			if err := k.cache.Invalidate(ctx, db, keys); err != nil {
+				return err
+			}
+		}
+		outcome := Purged
+		if companions {
+			outcome = PurgedCompanion
+		}
+		for _, key := range keys {
+			report(Result{Key: key, Outcome: outcome})
+		}
+		return nil
+	})
+}
+
+func (k Keys) matching(ctx context.Context, db int, glob string, page func(keys []string, companions bool) error) error {
+	if !k.canMatch(db, glob) {
+		return errors.New("no key of a cache rule in this database can match the pattern")
+	}
+	return k.cache.Invalidator().Matching(ctx, db, glob, func(found [][]byte, companions bool) error {
+		keys := make([]string, len(found))
+		for i, key := range found {
+			keys[i] = string(key)
+		}
+		return page(keys, companions)
+	})
+}
+
+// canMatch keeps a slip in the pattern or the database from passing for an empty cache.
+func (k Keys) canMatch(db int, glob string) bool {
+	start := command.GlobPrefix(glob)
+	for _, rule := range k.config.Rules {
+		if rule.DB == db && rule.Kind.Caches() && (strings.HasPrefix(start, rule.Prefix) || strings.HasPrefix(rule.Prefix, start)) {
+			return true
+		}
+	}
+	return false
+}
+
+// readThroughRule returns nil for a key under any other kind of rule, or none.
+func (k Keys) readThroughRule(db int, key string) *policy.Rule {
+	if rule := k.config.Match(db, []byte(key)); rule != nil && rule.Kind == policy.ReadThrough {
+		return rule
+	}
+	return nil
+}

@@ -1,0 +1,84 @@
+package maintain
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// maxBurst is the most keys that one batch_query takes.
+const maxBurst = 256
+
+// pacer lets so many keys a second through, in bursts of a tenth of a second, which a batch_query can answer at once.
+type pacer struct {
+	rate  int
+	next  time.Time
+	turns map[string]chan struct{} // by source
+}
+
+func (k Keys) newPacer(rate int) *pacer {
+	p := &pacer{rate: rate, turns: map[string]chan struct{}{}}
+	for name, source := range k.config.Sources {
+		p.turns[name] = make(chan struct{}, source.MaxConcurrent)
+	}
+	return p
+}
+
+func (p *pacer) burst() int { return min(max(p.rate/10, 1), maxBurst) }
+
+// each runs work on every job, and reports the results that have an outcome.
+func (p *pacer) each(ctx context.Context, jobs []*job, work func(*job), report func(Result)) error {
+	for burst := range slices.Chunk(jobs, p.burst()) {
+		if err := sleepUntil(ctx, p.next); err != nil {
+			return err
+		}
+		p.next = time.Now().Add(time.Duration(len(burst)) * time.Second / time.Duration(p.rate))
+		var group sync.WaitGroup
+		for _, j := range burst {
+			group.Go(func() {
+				// Single queries wait here, since in the source's queue the wait would count towards their timeout.
+				if j.rule != nil && j.rule.Load.BatchQuery == nil {
+					turns := p.turns[j.rule.Load.Source.Name]
+					turns <- struct{}{}
+					defer func() { <-turns }()
+				}
+				if ctx.Err() == nil {
+					work(j)
+				}
+			})
+		}
+		if group.Wait(); ctx.Err() != nil {
+			return ctx.Err()
+		}
+		for _, j := range burst {
+			if j.Outcome != "" {
+				report(j.Result)
+			}
+		}
+	}
+	return nil
+}
+
+// job is one key on its way to a result.
+type job struct {
+	Result
+	rule *policy.Rule // nil unless the key is read-through
+
+	// For an audit.
+	entry   Entry
+	answers int // different ones that the source has given
+	recheck time.Time
+}
+
+func (j *job) fail(err error) { j.Outcome, j.Err = Failed, err }
+
+func sleepUntil(ctx context.Context, moment time.Time) error {
+	select {
+	case <-time.After(time.Until(moment)):
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}

@@ -101,7 +101,7 @@ func localHit(l *lab, keys int) error {
 	if err != nil {
 		return err
 	}
-	ceiling, err := l.startParrot(t.value())
+	ceiling, err := l.startStub(t.value())
 	if err != nil {
 		return err
 	}

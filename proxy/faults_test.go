@@ -76,7 +76,7 @@ func TestSubscribersLeaveNoConnectionBehind_predixy205(t *testing.T) {
 		}
 		_ = c.Close()
 	}
-	// What stays open is the lobby.
+	// What stays open is the connections for handshakes.
 	testenv.Eventually(t, "the private connections are closed", func() bool { return link.Connections() <= 4 })
 }
 

@@ -11,9 +11,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 )
 
-// startParrot answers every command with value and does nothing else, which shows where the load itself is the limit.
+// startStub answers every command with value and does nothing else, which shows where the load itself is the limit.
 // It has the proxy's sockets and, like the proxy, leaves a core to the load.
-func (l *lab) startParrot(value string) (target, error) {
+func (l *lab) startStub(value string) (target, error) {
 	watcher, err := wire.NewWatcher()
 	if err != nil {
 		return target{}, err
@@ -31,14 +31,14 @@ func (l *lab) startParrot(value string) (target, error) {
 	reply := redcon.AppendBulkString(nil, value)
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			go parrot(watcher.Wrap(conn, nil), reply)
+			go stubServer(watcher.Wrap(conn, nil), reply)
 		}
 	}()
 	return target{name: "a server that does nothing", addr: listener.Addr().String()}, nil
 }
 
-// parrot counts commands by their first byte, which the benchmark's keys do not hold.
-func parrot(conn *wire.Conn, reply []byte) {
+// stubServer counts commands by their first byte, which the benchmark's keys do not hold.
+func stubServer(conn *wire.Conn, reply []byte) {
 	defer conn.Close()
 	var mu sync.Mutex
 	var out wire.Outbox

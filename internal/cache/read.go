@@ -69,7 +69,7 @@ func (r *rule) covers(spec *command.Spec) bool {
 	return command.GetValue <= spec.Op() && spec.Op() <= command.GetHash
 }
 
-// readHook is for a read of one key, which has a PTTL behind it if there is a ticket.
+// readHook is for a read of one key. With a ticket, which is the right to keep a local copy, a PTTL was sent after the read.
 type readHook struct {
 	*rule
 	exact  bool // only nil means that the key is not there, as for GET
@@ -78,6 +78,7 @@ type readHook struct {
 
 func (h *readHook) misses(reply []byte) bool {
 	// Of the reads that cache-aside covers, none answers an empty string for a key that is not there.
+	// While a rule is being cleared after lost invalidations, it is distrusted, and every read counts as a miss.
 	return resp.IsNull(reply) || !h.exact && looksAbsent(reply) && (h.through != nil || !bytes.Contains(reply, emptyString)) || h.distrusted()
 }
 

@@ -26,7 +26,8 @@ type Service interface {
 
 // Feature answers some of the clients' commands, in place of the plain relay.
 type Feature interface {
-	// Handle sees each command of an admitted client, on that client's goroutine. It reports whether it has answered,
+	// Handle is offered each data command, and WATCH, that no earlier feature took, unless the client is a RESP2 subscriber.
+	// It runs on the client's goroutine. It reports whether it has answered,
 	// by calling exactly one of Reply, Send and Transaction.Queue. To decline it must not allocate or lock.
 	Handle(c Client, cmd *Command) bool
 }

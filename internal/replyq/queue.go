@@ -138,14 +138,14 @@ func (q *Queue) Reply(reply []byte) {
 }
 
 // Expect returns the receiver for the replies to a request, which the caller must send.
-// With aside they are for its hook alone, and the current command's own reply is still to come.
-func (q *Queue) Expect(request feature.Request, aside bool) *Call {
+// With hookOnly they are for its hook alone, and the current command's own reply is still to come.
+func (q *Queue) Expect(request feature.Request, hookOnly bool) *Call {
 	q.Batcher.Send()
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	q.awaitWindowLocked()
 	call := q.currentLocked()
-	if aside {
+	if hookOnly {
 		call = q.enqueueLocked(true)
 	}
 	call.hook, call.key, call.note = request.Hook, request.Key, append(call.note, request.Note...)

@@ -1,4 +1,4 @@
-// Package sqlconn is the part of a connection that is the same for every database/sql driver.
+// Package sqlconn is the part of a connection that is the same for every database/sql driver whose placeholder is "?".
 package sqlconn
 
 import (

@@ -58,7 +58,7 @@ rules:
       # Misses that come together become one query.
       batch_query: SELECT id, name, email FROM users WHERE id IN (:id)
     also_invalidate: ["page:profile:<id>"]    # deleted whenever this key is written
-    # Follow PostgreSQL's own changes. This needs wal_level = logical.
+    # Follow the database's own changes. PostgreSQL needs wal_level = logical, and MySQL a binary log of rows.
     # invalidate_on:
     #   - {source: shop, table: users, key: "user:<id>"}
 

@@ -22,9 +22,6 @@ import (
 // Driver implements [backend.Driver].
 type Driver struct{}
 
-// Feed returns nil: the binary log is not read.
-func (Driver) Feed(*policy.Source, []backend.Trigger) backend.Feed { return nil }
-
 // Dialer reads the URL's options, and the files that they name.
 func (Driver) Dialer(source *policy.Source) (backend.Dialer, error) {
 	config, err := parseURL(source.URL)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	protocol "github.com/go-mysql-org/go-mysql/mysql"
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/cacheproxy/cacheproxy/backend"
@@ -11,10 +12,16 @@ import (
 
 // Error numbers that MySQL and MariaDB share.
 const (
+	errAccessDenied    = 1045
+	errNoDatabase      = 1049
 	errShuttingDown    = 1053
 	errDuplicateColumn = 1060
 	errParse           = 1064
 	errColumnCount     = 1136 // a mistake in the statement, though its SQLSTATE class is cardinality
+	errTableDenied     = 1142
+	errNoTable         = 1146
+	errNeedsPrivilege  = 1227
+	errCannotReadLog   = 1236
 	errUnknownTimeZone = 1298
 	errNeedsPrepare    = 1615
 )
@@ -78,6 +85,9 @@ func (c *conn) Rejects(err error, s backend.Statement) bool {
 func errorNumber(err error) uint16 {
 	if failure, ok := errors.AsType[*mysql.MySQLError](err); ok {
 		return failure.Number
+	}
+	if failure, ok := errors.AsType[*protocol.MyError](err); ok {
+		return failure.Code
 	}
 	return 0
 }

@@ -38,7 +38,7 @@ type follower struct {
 
 // newFollower takes the source's follower from before a reload, or nil.
 func newFollower(env feature.Env, settings policy.Source, feed backend.Feed, markKey string, first target, before *follower) *follower {
-	problem := errors.New("starting; a new slot waits for the transactions that are running")
+	problem := errors.New("starting; on PostgreSQL, a new slot waits for the transactions that are running")
 	if before != nil {
 		problem = before.status.lastProblem() // a reload must not make a ready proxy unready
 	}

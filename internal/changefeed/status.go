@@ -38,7 +38,7 @@ func (s *status) silence() error {
 		return nil
 	}
 	return fmt.Errorf("no follower reports to this Redis: either a new slot waits for a long transaction, "+
-		"or this Redis is a copy of another that has the slot, and %s must be deleted here", s.markKey)
+		"or this Redis is a copy of another that has the stream, and %s must be deleted here", s.markKey)
 }
 
 // setProblem reports whether the problem is a new one.

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"syscall"
 	"testing"
 
 	_ "github.com/go-sql-driver/mysql" // registers the driver
@@ -18,6 +19,9 @@ var sharedMariaDB shared[*MariaDB]
 
 // mysqlServer is the path of a mysqld that stands in for MariaDB, or empty.
 var mysqlServer = os.Getenv("CACHEPROXY_MYSQL_SERVER")
+
+// BinlogArgs turn on a binary log of rows, and change nothing else.
+var BinlogArgs = []string{"--log-bin=binlog", "--binlog-format=ROW"}
 
 // IsMySQL reports whether this package starts MySQL wherever it is asked for MariaDB.
 func IsMySQL() bool { return mysqlServer != "" }
@@ -95,13 +99,33 @@ func NewMariaDBServer(t testing.TB, extraArgs ...string) *MariaDB {
 // NewMariaDB creates a database on the MariaDB that the test binary shares.
 func NewMariaDB(t testing.TB) *Database {
 	t.Helper()
-	m := sharedMariaDB.get(t, StartMariaDB)
+	return sharedMariaDB.get(t, StartMariaDB).NewDatabase(t)
+}
+
+// NewDatabase creates one more database on the server.
+func (m *MariaDB) NewDatabase(t testing.TB) *Database {
+	t.Helper()
 	name := uniqueName("test")
 	m.Exec(t, "CREATE DATABASE "+name)
 	d, err := m.open(name)
 	must(t, err)
 	cleanUp(t, d.Close)
 	return d
+}
+
+// Stop shuts the server down in good order.
+func (m *MariaDB) Stop() { m.server.stop(syscall.SIGTERM) }
+
+// Kill ends the server as a crash would.
+func (m *MariaDB) Kill() { m.server.stop(m.server.killSignal) }
+
+// Start runs the server again on the same port and data, with further arguments for this run.
+func (m *MariaDB) Start(t testing.TB, extraArgs ...string) {
+	t.Helper()
+	args := m.server.args
+	defer func() { m.server.args = args }()
+	m.server.args = func() []string { return append(args(), extraArgs...) }
+	must(t, m.server.start())
 }
 
 // Close stops the server and removes its files.

@@ -1,0 +1,121 @@
+package mysql
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// report is the state of a feed's server and tables. Each error has one problem to a line.
+type report struct {
+	server  *server
+	status  logStatus
+	catalog *catalog // read after status, so that it is no older than the log's end
+
+	fatal    error // the log cannot be read, or lacks changes
+	unfit    error // the feed would not do what the rules say
+	wasteful error // the feed will clear rules where keys would do
+}
+
+// advise ends a problem's text with the SQL that solves it.
+func advise(problem, sql string) error { return errors.New(problem + ": run " + sql + ";") }
+
+func (f *feed) examine(ctx context.Context) (_ *report, err error) {
+	r := new(report)
+	if r.server, err = readServer(ctx, f.conn); err != nil {
+		return nil, err
+	}
+	r.checkSettings()
+	if err := r.checkPrivileges(ctx, f.conn); err != nil {
+		return nil, err
+	}
+	if r.catalog, err = readCatalog(ctx, f.conn, r.server, f.triggers); err != nil {
+		return nil, err
+	}
+	for _, t := range r.catalog.order {
+		r.checkTable(t)
+	}
+	return r, nil
+}
+
+func (r *report) checkSettings() {
+	v := r.server.variables
+	set := func(problem, name, value string) error {
+		if r.server.mariaDB {
+			return advise(fmt.Sprintf("%s is %s, %s; change it in the server's option file too, and reconnect the writers", name, v[name], problem),
+				"SET GLOBAL "+name+" = '"+value+"'")
+		}
+		return advise(fmt.Sprintf("%s is %s, %s; after changing it, reconnect the writers", name, v[name], problem), "SET PERSIST "+name+" = '"+value+"'")
+	}
+	if v["log_bin"] != "ON" {
+		r.fatal = errors.New("the binary log is off: put log_bin in the server's option file, and restart it")
+	}
+	if (v["read_only"] != "OFF" || v["wsrep_on"] == "ON") && v["log_slave_updates"] != "ON" && v["log_replica_updates"] != "ON" {
+		r.fatal = errors.Join(r.fatal, errors.New("the server does not log what it replicates: "+
+			"name a source whose url leads to the primary, or put log_slave_updates in the server's option file, and restart it"))
+	}
+	if v["binlog_format"] != "ROW" {
+		r.unfit = set("so any write may clear every rule", "binlog_format", "ROW")
+	}
+	if v["binlog_row_image"] != "FULL" {
+		r.wasteful = set("so the log lacks old values, and a change that needs them clears its rule", "binlog_row_image", "FULL")
+	}
+}
+
+// checkPrivileges tries what the feed will do, since privileges may come through roles, and have several names.
+func (r *report) checkPrivileges(ctx context.Context, conn *session) error {
+	denied := func(err error) bool {
+		return slices.Contains([]uint16{errNeedsPrivilege, errAccessDenied}, errorNumber(err))
+	}
+	// Without PROCESS, the list of sessions would silently lack those of other users.
+	_, err := conn.query(ctx, "SELECT COUNT(*) FROM information_schema.innodb_trx")
+	if err == nil && r.server.variables["log_bin"] == "ON" {
+		r.status, err = r.server.readLogStatus(ctx, conn)
+	}
+	if err == nil && r.status.end.file != "" {
+		var d *dump
+		if d, err = openDump(ctx, conn, r.server, r.status.end, 0); err == nil {
+			d.close()
+		}
+	}
+	if denied(err) {
+		r.fatal = errors.Join(r.fatal, advise("the user may not read the binary log, or see when its commits end",
+			"GRANT REPLICATION SLAVE, REPLICATION CLIENT, PROCESS ON *.* TO "+r.server.account))
+		return nil
+	}
+	return err
+}
+
+func (r *report) checkTable(t *table) {
+	unfit := func(format string, args ...any) { r.unfit = errors.Join(r.unfit, fmt.Errorf(format, args...)) }
+	switch {
+	case t.name.database == "":
+		unfit("table %s is in no database: name one in the source's url, or write it before the table", quoteName(t.name.table))
+	case t.denied:
+		r.fatal = errors.Join(r.fatal, advise(fmt.Sprintf("the user may not see the columns and foreign keys of %s", t.name),
+			fmt.Sprintf("GRANT SELECT ON %s TO %s", t.name, r.server.account)))
+	case t.columns == nil:
+		unfit("table %s does not exist", t.name)
+	case t.isView:
+		unfit("%s is a view: name the tables that it reads", t.name)
+	case !r.server.logs(r.status, t.name.database):
+		r.fatal = errors.Join(r.fatal, fmt.Errorf("the binary log leaves out %s: change binlog_do_db or binlog_ignore_db in the server's option file, and restart it", t.name))
+	default:
+		for _, reader := range t.readers {
+			r.checkColumns(t, reader)
+		}
+	}
+}
+
+func (r *report) checkColumns(t *table, reader rowReader) {
+	for _, name := range reader.RowColumns() {
+		i, found := reader.indexes[name]
+		if !found {
+			r.unfit = errors.Join(r.unfit, fmt.Errorf("line %d: table %s has no column %q", reader.Line, t.name, name))
+		} else if reader.Key != nil && slices.Contains(reader.Key.Names(), name) && !t.columns[i].printable() {
+			r.wasteful = errors.Join(r.wasteful, fmt.Errorf("line %d: no key can be made of the %s column %q, so each change clears the rule: "+
+				"use a generated column that holds it as utf8mb4 text", reader.Line, t.columns[i].typeName, name))
+		}
+	}
+}

@@ -1,0 +1,131 @@
+package mysql
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+)
+
+// tableName is spelled as the server compares it.
+type tableName struct{ database, table string }
+
+func (n tableName) String() string { return quoteName(n.database) + "." + quoteName(n.table) }
+
+func quoteName(name string) string { return "`" + strings.ReplaceAll(name, "`", "``") + "`" }
+
+var namePart = regexp.MustCompile("\"(?:[^\"]|\"\")+\"|`(?:[^`]|``)+`|[^., ]+")
+
+// splitNames unquotes the names in a list, or the parts of a qualified name.
+func splitNames(text string) []string {
+	names := namePart.FindAllString(text, -1)
+	for i, name := range names {
+		if quote := name[:1]; quote == `"` || quote == "`" {
+			names[i] = strings.ReplaceAll(name[1:len(name)-1], quote+quote, quote)
+		}
+	}
+	return names
+}
+
+func (s *server) resolve(text, database string) tableName {
+	parts := append([]string{database}, splitNames(text)...)
+	return tableName{s.fold(parts[len(parts)-2]), s.fold(parts[len(parts)-1])}
+}
+
+// table is a followed table, or one whose changes cascade into such a table.
+type table struct {
+	name        tableName
+	denied      bool
+	isView      bool
+	versioned   bool     // MariaDB keeps its history, and logs a DELETE as an UPDATE
+	columns     []column // none if it is denied or missing
+	foreignKeys []foreignKey
+	definition  string // a hash
+
+	readers  []rowReader
+	cascades []cascade
+}
+
+// columnIndex returns -1 if there is no such column.
+func (t *table) columnIndex(name string) int {
+	return slices.IndexFunc(t.columns, func(c column) bool { return strings.EqualFold(c.name, name) })
+}
+
+// rowReader applies a trigger to the rows of its table.
+type rowReader struct {
+	backend.Trigger
+	indexes map[string]int // of those of the trigger's columns that the table has
+}
+
+// catalog is the tables as they are now. The log does not name columns, so its rows are read by this.
+// Rows from before an ALTER may be misread, which is harmless: the ALTER comes after them, and clears their rules.
+type catalog struct {
+	tables map[tableName]*table
+	order  []*table // as they were found
+}
+
+func readCatalog(ctx context.Context, conn *session, s *server, triggers []backend.Trigger) (*catalog, error) {
+	c := &catalog{tables: map[tableName]*table{}}
+	find := func(name tableName) (t *table, err error) {
+		if t = c.tables[name]; t == nil {
+			t, err = readTable(ctx, conn, s, name)
+			c.tables[name], c.order = t, append(c.order, t)
+		}
+		return t, err
+	}
+	for _, trigger := range triggers {
+		t, err := find(s.resolve(trigger.Table, conn.config.DBName))
+		if err != nil {
+			return nil, err
+		}
+		reader := rowReader{trigger, map[string]int{}}
+		for _, name := range trigger.RowColumns() {
+			if i := t.columnIndex(name); i >= 0 {
+				reader.indexes[name] = i
+			}
+		}
+		t.readers = append(t.readers, reader)
+		if err := addCascades(t, cascade{rule: trigger.Rule, onDelete: true}, true, find); err != nil {
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
+func readTable(ctx context.Context, conn *session, s *server, name tableName) (*table, error) {
+	t := &table{name: name}
+	if name.database == "" {
+		return t, nil
+	}
+	var columns [][]string
+	created, err := conn.query(ctx, "SHOW CREATE TABLE "+name.String())
+	if err == nil {
+		columns, err = conn.query(ctx, "SHOW FULL COLUMNS FROM "+name.String())
+	}
+	if number := errorNumber(err); number == errTableDenied || number == errNoTable || number == errNoDatabase {
+		t.denied = number == errTableDenied
+		return t, nil
+	} else if err != nil {
+		return nil, err
+	}
+	sql := created[0][1]
+	t.isView, t.versioned = len(created[0]) > 2, strings.Contains(sql, " WITH SYSTEM VERSIONING")
+	t.foreignKeys = parseForeignKeys(sql, s, name.database)
+	parts := []string{fmt.Sprint(t.foreignKeys, t.versioned)}
+	for _, row := range columns {
+		t.columns, parts = append(t.columns, newColumn(row[0], row[1], row[2])), append(parts, row[:3]...)
+	}
+	t.definition = shortHash(parts...)
+	return t, nil
+}
+
+func (c *catalog) hash() string {
+	var parts []string
+	for _, t := range c.order {
+		parts = append(parts, t.name.String(), t.definition)
+	}
+	return shortHash(parts...)
+}

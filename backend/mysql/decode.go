@@ -1,0 +1,242 @@
+package mysql
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/go-mysql-org/go-mysql/replication"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// maxPrepared bounds the XA transactions that are remembered until they commit, and the changes of each.
+const maxPrepared = 256
+
+// decoder turns the log's events into changes, which it adds to a queue.
+type decoder struct {
+	triggers []backend.Trigger
+	server   *server
+	catalog  *catalog
+	queue    *commitQueue
+
+	at      boundary // after the last event, which may be inside a transaction
+	reached boundary // the last one that is between transactions
+	// catalogStale says that a statement may have altered a table. No more events may be decoded until it is read again.
+	catalogStale bool
+	fileEnded    bool // the server has closed the current file in good order
+
+	current  *transaction // nil between transactions
+	explicit bool         // current lasts until its COMMIT, and not just for one statement
+	cleared  []*policy.Rule
+	changes  []backend.Change // of current, up to one more than maxPrepared
+	xid      string           // of current, once it has ended
+	prepared map[string][]backend.Change
+}
+
+func (d *decoder) decode(e logEvent) {
+	if e.BinlogEvent == nil {
+		between := d.current == nil
+		d.clearAll()
+		d.catalogStale = true
+		if between {
+			d.finish()
+		}
+		return
+	}
+	end := uint64(e.Header.LogPos) // 0 in events that are not in the file, or are inside another
+	finished := false
+	switch event := e.Event.(type) {
+	case *replication.RotateEvent:
+		d.rotate(e.Header, event)
+		return
+	case *replication.FormatDescriptionEvent:
+		d.at.fileCreated, d.fileEnded = max(e.Header.Timestamp, 1), false
+	case *replication.HeartbeatEvent:
+		if event.Filename != d.at.file || d.fileEnded {
+			return
+		}
+	case *replication.GTIDEvent, *replication.GtidTaggedLogEvent:
+		d.finish()
+		d.begin()
+	case *replication.MariadbGTIDEvent:
+		d.finish()
+		d.begin()
+		d.explicit = !event.IsStandalone()
+	case *replication.QueryEvent:
+		finished = d.statement(e.Header, event)
+	case *replication.RowsEvent:
+		d.rows(event, e.decodeRows)
+	case *replication.XIDEvent:
+		finished = true
+	case *replication.ExecuteLoadQueryEvent: // LOAD DATA, logged as a statement
+		d.clearAll()
+	case *replication.GenericEvent:
+		if e.Header.EventType == replication.STOP_EVENT {
+			d.fileEnded = true
+			return // a stream that starts later must see it too
+		}
+		finished = d.other(e.Header, event.Data)
+	}
+	d.at.offset = max(d.at.offset, end)
+	if finished || d.current == nil {
+		d.finish()
+	}
+}
+
+// rotate moves to the next file. One that just stops was cut off by a crash, after which log and tables may disagree.
+func (d *decoder) rotate(header *replication.EventHeader, event *replication.RotateEvent) {
+	if header.Flags&replication.LOG_EVENT_ARTIFICIAL_F == 0 {
+		d.at, d.fileEnded = boundary{logOffset: logOffset{string(event.NextLogName), event.Position}}, true
+		return
+	}
+	if !d.fileEnded {
+		d.clearAll()
+		d.finish()
+	}
+	d.at = boundary{logOffset: logOffset{string(event.NextLogName), event.Position}}
+}
+
+// other takes the events that the library leaves undecoded, and reports whether one ends the transaction.
+func (d *decoder) other(header *replication.EventHeader, body []byte) (finished bool) {
+	switch header.EventType {
+	case replication.XA_PREPARE_LOG_EVENT:
+		if onePhase := len(body) > 0 && body[0] != 0; !onePhase && len(d.changes) <= maxPrepared && len(d.prepared) < maxPrepared {
+			d.prepared[d.xid] = slices.Clone(d.changes)
+		}
+		return true
+	case replication.RAND_EVENT, replication.USER_VAR_EVENT, replication.APPEND_BLOCK_EVENT, replication.DELETE_FILE_EVENT,
+		replication.TRANSACTION_CONTEXT_EVENT, replication.VIEW_CHANGE_EVENT, replication.MARIADB_START_ENCRYPTION_EVENT:
+		return false
+	}
+	if header.Flags&replication.LOG_EVENT_IGNORABLE_F == 0 { // an incident, which stands for lost events, or something newer than this code
+		d.clearAll()
+	}
+	return !d.explicit && header.EventType == replication.INCIDENT_EVENT
+}
+
+func (d *decoder) begin() {
+	if d.current == nil {
+		d.current = d.queue.begin(d.reached)
+	}
+}
+
+func (d *decoder) finish() {
+	if d.current != nil {
+		d.current.end = d.at.logOffset
+	}
+	d.current, d.explicit, d.cleared, d.changes, d.xid, d.reached = nil, false, nil, d.changes[:0], "", d.at
+}
+
+// statement reports whether it ends the transaction.
+func (d *decoder) statement(header *replication.EventHeader, event *replication.QueryEvent) (finished bool) {
+	d.begin()
+	if !d.server.mariaDB && strconv.FormatUint(uint64(header.ServerID), 10) == d.server.variables["server_id"] {
+		d.current.session = strconv.FormatUint(uint64(event.SlaveProxyID), 10)
+	}
+	sql := string(event.Query)
+	switch kind, xid := classify(sql); kind {
+	case begin:
+		d.explicit = true
+	case end:
+		return true
+	case xaEnd:
+		d.xid = xid
+	case xaCommit:
+		// Its rows were logged when it was prepared, and readers could not see them until now.
+		changes, known := d.prepared[xid]
+		if !known {
+			d.clearAll()
+		}
+		for _, change := range changes {
+			d.outdate(change)
+		}
+		fallthrough
+	case xaRollback:
+		delete(d.prepared, xid)
+		return true
+	case definition:
+		for _, t := range d.catalog.order {
+			if mayDefine(sql, string(event.Schema), t.name) {
+				d.clearReaders(t)
+				d.catalogStale = true
+			}
+		}
+	case unknownWrite:
+		d.clearAll()
+		d.catalogStale = !d.explicit
+	case harmless:
+	}
+	return !d.explicit
+}
+
+func (d *decoder) rows(event *replication.RowsEvent, decodeRows func() error) {
+	t := d.catalog.tables[tableName{d.server.fold(string(event.Table.Schema)), d.server.fold(string(event.Table.Table))}]
+	if t == nil {
+		return
+	}
+	if !t.fits(event.Table) || decodeRows() != nil {
+		d.clearReaders(t)
+		for _, c := range t.cascades {
+			d.clear(c.rule)
+		}
+		return
+	}
+	image := func(i int) *rowImage { return &rowImage{event.Rows[i], event.SkippedColumns[i]} }
+	for i := 0; i < len(event.Rows); i++ {
+		switch event.Type() {
+		case replication.EnumRowsEventTypeInsert:
+			d.row(t, nil, image(i))
+		case replication.EnumRowsEventTypeDelete:
+			d.row(t, image(i), nil)
+		default: // an UPDATE, of which the library does not name the kind with partial JSON
+			d.row(t, image(i), image(i+1))
+			if t.versioned {
+				d.row(t, image(i), nil)
+			}
+			i++
+		}
+	}
+}
+
+func (d *decoder) row(t *table, before, after *rowImage) {
+	for _, reader := range t.readers {
+		for _, change := range reader.Changes(reader.row(t, before, after)) {
+			d.outdate(change)
+		}
+	}
+	for _, c := range t.cascades {
+		if c.follows(t, before, after) {
+			d.clear(c.rule)
+		}
+	}
+}
+
+func (d *decoder) clearAll() {
+	for _, t := range d.triggers {
+		d.clear(t.Rule)
+	}
+}
+
+func (d *decoder) clearReaders(t *table) {
+	for _, reader := range t.readers {
+		d.clear(reader.Rule)
+	}
+}
+
+func (d *decoder) clear(rule *policy.Rule) {
+	if !slices.Contains(d.cleared, rule) {
+		d.outdate(backend.Change{Rule: rule})
+		d.cleared = append(d.cleared, rule)
+	}
+}
+
+func (d *decoder) outdate(change backend.Change) {
+	d.begin()
+	change.Committed = time.Now() // the log has only the second in which the statement began, by another clock
+	d.queue.add(d.current, change)
+	if len(d.changes) <= maxPrepared {
+		d.changes = append(d.changes, change)
+	}
+}

@@ -1,0 +1,142 @@
+package mysql
+
+import (
+	"context"
+	"errors"
+	"hash/crc32"
+	"math"
+
+	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// feed follows the binary log. A named lock, which ends with its session, elects the follower.
+type feed struct {
+	source   *policy.Source
+	triggers []backend.Trigger
+	conn     *session // nil until needed
+	server   *server  // the one that conn leads to
+	// skipAhead makes the next stream start at the log's end, past something that cannot be read.
+	skipAhead bool
+}
+
+// Feed follows the triggers' tables through the binary log. It creates nothing in the database.
+func (Driver) Feed(source *policy.Source, triggers []backend.Trigger) backend.Feed {
+	return &feed{source: source, triggers: triggers}
+}
+
+func (f *feed) connect(ctx context.Context) (err error) {
+	if f.conn == nil {
+		f.conn, err = openSession(ctx, f.source.URL, f.source.Timeout)
+	}
+	return err
+}
+
+func (f *feed) Close() {
+	if f.conn != nil {
+		f.conn.close()
+		f.conn = nil
+	}
+}
+
+func (f *feed) Verify(ctx context.Context) error {
+	if f.conn == nil {
+		defer f.Close() // the server would soon end an idle session
+	}
+	if err := f.connect(ctx); err != nil {
+		return err
+	}
+	r, err := f.examine(ctx)
+	if err != nil {
+		return err
+	}
+	return errors.Join(r.fatal, r.unfit, r.wasteful)
+}
+
+func (f *feed) Follow(ctx context.Context, group string, after backend.Position) (backend.Stream, error) {
+	s, err := f.follow(ctx, "cacheproxy_"+shortHash(group), parsePosition(after))
+	if err == nil {
+		return s, nil
+	}
+	if errors.Is(err, backend.ErrFollowed) {
+		f.skipAhead = false // the position is another follower's now
+	} else {
+		f.Close() // a session keeps its lock, and the privileges that it began with
+	}
+	return nil, err
+}
+
+func (f *feed) follow(ctx context.Context, lock string, after position) (*stream, error) {
+	if err := f.connect(ctx); err != nil {
+		return nil, err
+	}
+	if err := f.askLock(ctx, "IS_FREE_LOCK('"+lock+"')"); err != nil {
+		return nil, err
+	}
+	r, err := f.examine(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// A feed that has been followed is better followed than not, even if it clears whole rules.
+	if r.fatal != nil || r.unfit != nil && after.file == "" {
+		return nil, errors.Join(r.fatal, r.unfit)
+	}
+	if err := f.askLock(ctx, "GET_LOCK('"+lock+"', 0)"); err != nil {
+		return nil, err
+	}
+	f.server = r.server
+	// The ID is the same for each follower, so that the server ends the dump of one that has vanished.
+	return f.openStream(ctx, r, after, crc32.ChecksumIEEE([]byte(lock))|1<<31)
+}
+
+func (f *feed) askLock(ctx context.Context, call string) error {
+	answer, err := f.conn.value(ctx, "SELECT "+call)
+	if err == nil && answer != "1" {
+		return backend.ErrFollowed
+	}
+	return err
+}
+
+func (f *feed) openStream(ctx context.Context, r *report, after position, replicaID uint32) (*stream, error) {
+	s := &stream{feed: f, conn: f.conn, queue: &commitQueue{conn: f.conn, mariaDB: f.server.mariaDB}}
+	var err error
+	if s.dump, err = f.resume(ctx, after, r.status.end, replicaID); err != nil {
+		return nil, err
+	}
+	from := after.logOffset
+	if s.dump == nil {
+		from = r.status.end
+		if err := s.coverGap(ctx); err != nil {
+			return nil, err
+		}
+		if s.dump, err = openDump(ctx, f.conn, f.server, from, replicaID); err != nil {
+			return nil, err
+		}
+	} else if after.catalog != r.catalog.hash() {
+		s.clearAll()
+	}
+	start := boundary{from, s.dump.fileCreated}
+	s.decoder = &decoder{
+		triggers: f.triggers, server: f.server, catalog: r.catalog, queue: s.queue,
+		at: start, reached: start, prepared: map[string][]backend.Change{},
+	}
+	f.skipAhead = false
+	s.start()
+	return s, nil
+}
+
+// resume returns no dump if the server's log does not go on from the position.
+func (f *feed) resume(ctx context.Context, after position, end logOffset, replicaID uint32) (*dump, error) {
+	if f.skipAhead || after.server != f.server.identity() || after.offset > math.MaxUint32 || end.before(after.logOffset) {
+		return nil, nil
+	}
+	d, err := openDump(ctx, f.conn, f.server, after.logOffset, replicaID)
+	switch {
+	case errorNumber(err) == errCannotReadLog: // purged
+		return nil, nil
+	case err == nil && d.fileCreated != after.fileCreated:
+		d.close()
+		return nil, nil
+	}
+	return d, err
+}

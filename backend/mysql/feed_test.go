@@ -1,0 +1,48 @@
+package mysql
+
+import "testing"
+
+func TestStatementsAreClassed(t *testing.T) {
+	for sql, want := range map[string]statementKind{
+		"BEGIN": begin, "COMMIT": end, "ROLLBACK TO `a`": harmless, "GRANT ALL ON users TO a": harmless,
+		"/* app */ -- why\n truncate users": definition, "/*!40000 ALTER TABLE users DISABLE KEYS */": definition,
+		"/* DROP */ UPDATE t SET n = 1": unknownWrite, "SELECT `shop`.`f`()": unknownWrite, "CREATE TABLE t SELECT f()": unknownWrite,
+		"SET STATEMENT max_statement_time = 1 FOR TRUNCATE users": unknownWrite,
+		"INSERT INTO mysql.rds_heartbeat2 VALUES (1)":             harmless,
+	} {
+		if got, _ := classify(sql); got != want {
+			t.Errorf("%s is of kind %d, want %d", sql, got, want)
+		}
+	}
+}
+
+func TestADefinitionConcernsTheTablesThatItNames(t *testing.T) {
+	for _, c := range []struct {
+		database, sql string
+		want          bool
+	}{
+		{"shop", "TRUNCATE Users", true},
+		{"", "RENAME TABLE shop._users_new TO `shop`.`users`", true},
+		{"", "DROP DATABASE shop", true},
+		{"other", "TRUNCATE users", false},
+		{"shop", "DROP TABLE users_old, old_users", false},
+	} {
+		if got := mayDefine(c.sql, c.database, tableName{"shop", "users"}); got != c.want {
+			t.Errorf("%s in %q: %v", c.sql, c.database, got)
+		}
+	}
+}
+
+func TestTheStoredPositionKeepsItsFormat(t *testing.T) {
+	const text = `"binlog.000007" 1571 1798761600 3f1c9a0b77de 91be04c2a6f0`
+	want := position{boundary{logOffset{"binlog.000007", 1571}, 1798761600}, "3f1c9a0b77de", "91be04c2a6f0"}
+	if got := parsePosition(text); got != want || want.text() != text {
+		t.Errorf("read as %v, written as %s", got, want.text())
+	}
+	if got := parsePosition("0/16B3748 3f1c9a0b77de 91be04c2a6f0"); got != (position{}) {
+		t.Errorf("PostgreSQL's position is read as %v", got)
+	}
+	if !(logOffset{"binlog.999999", 900}).before(logOffset{"binlog.1000000", 4}) {
+		t.Error("files are not in the order of their numbers")
+	}
+}

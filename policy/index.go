@@ -14,14 +14,14 @@ func (c *Config) Indexed() (*Config, error) {
 	maps.Copy(next.Sources, c.Sources)
 	for i, given := range c.Rules {
 		if err := next.adopt(given); err != nil {
-			return nil, fmt.Errorf("Rules[%d] %w", i, err)
+			return nil, fmt.Errorf("the rule at Rules[%d] %w", i, err)
 		}
 	}
 	next.nameRules()
 	var problems []error
 	for _, r := range next.Rules {
 		if by := next.index.shadow(r); by != nil {
-			problems = append(problems, fmt.Errorf("Rules[%d] can never match, as Rules[%d] takes all its keys", r.Index, by.Index))
+			problems = append(problems, fmt.Errorf("the rule at Rules[%d] can never match, as Rules[%d] takes all its keys", r.Index, by.Index))
 		}
 		for _, t := range r.AlsoInvalidate {
 			reached, _ := next.reach(r, t)
@@ -29,7 +29,7 @@ func (c *Config) Indexed() (*Config, error) {
 		}
 	}
 	cycles(next.Rules, func(chain []*Rule) {
-		problems = append(problems, fmt.Errorf("Rules[%d] is in a cycle of also_invalidate", chain[0].Index))
+		problems = append(problems, fmt.Errorf("the rule at Rules[%d] is in a cycle of also_invalidate", chain[0].Index))
 	})
 	if len(problems) > 0 {
 		return nil, problems[0]

@@ -100,7 +100,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 		ours := exportMetrics(p.registry)
 		if err := theirs.Register(ours); err != nil {
 			p.close()
-			return nil, fmt.Errorf("Options.Registerer: %w", err)
+			return nil, fmt.Errorf("registering with Options.Registerer: %w", err)
 		}
 		p.unregister = func() { theirs.Unregister(ours) }
 	}

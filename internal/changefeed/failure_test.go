@@ -241,9 +241,13 @@ func TestFeedFollowsNewRules_sqlVersions(t *testing.T) {
 	s.put("team:1")
 	s.exec("INSERT INTO teams VALUES (1)")
 	s.awaitGone("team:1")
+	s.await("SELECT count(*) = 1" + feedSlots + " AND active")
 
 	t.Log("a table is removed")
+	outgoing := s.ask("SELECT slot_name" + feedSlots + " AND active")
 	configure("\n" + teams)
+	// The old follower goes on until the new one works.
+	s.await("SELECT bool_and(slot_name <> '" + outgoing + "')" + feedSlots + " AND active")
 	s.put("user:1")
 	s.exec("UPDATE users SET name = 'Eve'")
 	s.kept("user:1")

@@ -75,10 +75,11 @@ const (
 	Tracking
 )
 
-// Peer identifies a client. It never changes.
+// Peer identifies a client. Only its Library may change.
 type Peer struct {
-	ID   int             // no other client has it
-	Gone <-chan struct{} // closed when the client has left or is being disconnected
+	ID      int             // no other client has it
+	Gone    <-chan struct{} // closed when the client has left or is being disconnected
+	Library string          // what the client has called its library, if anything
 }
 
 // Client is a client's connection. Any goroutine may call Peer. The other methods are for the one that runs Handle.

@@ -48,7 +48,7 @@ func (r *reader) awaitOwner() {
 			c.trySend([]byte("\r\n"), 0, nil)
 			c.Flush()
 			if c.broken.Load() {
-				c.abort(errors.New("Redis dropped a client that did not read its messages")) //nolint:staticcheck // a name
+				c.abort(errors.New("Redis dropped a client that did not read its messages"))
 			}
 		}
 	}

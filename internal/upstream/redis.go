@@ -68,7 +68,7 @@ func (r *Redis) Close() {
 // Reload takes up the passwords and TLS files of settings. After an error nothing has changed.
 func (r *Redis) Reload(settings policy.Redis) error {
 	user := r.OwnIdentity(0, 2).User
-	err := r.dialer.reload(settings)
+	err := r.reload(settings)
 	if r.OwnIdentity(0, 2).User != user {
 		r.ownSockets.closeAll() // They have the rights of the former user.
 		r.access.noDryRun.Store(false)

@@ -71,7 +71,7 @@ func (s *Single) IsPrimary(node string, identity Identity) bool {
 
 // Address implements Topology.
 func (s *Single) Address(context.Context, string) (network, address string, err error) {
-	return s.redis.dialer.url.Network, s.redis.dialer.url.Addr, nil
+	return s.redis.url.Network, s.redis.url.Addr, nil
 }
 
 // Clustered implements Topology.
@@ -104,7 +104,7 @@ func (s *Single) Private(identity Identity, labels Labels, owner Owner) Private 
 
 // NewClient implements Topology.
 func (s *Single) NewClient(db int) redis.UniversalClient {
-	options := s.redis.ClientOptions(s.redis.dialer.url.Addr, func(ctx context.Context, _ string) (net.Conn, error) { return s.redis.DialOwn(ctx, "") })
+	options := s.redis.ClientOptions(s.redis.url.Addr, func(ctx context.Context, _ string) (net.Conn, error) { return s.redis.DialOwn(ctx, "") })
 	options.DB = db
 	return redis.NewClient(options)
 }
@@ -113,7 +113,7 @@ func (s *Single) NewClient(db int) redis.UniversalClient {
 func (s *Single) Ping(ctx context.Context, ownWork bool) error {
 	ctx, cancel := context.WithTimeout(ctx, s.redis.Timeout())
 	defer cancel()
-	err := s.redis.Own(s.redis.dialer.url.DB).Ping(ctx).Err()
+	err := s.redis.Own(s.redis.url.DB).Ping(ctx).Err()
 	if !ownWork && redis.HasErrorPrefix(err, "NOAUTH") {
 		return nil
 	}

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const (

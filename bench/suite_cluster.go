@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func clusterSuite(l *lab) { l.workload("GET over three shards, pipeline 16", clusterGets) }

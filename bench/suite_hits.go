@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/history"
+	"github.com/cacheproxy/cacheproxy/internal/test/history"
 )
 
 const historyClients, historyKeys, historyWrites = 32, 16, 0.02

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 )
 
 // The race detector makes sync.Pool drop things at random, so `make test` runs this without it.

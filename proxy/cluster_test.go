@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // The keys b, c and a lie on the first, second and third primary.

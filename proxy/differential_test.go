@@ -9,9 +9,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // Commands whose replies depend on nothing but the commands before them. K is a key, V a value, N a small number, C a channel.

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // echoRule loads the key {b}echo:<id> as its id.

@@ -3,7 +3,7 @@ package proxy_test
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // The test's patience is half of the minute that a silent Redis gets.

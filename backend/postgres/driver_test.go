@@ -3,7 +3,7 @@ package postgres
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestTheTLSOptionsOfFrameworksAreHonoured(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // browser is a headless Chromium, driven over the DevTools protocol on a pair of pipes.

@@ -18,7 +18,7 @@ import (
 const rereadRounds = 2
 
 // answerThrough returns the answer to a read that did not find its read-through key, or is not trusted to have.
-func (l *lookup) answerThrough(who *reader) (answer []byte) {
+func (l *lookup) answerThrough(who *requester) (answer []byte) {
 	r := l.rule
 	args, _ := resp.Args(l.request, nil)
 	op := r.set.redis.Commands().Lookup(args).Op()
@@ -48,7 +48,7 @@ func (l *lookup) answerThrough(who *reader) (answer []byte) {
 }
 
 // value answers a GET.
-func (r *rule) value(who *reader, key []byte, out *readthrough.Outcome) []byte {
+func (r *rule) value(who *requester, key []byte, out *readthrough.Outcome) []byte {
 	switch {
 	case out.Err != nil:
 		return resp.Error(out.Err)
@@ -62,7 +62,7 @@ func (r *rule) value(who *reader, key []byte, out *readthrough.Outcome) []byte {
 }
 
 // notice tells a client that caches replies to forget one that is not in Redis, which would never tell it.
-func (who *reader) notice(key []byte, out *readthrough.Outcome) {
+func (who *requester) notice(key []byte, out *readthrough.Outcome) {
 	if out.Stored || !who.tracking || who.identity.Protocol != 3 {
 		return
 	}
@@ -72,7 +72,7 @@ func (who *reader) notice(key []byte, out *readthrough.Outcome) {
 }
 
 // reread has Redis work out a read of a key that has been resolved. It returns nil if the row is missing.
-func (r *rule) reread(who *reader, as upstream.Identity, key []byte, args [][]byte, out *readthrough.Outcome) []byte {
+func (r *rule) reread(who *requester, as upstream.Identity, key []byte, args [][]byte, out *readthrough.Outcome) []byte {
 	for round := 1; ; round++ {
 		var reply []byte
 		var sound bool
@@ -112,7 +112,7 @@ func (r *rule) deadline(key []byte) int64 {
 }
 
 // readScratch runs a read on the scratch copy of a value that was not stored.
-func (r *rule) readScratch(who *reader, args [][]byte, out *readthrough.Outcome) (reply []byte, sound bool) {
+func (r *rule) readScratch(who *requester, args [][]byte, out *readthrough.Outcome) (reply []byte, sound bool) {
 	scratch, err := out.Scratch()
 	if err != nil {
 		return resp.Error(err), true
@@ -145,7 +145,7 @@ func lineUp(call feature.Call, lookups []*lookup) (hold *aside.Hold) {
 }
 
 // answerAside returns the answer for a cache-aside key once any hold on it has ended.
-func (l *lookup) answerAside(who *reader) []byte {
+func (l *lookup) answerAside(who *requester) []byte {
 	r := l.rule
 	args, _ := resp.Args(l.request, nil)
 	spec := r.set.redis.Commands().Lookup(args)

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 )
 
 func TestINCREXIsAnIncrement_redisVersions(t *testing.T) {

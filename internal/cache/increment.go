@@ -115,7 +115,7 @@ func (inc increment) afterLoad(arrived time.Time, raw, reply []byte) []byte {
 // fromLoad answers with the value that the source has. onEmpty is the increment's reply for a key that is not there.
 func (inc increment) fromLoad(onEmpty []byte, out *readthrough.Outcome) []byte {
 	p := inc.plan
-	reply := inc.rule.reread(newReader(p.clientID, p.identity, 0), p.ownIdentity(), inc.key, inc.Result, out)
+	reply := inc.rule.reread(newRequester(p.clientID, p.identity, 0), p.ownIdentity(), inc.key, inc.Result, out)
 	switch {
 	case reply == nil || resp.IsNull(reply):
 		return onEmpty

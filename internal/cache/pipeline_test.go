@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // Hits, misses, local copies and plain commands take different ways, and on a Cluster different nodes.

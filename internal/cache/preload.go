@@ -140,7 +140,7 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 	if !mendable {
 		return step
 	}
-	who := newReader(clientID, c.Identity(), c.State())
+	who := newRequester(clientID, c.Identity(), c.State())
 	args, _ := resp.Args(bytes.Clone(cmd.Raw), nil)
 	step.After = func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
@@ -170,7 +170,7 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 	return step
 }
 
-func (in input) mendValue(who *reader, value []byte) []byte {
+func (in input) mendValue(who *requester, value []byte) []byte {
 	if !resp.IsNull(value) {
 		return value
 	}
@@ -181,7 +181,7 @@ func (in input) mendValue(who *reader, value []byte) []byte {
 	return in.rule.value(who, in.key, out)
 }
 
-func (in input) mend(who *reader, args [][]byte, reply []byte) []byte {
+func (in input) mend(who *requester, args [][]byte, reply []byte) []byte {
 	r := in.rule
 	if !looksAbsent(reply) || in.found.Missing || in.found.Stored && r.deadline(in.key) == in.found.Deadline {
 		return reply

@@ -159,8 +159,8 @@ type lookup struct {
 	ticket  *local.Ticket // for a copy of a negative answer; may be nil
 }
 
-// reader is who a read is for.
-type reader struct {
+// requester is who a read is for.
+type requester struct {
 	peer     feature.Peer // set only for a cache-aside read
 	clientID int
 	identity *upstream.Identity
@@ -171,14 +171,14 @@ type reader struct {
 	notices []byte // invalidations to follow the reply
 }
 
-func newReader(clientID int, identity *upstream.Identity, state feature.State) *reader {
-	return &reader{clientID: clientID, identity: identity, tracking: state&feature.Tracking != 0, arrived: time.Now()}
+func newRequester(clientID int, identity *upstream.Identity, state feature.State) *requester {
+	return &requester{clientID: clientID, identity: identity, tracking: state&feature.Tracking != 0, arrived: time.Now()}
 }
 
 // finishLater answers the lookups side by side, and finishes call with what join makes of the answers.
 func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(answers [][]byte) []byte) {
 	// The reader arrives now, when Redis has run all that its connection sent before the read.
-	who := newReader(call.Peer().ID, call.Identity(), call.State())
+	who := newRequester(call.Peer().ID, call.Identity(), call.State())
 	who.peer = call.Peer()
 	hold := lineUp(call, lookups)
 	s.tasks.Go(func() {

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 )
 
 // rows is a source in memory, for tests that need no database. Every row holds "old" until it is set.

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const ownError = "-ERR cacheproxy: *"

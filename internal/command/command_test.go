@@ -11,8 +11,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -11,9 +11,9 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func words(line string) [][]byte { return bytes.Fields([]byte(strings.ReplaceAll(line, "|", " "))) }

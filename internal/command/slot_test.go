@@ -12,8 +12,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 var keysWithBraces = rapid.SliceOf(rapid.OneOf(rapid.SampledFrom([]byte("{}{}a:@")), rapid.Byte()))

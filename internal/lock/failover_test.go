@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

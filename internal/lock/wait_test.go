@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func awaitSubscribers(t *testing.T, store *proxytest.Store, want int64) {

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 )
 
 func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }

@@ -3,7 +3,7 @@ package script_test
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 )
 
 func TestRightsAreThoseOfTheClientsDatabase_redisVersions(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // engine is what the conformance suite must know about a database.

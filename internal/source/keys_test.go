@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestNoKeyOpensTheBreaker_sqlVersions(t *testing.T) {

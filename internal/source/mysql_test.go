@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/backend"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

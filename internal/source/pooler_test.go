@@ -5,7 +5,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestEachRuleGetsItsOwnRowsBehindAPooler_sqlVersions(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

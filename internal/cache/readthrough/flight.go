@@ -81,7 +81,7 @@ func (r *Rule) join(key []byte) (_ *Outcome, led bool) {
 	}
 }
 
-// storeCalls counts the calls to the store that are under way for key, and for a few others.
+// storeCalls counts the calls to the store that are under way for key. Keys hash into few counters, and a collision can only lengthen a wait.
 func (r *Rule) storeCalls(key []byte) *atomic.Int32 {
 	return &r.calls[feature.KeyOf(key)>>1%feature.Key(len(r.calls))]
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/history"
+	"github.com/cacheproxy/cacheproxy/internal/test/history"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 

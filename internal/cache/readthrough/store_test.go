@@ -12,7 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"

@@ -15,8 +15,8 @@ import (
 	"github.com/go-redis/cache/v9"
 	"github.com/redis/go-redis/v9"
 
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const (

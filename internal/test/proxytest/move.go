@@ -5,7 +5,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 // Move is the migration of a Cluster slot, which goes only as far as the test takes it.

@@ -14,10 +14,10 @@ import (
 
 	"github.com/tidwall/redcon"
 
-	"github.com/cacheproxy/cacheproxy/internal/history"
-	"github.com/cacheproxy/cacheproxy/internal/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/history"
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }

@@ -11,7 +11,7 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/policy"
 	"github.com/cacheproxy/cacheproxy/proxy"
 )

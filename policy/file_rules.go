@@ -172,7 +172,7 @@ func (d *ruleDraft) cacheAside() {
 	if read(jitter, &d.Jitter, parseJitter) && d.Jitter.Percent > maxShortening {
 		jitter.failf("would cut the application's TTL by more than half: write %d%% or less", maxShortening)
 	}
-	d.LearnsHold = !read(d.from.get("hold"), &d.Hold, parseDurationOrZero)
+	read(d.from.get("hold"), &d.Hold, parseDurationOrZero)
 	read(d.from.get("nx_is_fill"), &d.NXIsFill, parseBool)
 	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
 	d.readRefreshAhead()

@@ -25,7 +25,6 @@ type Rule struct {
 	Audit        time.Duration // ReadThrough: how often the fleet compares one cached key with the source; 0: never
 
 	Hold        time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
-	LearnsHold  bool          // CacheAside: hold is not set, so Hold counts only until a load time has been learned
 	LateFillTTL time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other
 	NXIsFill    bool          // CacheAside: no locks live here, so an NX write is a fill
 

@@ -135,7 +135,7 @@ func lineUp(call feature.Call, lookups []*lookup) (hold *aside.Hold) {
 		// What is read under WATCH or tracking must be what Redis saw being read.
 		if l.rule.Hold > 0 && call.State() == 0 {
 			if hold == nil {
-				hold = aside.NewHold(call.Peer(), call.Hold(), len(lookups))
+				hold = aside.NewHold(call.Peer().ID, call.Peer().Gone, call.Hold(), len(lookups))
 			}
 			l.waiter = l.rule.aside.LineUp(hold, l.key)
 		}
@@ -151,7 +151,7 @@ func (l *lookup) answerAside(who *requester) []byte {
 	spec := r.set.redis.Commands().Lookup(args)
 	if !l.absent {
 		// A GETEX with a TTL has just renewed the entry.
-		if spec.Is(command.Write) && len(args) > 2 || !r.aside.GivesEarlyNil(who.peer, l.key) {
+		if spec.Is(command.Write) && len(args) > 2 || !r.aside.GivesEarlyNil(l.key) {
 			return l.reply
 		}
 		switch null := resp.Null(who.identity.Protocol); spec.Op() {
@@ -163,7 +163,7 @@ func (l *lookup) answerAside(who *requester) []byte {
 			return null
 		}
 	}
-	filled := r.aside.Conclude(who.peer, l.waiter, l.key, func() []byte {
+	filled := r.aside.Conclude(l.waiter, l.key, func() []byte {
 		reply := r.set.redis.Do(*who.identity, l.request)[0]
 		if resp.IsError(reply) {
 			return nil

@@ -155,8 +155,7 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 			w.lease(p, "c:k")
 		}
 
-		// A fill ends the rest, once those nils are no longer outstanding.
-		w.direct("DEL " + asideRecord("c:k"))
+		// A fill ends the rest.
 		asideSend(t, w.dial(w.a), "SET $ v;DEL $", "c:k")
 		holder := w.lease(w.a, "c:k")
 		reader := w.reader(w.b, "GET c:k")
@@ -165,12 +164,11 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 	})
 }
 
-func TestADeleteHandsTheLeaseToOneWaitingReaderOnceTheOldFillHasCome(t *testing.T) {
+func TestADeleteHandsTheLeaseToOneWaitingReader(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
-		holder := w.lease(w.a, "c:k")
+		w.lease(w.a, "c:k")
 		first, second := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
 		w.dial(w.a).Must("DEL c:k", "0")
-		holder.Must("SET c:k old", "OK")
 		first.Expect("nil")
 		first.Must("SET c:k v", "OK")
 		second.Expect("v")
@@ -184,7 +182,6 @@ func TestAReaderThatHasLeftGetsNoLease(t *testing.T) {
 		_ = leaver.Close()
 		testenv.Eventually(t, "its hold to end", func() bool { return w.b.Metric(asideLoads) == 1 })
 		holder.Must("DEL c:k", "0")
-		holder.Must("SET c:k old", "OK")
 		stayer.Expect("nil")
 	})
 }
@@ -252,7 +249,7 @@ func TestAHeldReadIsCheckedAgainstTheReadersRights(t *testing.T) {
 	})
 }
 
-func TestAShapeWhoseLeasesLapseStopsHoldingUntilTheyAreFilledAgain(t *testing.T) {
+func TestARuleWhoseLeasesLapseStopsHoldingUntilTheyAreFilledAgain(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
 		holder, reader := w.dial(w.b), w.dial(w.a)
 		const paused = "cacheproxy_hold_paused"
@@ -265,14 +262,14 @@ func TestAShapeWhoseLeasesLapseStopsHoldingUntilTheyAreFilledAgain(t *testing.T)
 			w.direct(fmt.Sprint("SET ", asideCompanion(key), " Atoken PX ", (10*time.Hour + 20*time.Millisecond).Milliseconds()))
 			reader.Must("GET "+key, "nil")
 		}
-		holder.Must("GET c:1000", "nil")
-		reader.Must("GET c:1000", "nil")
-		w.dial(w.a).Must("SET c:1000 v", "OK")
+		holder.Must("GET c:k", "nil")
+		reader.Must("GET c:k", "nil")
+		w.dial(w.a).Must("SET c:k v", "OK")
 		testenv.Eventually(t, "the rule to hold again", func() bool { return w.a.Metric(paused) == 0 })
 
-		holder.Must("GET c:1001", "nil")
-		w.miss(w.a, reader, "GET c:1001")
-		holder.Must("SET c:1001 v", "OK")
+		holder.Must("GET c:next", "nil")
+		w.miss(w.a, reader, "GET c:next")
+		holder.Must("SET c:next v", "OK")
 		reader.Expect("v")
 	})
 }

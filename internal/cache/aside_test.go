@@ -110,8 +110,6 @@ func (w *asideWorld) lives(key string, lo, hi time.Duration) {
 
 func asideCompanion(key string) string { return command.Companion("", []byte(key)) }
 
-func asideRecord(key string) string { return command.Companion("nils", []byte(key)) }
-
 func asideFor(commands, key string) string { return strings.ReplaceAll(commands, "$", key) }
 
 // asideSend sends commands that are joined by semicolons, with $ for key. It returns the last reply, and fails on any error.

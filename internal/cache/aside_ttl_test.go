@@ -166,8 +166,6 @@ func TestAFreshFillDoesNotClearTheWayForALateOne(t *testing.T) {
 	asideRun(t, asideLate, func(_ *testing.T, w *asideWorld) {
 		slow := w.lease(w.a, "c:k")
 		w.dial(w.b).Must("DEL c:k", "0")
-		// The slow reader's nil is no longer outstanding, so its fill will not be dropped.
-		w.direct("DEL " + asideRecord("c:k"))
 		quick := w.lease(w.b, "c:k")
 		sliding := w.reader(w.a, "GETEX c:k EX 1000000")
 		quick.Must("SET c:k new EX 1000000", "OK")

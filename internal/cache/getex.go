@@ -21,8 +21,8 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 	if t.rule.through != nil {
 		p.shortenAfter(t)
 	} else if rest, ok := cmd.Spec.WithoutExpiry(cmd.Args); ok && len(rest) < len(cmd.Args) {
-		if e, timed := cmd.Spec.Expiry(cmd.Args); timed {
-			p.jitterRenewal(t, e)
+		if e, timed := cmd.Spec.Expiry(cmd.Args); timed && !t.rule.aside.MayBeLock(t.key) {
+			p.jitter(t, e)
 		}
 		p.noteLate(t, aside.LateExtend)
 	}

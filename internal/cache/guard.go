@@ -66,9 +66,6 @@ func (p *plan) guardScript(c feature.Client, t target) {
 
 // guarded returns the write as it is sent outside a client's transaction.
 func (p *plan) guarded(raw []byte) [][]byte {
-	if p.fill != nil {
-		return [][]byte{p.fill.Command}
-	}
 	if p.guards == nil {
 		return [][]byte{raw}
 	}
@@ -78,7 +75,7 @@ func (p *plan) guarded(raw []byte) [][]byte {
 // unwrap takes the replies to guarded apart. whole is false if the guards did not run with the write.
 func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bool) {
 	if p.guards == nil {
-		return p.fillReply(replies[0]), nil, true
+		return replies[0], nil, true
 	}
 	queued, exec := replies[1], replies[len(replies)-1]
 	switch results := resp.Elements(exec); {
@@ -108,7 +105,7 @@ func (r *rule) allows(who *upstream.Identity, topic string, own []byte, commands
 // forgetRights is for when Redis has refused what it had allowed.
 func (p *plan) forgetRights() {
 	for _, t := range p.targets {
-		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline, mayKeepRecord} {
+		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline} {
 			p.set.acl.Forget(p.identity, topic+t.rule.Name)
 		}
 	}

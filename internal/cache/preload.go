@@ -203,7 +203,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 	if len(watched) == 0 {
 		return nil
 	}
-	many, peer := cmd.Spec.Op() == command.GetValues, c.Peer()
+	many := cmd.Spec.Op() == command.GetValues
 	return func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
 			return reply
@@ -214,7 +214,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 		}
 		for i, t := range watched {
 			if looksAbsent(values[i]) {
-				t.rule.aside.ExpectFill(peer, t.key)
+				t.rule.aside.ExpectFill(t.key)
 			}
 		}
 		return reply

@@ -26,8 +26,6 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 		if first == nil {
 			if r := s.match(db, cmd.Args[at]); r != nil && r.covers(spec) {
 				first, key = r, cmd.Args[at]
-			} else if r != nil && r.aside != nil {
-				r.noteTTLRead(spec, cmd.Args[at])
 			}
 		}
 	}
@@ -161,7 +159,6 @@ type lookup struct {
 
 // requester is who a read is for.
 type requester struct {
-	peer     feature.Peer // set only for a cache-aside read
 	clientID int
 	identity *upstream.Identity
 	tracking bool
@@ -179,7 +176,6 @@ func newRequester(clientID int, identity *upstream.Identity, state feature.State
 func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(answers [][]byte) []byte) {
 	// The reader arrives now, when Redis has run all that its connection sent before the read.
 	who := newRequester(call.Peer().ID, call.Identity(), call.State())
-	who.peer = call.Peer()
 	hold := lineUp(call, lookups)
 	s.tasks.Go(func() {
 		answers := make([][]byte, len(lookups))

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -36,9 +35,6 @@ type plan struct {
 	// before and after go on the client's connection if it is allowed them, else on the proxy's own.
 	before, after [][]byte
 	onOwn         bool
-	// fill, if set, is a script that runs the write. It goes where before and after do.
-	fill      *aside.Fill
-	keptFills []keptFill
 	// guards run in one transaction with the write.
 	guards    [][]byte
 	unguarded bool // the client may not run them
@@ -106,7 +102,7 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
 		c.Reply(p.runNow(c, raw))
 	default:
-		commands := slices.Concat(p.before, p.guarded(raw), p.after)
+		commands := slices.Concat(p.before, [][]byte{raw}, p.after)
 		request := feature.Request{Raw: bytes.Join(commands, nil), Extra: len(commands) - 1, Hook: p, Writes: feature.AnyKey}
 		if len(p.targets) == 1 {
 			request.Writes = feature.KeyOf(p.targets[0].key)
@@ -153,8 +149,7 @@ func (p *plan) rewrite(args [][]byte) { p.args, p.changed = args, true }
 // Replied is the hook for a write that was pipelined between before and after.
 func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 	all := resp.Split(replies)
-	reply, clean := p.fillReply(all[len(p.before)]), p.clean(all)
-	p.readFills(all[len(all)-len(p.after):])
+	reply, clean := all[len(p.before)], p.clean(all)
 	p.readDeadlines(all)
 	if clean {
 		if !resp.IsError(reply) {
@@ -214,8 +209,7 @@ func (p *plan) runBefore() error {
 }
 
 func (p *plan) runAfter() error {
-	replies, err := p.set.db(p.identity.DB).Do(p.after...)
-	p.readFills(replies)
+	_, err := p.set.db(p.identity.DB).Do(p.after...)
 	return err
 }
 
@@ -290,7 +284,7 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 		}
 		before, after, rest = nil, nil, p.runAfter
 	}
-	if p.unguarded || p.onOwn && p.fill != nil {
+	if p.unguarded {
 		// Redis has just allowed the client this very command. But what a script or SORT goes on to touch, it checks only as they run.
 		if p.spec.HidesKeys {
 			return resp.Error(errUnguarded)
@@ -301,9 +295,6 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 	all := do(slices.Concat(before, p.guarded(raw), after)...)
 	if before != nil {
 		p.readDeadlines(all)
-	}
-	if after != nil {
-		p.readFills(all[len(all)-len(after):])
 	}
 	reply, guards, whole := p.unwrap(all[len(before) : len(all)-len(after)])
 	if !whole || rest == nil && !p.clean(all) {

@@ -75,11 +75,10 @@ const (
 	Tracking
 )
 
-// Peer identifies a client. Only its Library may change.
+// Peer identifies a client. It never changes.
 type Peer struct {
-	ID      int             // no other client has it
-	Gone    <-chan struct{} // closed when the client has left or is being disconnected
-	Library string          // what the client has called its library, if anything
+	ID   int             // no other client has it
+	Gone <-chan struct{} // closed when the client has left or is being disconnected
 }
 
 // Client is a client's connection. Any goroutine may call Peer. The other methods are for the one that runs Handle.

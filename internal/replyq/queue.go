@@ -79,9 +79,8 @@ type Queue struct {
 	current *Call // the place of the current command's reply, once it has one
 	muted   bool  // the current command's reply is dropped
 
-	library atomic.Pointer[string]
-	gone    chan struct{}
-	phase   atomic.Int32 // changes under Mutex
+	gone  chan struct{}
+	phase atomic.Int32 // changes under Mutex
 
 	// Mutex guards the rest, and the parts above where they say so. It is never held while sending to Redis.
 	Mutex   sync.Mutex
@@ -94,18 +93,6 @@ type Queue struct {
 	// A pipeline is what the client has sent together. They are numbered as they come.
 	pipeline, outPipeline uint64 // the current one, and that of the newest reply in the Output
 }
-
-// Peer describes the client. Any goroutine may call it.
-func (q *Queue) Peer() feature.Peer {
-	peer := feature.Peer{ID: q.ClientID, Gone: q.gone}
-	if library := q.library.Load(); library != nil {
-		peer.Library = *library
-	}
-	return peer
-}
-
-// SetLibrary records what the client calls its library.
-func (q *Queue) SetLibrary(name string) { q.library.Store(&name) }
 
 // New returns an empty Queue. Its client must call Close.
 func New(config Config) *Queue {

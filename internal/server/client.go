@@ -104,7 +104,7 @@ func (c *client) replyAndStop(reply []byte) {
 }
 
 // Peer implements feature.Client.
-func (c *client) Peer() feature.Peer { return c.replies.Peer() }
+func (c *client) Peer() feature.Peer { return feature.Peer{ID: c.id, Gone: c.replies.Gone()} }
 
 // Identity implements feature.Client.
 func (c *client) Identity() *upstream.Identity {

@@ -194,7 +194,6 @@ func (r *route) checkPrivate() {
 // become gives the client a new identity, which its private connection, if any, has already.
 func (r *route) become(identity *upstream.Identity, labels upstream.Labels) {
 	r.labels = labels
-	r.c.replies.SetLibrary(labels.Library)
 	if r.private != nil {
 		r.private.Become(*identity, labels)
 	}

@@ -31,7 +31,6 @@ func needs(rule *policy.Rule) (commands []string) {
 	default:
 	}
 	add(rule.Kind.Caches(), "EVALSHA GET SET DEL PTTL PEXPIRE")
-	add(rule.Kind == policy.CacheAside, "TIME EXISTS")
 	add(rule.LateFillTTL > 0, "TIME HGET HSET HINCRBY")
 	add(len(rule.InvalidateOn) > 0, "SCAN EXISTS HMGET HSET HINCRBY")
 	slices.Sort(commands)

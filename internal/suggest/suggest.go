@@ -166,9 +166,8 @@ func (p *plan) separates(rules []rule, c *candidate, others []*sample.Family) bo
 }
 
 const (
-	// These bound the load time from which refresh_ahead is proposed.
-	shortestLoad = 300 * time.Millisecond
-	longestLoad  = 3 * time.Second
+	defaultHold = 300 * time.Millisecond
+	longestHold = 3 * time.Second
 	// A rule gets more than the default jitter if manyExpiries keys are due to expire in one second.
 	manyExpiries = 50
 )
@@ -177,16 +176,19 @@ const (
 var django = regexp.MustCompile(`^[^:]*:\d+:`)
 
 func (p *plan) settings(c *candidate, others []*sample.Family) (lines []string) {
-	// The rule learns its hold, which a fixed one could only put past a client's timeout.
-	load := min(max(c.FillTime.Within(.95)*3/2, shortestLoad), longestLoad)
+	hold := min(max(c.FillTime.Within(.95)*3/2, defaultHold), longestHold)
+	lines = []string{"hold: " + duration(hold)}
+	if hold >= time.Second {
+		lines[0] += " # keep it below the client's read timeout: 1s in Rails, 2s in Jedis"
+	}
 	if c.ExpireTogether >= manyExpiries {
 		lines = append(lines, "jitter: 20%")
 	}
 	switch {
 	case c.LongestTTL == 0:
 		lines = append(lines, "# ttl: 1h # no fill brought a TTL: choose one, if these may expire")
-	case c.Overlapped > 0 && c.ShortestTTL >= 20*load:
-		lines = append(lines, fmt.Sprintf("# refresh_ahead: %s # one reader would refill a hot key before it expires", duration(4*load)))
+	case c.Overlapped > 0 && c.ShortestTTL >= 20*hold:
+		lines = append(lines, fmt.Sprintf("# refresh_ahead: %s # one reader would refill a hot key before it expires", duration(4*hold)))
 	}
 	switch {
 	case c.NXFills == 0:

@@ -113,13 +113,13 @@ func TestStampedesGetARuleWithItsEvidence(t *testing.T) {
 	})
 }
 
-func TestTheHoldIsLeftToBeLearned(t *testing.T) {
+func TestHoldFitsTheTimeFromMissToFill(t *testing.T) {
 	app := start(t, "")
 	app.each("GET slow:#")
 	time.Sleep(550 * time.Millisecond) // the load
 	app.each("SETEX slow:# 60 v")
-	if rule := app.suggest().caches(0, "slow:1"); !rule.LearnsHold {
-		t.Errorf("hold is %v", rule.Hold)
+	if hold := app.suggest().caches(0, "slow:1").Hold; hold < time.Second {
+		t.Errorf("hold is %v", hold)
 	}
 }
 

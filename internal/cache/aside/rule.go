@@ -1,12 +1,10 @@
-// Package aside protects keys that the application fills itself: it holds their readers while one
-// of them loads, gives early nils, and drops fills that may be older than a delete. It learns when to do so for each key shape.
+// Package aside protects keys that the application fills itself: it holds their
+// readers while one of them loads, gives early nils, and keeps track of late fills.
 package aside
 
 import (
-	"strconv"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -20,78 +18,14 @@ type Rule struct {
 	locks          [4096]atomic.Uint64 // hashes of keys whose last write was NX; one may take another's place
 	fixedDeadlines atomic.Bool
 
-	name    string        // tells this rule's connections from those of other proxies
-	nils    atomic.Uint64 // the latest nil's ID
-	shapes  shapeTable
-	clients clientTable
-	steps   steps
-
 	mu     sync.Mutex
 	queues map[string]*queue
+	lapses float64 // moving share of contested leases that were not filled in time
 }
-
-const (
-	// holdMargin is added to a learned hold, for the pauses that any process has.
-	holdMargin = 100 * time.Millisecond
-	// A nil is outstanding for windowFactor usual load times and at least shortestWindow, or for firstWindow until one is known.
-	windowFactor, shortestWindow, firstWindow = 4, 2 * time.Second, 4 * time.Second
-)
 
 // New returns a rule.
 func New(rule *base.Runtime, store Store) *Rule {
-	name := rule.Random.Token()
-	r := &Rule{Runtime: rule, store: store, name: name[:min(len(name), 10)], queues: map[string]*queue{}}
-	r.shapes = shapeTable{stats: &rule.Stats.AsideStats, shapes: map[shapeID]*evidence{}}
-	r.clients = clientTable{tasks: rule.Tasks, left: r.withdraw, clients: map[int]*client{}}
-	return r
-}
-
-func (r *Rule) shapeOf(key []byte) shapeID { return shapeOf(key[len(r.Prefix):]) }
-
-func (r *Rule) clientName(id int) string { return r.name + strconv.Itoa(id) }
-
-// holdFor returns how long a new lease holds the readers of a shape.
-func (r *Rule) holdFor(e *evidence) time.Duration {
-	if !r.LearnsHold || e.load == 0 {
-		return r.Hold
-	}
-	return e.load*3/2 + holdMargin
-}
-
-func (r *Rule) missOf(key []byte, clientID int, id uint64, e *evidence) Miss {
-	hold, window := r.holdFor(e), max(windowFactor*e.load, shortestWindow)
-	if e.load == 0 {
-		window = firstWindow
-	}
-	return Miss{
-		Key: key, Client: r.clientName(clientID), ID: strconv.FormatUint(id, 36), Hold: hold, Window: max(window, 2*hold),
-		Overlapped: e.overlapped, Drops: !e.kept && !e.rewritten(),
-	}
-}
-
-// follow logs a failure, which holds nobody.
-func (r *Rule) follow(event MissEvent, shape shapeID, e *evidence, miss Miss) Answer {
-	answer := r.store.Follow(r.Tasks.Context(), event, miss)[0]
-	if answer.Err != nil {
-		r.Warn("cannot ask Redis for a lease", answer.Err)
-	}
-	if answer.Overlapped && !e.overlapped {
-		r.shapes.update(shape, func(e *evidence) { e.overlapped = true })
-	}
-	return answer
-}
-
-// withdraw ends the nils of a connection that has closed. Any that it fails to end expire.
-func (r *Rule) withdraw(clientID int, nils []givenNil) {
-	var misses []Miss
-	for _, given := range nils {
-		key := []byte(given.key)
-		e := r.shapes.get(r.shapeOf(key))
-		if miss := r.missOf(key, clientID, 0, &e); r.Now().Sub(given.at) < max(miss.Window, firstWindow) {
-			misses = append(misses, miss)
-		}
-	}
-	r.store.Follow(r.Tasks.Context(), Left, misses...)
+	return &Rule{Runtime: rule, store: store, queues: map[string]*queue{}}
 }
 
 // ask logs a failure, which holds nobody: a hold never ends in an error.
@@ -104,7 +38,7 @@ func (r *Rule) ask(question Question, key []byte) Answer {
 }
 
 // GivesEarlyNil reports whether this one reader of an entry near its end is to be told that the key is absent.
-func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
+func (r *Rule) GivesEarlyNil(key []byte) bool {
 	if r.MayBeLock(key) {
 		return false
 	}
@@ -114,7 +48,7 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
 	}
 	if answer.Granted {
 		r.Stats.Refreshes.Inc()
-		r.ExpectFill(peer, key)
+		r.ExpectFill(key)
 	}
 	return answer.Granted
 }
@@ -123,22 +57,9 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
 func (r *Rule) ClaimsEarlyNil(key []byte) bool { return r.ask(Claim, key).Granted }
 
 // ExpectFill is called before the application is told that key is absent.
-func (r *Rule) ExpectFill(peer feature.Peer, key []byte) {
-	r.expectFill(peer, key, r.nils.Add(1), true)
-}
-
-func (r *Rule) expectFill(peer feature.Peer, key []byte, id uint64, count bool) {
+func (r *Rule) ExpectFill(key []byte) {
 	r.Stats.Loads.Inc()
 	r.NoteLate(LateMiss, key)
-	if r.Hold == 0 {
-		return
-	}
-	if count {
-		shape := r.shapeOf(key)
-		e := r.shapes.get(shape)
-		r.follow(GivenNil, shape, &e, r.missOf(key, peer.ID, id, &e))
-	}
-	r.clients.noteNil(peer, key, r.Now())
 }
 
 // NoteLate keeps late_fill_ttl's record on behalf of a read, which must not fail for it.

@@ -17,8 +17,6 @@ import (
 type Store interface {
 	// Ask puts one question about each key. token marks the leases that it grants.
 	Ask(ctx context.Context, question Question, token string, keys ...[]byte) []Answer
-	// Follow enters an event for each miss in its key's record of outstanding nils.
-	Follow(ctx context.Context, event MissEvent, misses ...Miss) []Answer
 	// NoteLate enters an event in the keys' records for late_fill_ttl.
 	NoteLate(event LateEvent, keys ...[]byte) error
 }
@@ -28,6 +26,7 @@ type Question string
 
 // The questions.
 const (
+	Miss    Question = "miss"    // may this reader fill the absent key?
 	Present Question = "present" // is the key there?
 	Due     Question = "due"     // may this reader have an early nil?
 	Claim   Question = "claim"   // does this NX write answer an early nil?
@@ -37,9 +36,7 @@ const (
 type Answer struct {
 	Err             error
 	Cached, Granted bool
-	Suspect         bool          // the key was deleted during a load, and what that load stores is kept
-	Overlapped      bool          // two connections have wanted the key at once
-	Left            time.Duration // of the hold after a miss, and of the entry after Due
+	Left            time.Duration // of the hold after a Miss, and of the entry after Due
 }
 
 // LateEvent is something that matters to late_fill_ttl.
@@ -81,25 +78,17 @@ type RedisStore struct {
 
 // Ask implements Store.
 func (s RedisStore) Ask(ctx context.Context, question Question, token string, keys ...[]byte) []Answer {
-	args := []any{string(question), token, s.Rule.RefreshAhead.Milliseconds()}
-	calls := make([]store.Call, len(keys))
+	args := []any{string(question), token, s.Rule.Hold.Milliseconds(), (restFactor * s.Rule.Hold).Milliseconds(), s.Rule.RefreshAhead.Milliseconds()}
+	calls, answers := make([]store.Call, len(keys)), make([]Answer, len(keys))
 	for i, key := range keys {
 		calls[i] = store.Call{Keys: []string{string(key), store.Companion(key)}, Args: args}
 	}
-	return answersIn(s.DB.Run(ctx, holdScript, calls...))
-}
-
-func answersIn(results []*redis.Cmd) []Answer {
-	answers := make([]Answer, len(results))
-	for i, result := range results {
+	for i, result := range s.DB.Run(ctx, holdScript, calls...) {
 		if fields, err := result.StringSlice(); err != nil {
 			answers[i].Err = err
 		} else {
 			left, _ := resp.ParseInt([]byte(fields[1]))
-			answers[i] = Answer{
-				Cached: fields[0] == "cached", Granted: fields[0] == "granted", Suspect: fields[0] == "suspect",
-				Overlapped: len(fields) > 2 && fields[2] == "1", Left: time.Duration(left) * time.Millisecond,
-			}
+			answers[i] = Answer{Cached: fields[0] == "cached", Granted: fields[0] == "granted", Left: time.Duration(left) * time.Millisecond}
 		}
 	}
 	return answers

@@ -42,9 +42,6 @@ func (v *Invalidator) Invalidate(_ context.Context, db int, keys [][]byte) error
 			// The application may store a session under this name again, so only this very value may be deleted twice.
 			probes[i], commands = len(commands), append(commands, resp.Command("PEXPIRETIME", string(key)))
 		}
-		if r != nil && r.Hold > 0 {
-			commands = append(commands, aside.DeleteCommand(key))
-		}
 		if r != nil && r.LateFillTTL > 0 {
 			commands = append(commands, aside.LateCommand(r, aside.LateDelete, key))
 		}
@@ -126,7 +123,7 @@ func (w *sweep) run(ctx context.Context) error {
 
 // ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
 func ownerOf(name string) []byte {
-	if kind, key, _ := command.CompanionOwner(name); kind == "" || kind == aside.LateKind || kind == aside.RecordKind {
+	if kind, key, _ := command.CompanionOwner(name); kind == "" || kind == aside.LateKind {
 		return key
 	}
 	return nil

@@ -165,6 +165,12 @@ func (r *rule) release(c feature.Client, args [][]byte) error {
 	if err != nil {
 		return err
 	}
+	if op.redis.Clustered() && !script.InMulti(c) {
+		// What the lock protects may be on its way to another node, and must not be overtaken.
+		if err := c.Drain(); err != nil {
+			return err
+		}
+	}
 	channel := op.channel()
 	announceOn, next := channel, op.queues.chooseSuccessor(channel)
 	if next == localWaiter {

@@ -195,3 +195,17 @@ func TestALineThatNeverEndsLetsAnotherProxyIn(t *testing.T) {
 		}
 	})
 }
+
+func TestAReleaseDoesNotOvertakeAWriteOnAnotherNode(t *testing.T) {
+	store := proxytest.Cluster(t)
+	p := proxytest.Start(t, store.Config)
+	holder, other := p.Dial(), p.Dial()
+	asToken(t, holder.Do("LOCK.ACQUIRE a holder"), 0)
+	node := proxytest.Dial(t, store.Primaries[0].Addr)
+	node.Must("CLIENT PAUSE 60000 WRITE", "OK")
+	holder.Pipeline("INCR b", "LOCK.RELEASE a holder")
+	testenv.Eventually(t, "the write is held up", func() bool { return proxytest.Matches(node.Do("INFO clients"), "*blocked_clients:1\r*") })
+	other.Must("LOCK.ACQUIRE a other", "nil")
+	node.Must("CLIENT UNPAUSE", "OK")
+	holder.Expect("1", "1")
+}

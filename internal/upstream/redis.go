@@ -100,11 +100,6 @@ func (r *Redis) PingPrimary(node string) error {
 	return nil
 }
 
-// OpenFor starts a connection with no owner to the primary that holds key.
-func (r *Redis) OpenFor(key []byte, identity Identity) *Conn {
-	return r.Open(r.PrimaryOf(key), identity, nil)
-}
-
 // Do runs commands that may be shared as identity, and returns their replies.
 // One that is lost is an error reply. Unlike go-redis, it never sends one twice.
 func (r *Redis) Do(identity Identity, commands ...[]byte) [][]byte {

@@ -2,14 +2,29 @@ package main
 
 import (
 	"encoding/xml"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
+
+// buildProxy builds with this test's own race setting, so that every package comes from Go's build cache.
+// The benchmark's own build has other settings, and would compile them all again.
+func buildProxy(t *testing.T) string {
+	binary := filepath.Join(t.TempDir(), "cacheproxy")
+	info, _ := debug.ReadBuildInfo()
+	race := slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+	if _, err := output(command(t.Context(), "go", "build", fmt.Sprint("-race=", race), "-buildvcs=false", "-ldflags=-s -w", "-o", binary, proxyPackage)); err != nil {
+		t.Fatal(err)
+	}
+	return binary
+}
 
 func TestQuickRelayAndStampede(t *testing.T) {
 	if runtime.GOOS != "linux" {
@@ -23,7 +38,7 @@ func TestQuickRelayAndStampede(t *testing.T) {
 	}
 	var o options
 	_, err := newParser(&o).Parse([]string{"relay", "stampede", "--quick", "--only", "^GET$|three proxies",
-		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts})
+		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts, "--binary", buildProxy(t)})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -63,7 +78,7 @@ func TestWrongFlagsAreRefused(t *testing.T) {
 
 func TestAFailureIsReportedAndTheRunGoesOn(t *testing.T) {
 	var out strings.Builder
-	l := &lab{ctx: t.Context(), options: &options{}, report: &report{out: &out, log: t.Output()}}
+	l := &lab{scope: scope{ctx: t.Context()}, options: &options{}, report: &report{out: &out, log: t.Output()}}
 	closed := false
 	l.workload("broken", func(l *lab) error {
 		l.onClose(func() { closed = true })

@@ -11,7 +11,7 @@ import (
 )
 
 // writeCertificate returns a file with a self-signed certificate and its key, which suits every server here.
-func (l *lab) writeCertificate() (string, error) {
+func (s *scope) writeCertificate() (string, error) {
 	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return "", err
@@ -28,5 +28,5 @@ func (l *lab) writeCertificate() (string, error) {
 	block := func(kind string, der []byte) string {
 		return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
 	}
-	return l.writeFile(".pem", block("CERTIFICATE", certificate)+block("PRIVATE KEY", encoded))
+	return s.writeFile(".pem", block("CERTIFICATE", certificate)+block("PRIVATE KEY", encoded))
 }

@@ -24,20 +24,20 @@ type errorReply string
 
 func (e errorReply) Error() string { return string(e) }
 
-// dial makes a connection that ends with the lab.
-func (l *lab) dial(addr string) (*client, error) {
-	socket, err := (&net.Dialer{Timeout: patience}).DialContext(l.ctx, "tcp", addr)
+// dial makes a connection that ends with the scope.
+func (s *scope) dial(addr string) (*client, error) {
+	socket, err := (&net.Dialer{Timeout: patience}).DialContext(s.ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
-	context.AfterFunc(l.ctx, func() { _ = socket.Close() })
+	context.AfterFunc(s.ctx, func() { _ = socket.Close() })
 	return &client{socket: socket}, nil
 }
 
 // dialMany spreads count connections over addrs.
-func (l *lab) dialMany(count int, addrs ...string) (clients []*client, err error) {
+func (s *scope) dialMany(count int, addrs ...string) (clients []*client, err error) {
 	for i := range count {
-		c, err := l.dial(addrs[i%len(addrs)])
+		c, err := s.dial(addrs[i%len(addrs)])
 		if err != nil {
 			return nil, err
 		}

@@ -4,13 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
-
-	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const (
@@ -19,18 +15,16 @@ const (
 	// workloadLimit bounds a workload that is not made longer by a flag.
 	workloadLimit = 6 * time.Minute
 	quickRunTime  = 50 * time.Millisecond
+
+	proxyPackage = "github.com/cacheproxy/cacheproxy/cmd/cacheproxy"
 )
 
-// lab is the scope of the whole run or of one workload. What is started in it ends with it.
+// lab is the whole run or one workload: its options, its report, and what it has started.
 type lab struct {
 	*options
 	*report
-	ctx  context.Context
-	dir  string // for binaries, configurations and logs
+	scope
 	name string // of the workload
-
-	undo      []func()
-	processes []*process
 }
 
 // prepare builds the proxy and prints what it runs on.
@@ -46,21 +40,13 @@ func (l *lab) prepare() (err error) {
 	if l.Binary == "" {
 		l.progress("building cacheproxy")
 		l.Binary = filepath.Join(l.dir, "cacheproxy")
-		build := command(l.ctx, "go", "build", "-o", l.Binary, "github.com/cacheproxy/cacheproxy/cmd/cacheproxy")
+		build := command(l.ctx, "go", "build", "-o", l.Binary, proxyPackage)
 		build.Env = append(os.Environ(), "CGO_ENABLED=0")
 		if _, err := output(build); err != nil {
 			return err
 		}
 	}
-	return l.describeMachine()
-}
-
-func (l *lab) onClose(undo func()) { l.undo = append(l.undo, undo) }
-
-func (l *lab) close() {
-	for _, undo := range slices.Backward(l.undo) {
-		undo()
-	}
+	return describeMachine(l)
 }
 
 // workload runs measure in a lab of its own, so that it inherits no other's data or memory.
@@ -73,7 +59,7 @@ func (l *lab) workload(name string, measure func(*lab) error) {
 	// Ten sides are more than any comparison has.
 	ctx, cancel := context.WithTimeout(l.ctx, max(workloadLimit, 10*l.RunTime*time.Duration(l.rounds(manyRounds))))
 	defer cancel()
-	inner := &lab{options: l.options, report: l.report, ctx: ctx, dir: l.dir, name: name}
+	inner := &lab{options: l.options, report: l.report, scope: scope{ctx: ctx, dir: l.dir}, name: name}
 	defer inner.close()
 	if err := measure(inner); err != nil && l.ctx.Err() == nil {
 		var missing missingProgram
@@ -98,44 +84,3 @@ func sized[T int | time.Duration](l *lab, full, quick T) T {
 }
 
 func (l *lab) rounds(usual int) int { return cmp.Or(l.Rounds, sized(l, usual, 1)) }
-
-// writeFile returns the path of a new file whose name ends in suffix.
-func (l *lab) writeFile(suffix, content string) (string, error) {
-	file, err := os.CreateTemp(l.dir, "*"+suffix)
-	if err != nil {
-		return "", err
-	}
-	_, err = file.WriteString(content)
-	return file.Name(), errors.Join(err, file.Close())
-}
-
-func (l *lab) reservePort() (*testenv.Port, error) {
-	port, err := testenv.ReservePort()
-	if err == nil {
-		l.onClose(func() { _ = port.Close() })
-	}
-	return port, err
-}
-
-// sleep ends early when the lab does.
-func (l *lab) sleep(d time.Duration) { sleep(l.ctx, d) }
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}
-
-// await tries until try succeeds, and gives its last error if it never does.
-func (l *lab) await(what string, try func() error) error {
-	for deadline := time.Now().Add(patience); ; l.sleep(5 * time.Millisecond) {
-		err := try()
-		if err == nil {
-			return nil
-		}
-		if l.ctx.Err() != nil || errors.Is(err, errExited) || time.Now().After(deadline) {
-			return fmt.Errorf("waiting for %s: %w", what, err)
-		}
-	}
-}

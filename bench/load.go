@@ -60,8 +60,8 @@ func repeat(ctx context.Context, clients []*client, pause time.Duration, do step
 }
 
 // repeatFor leaves out of the rate the last steps, which end late and with ever fewer clients at work.
-func (l *lab) repeatFor(length time.Duration, clients []*client, pause time.Duration, do step) (sample, error) {
-	ctx, cancel := context.WithTimeout(l.ctx, length)
+func (s *scope) repeatFor(length time.Duration, clients []*client, pause time.Duration, do step) (sample, error) {
+	ctx, cancel := context.WithTimeout(s.ctx, length)
 	defer cancel()
 	var late atomic.Int64
 	measured, err := repeat(ctx, clients, pause, func(i int, c *client) error {
@@ -76,8 +76,8 @@ func (l *lab) repeatFor(length time.Duration, clients []*client, pause time.Dura
 }
 
 // during runs work, and each of the others beside it until work returns.
-func (l *lab) during(work func() error, others ...func(context.Context) error) error {
-	ctx, stop := context.WithCancel(l.ctx)
+func (s *scope) during(work func() error, others ...func(context.Context) error) error {
+	ctx, stop := context.WithCancel(s.ctx)
 	var group errgroup.Group
 	for _, other := range others {
 		group.Go(func() error { return other(ctx) })

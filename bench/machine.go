@@ -12,7 +12,7 @@ import (
 
 var versionNumber = regexp.MustCompile(`\d+\.\d+(\.\d+)?`)
 
-func (l *lab) describeMachine() error {
+func describeMachine(l *lab) error {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
 		return err

@@ -93,7 +93,7 @@ func main() {
 }
 
 func run(ctx context.Context, o options, out, progress io.Writer) error {
-	l := &lab{ctx: ctx, options: &o, report: &report{out: out, log: progress, began: time.Now()}}
+	l := &lab{scope: scope{ctx: ctx}, options: &o, report: &report{out: out, log: progress, began: time.Now()}}
 	defer l.close()
 	if err := l.prepare(); err != nil {
 		return err

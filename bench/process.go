@@ -52,20 +52,20 @@ func lastLines(text string) string {
 	return strings.Join(lines[max(len(lines)-10, 0):], "\n")
 }
 
-// process is a program that runs until its lab closes.
+// process is a program that runs until its scope closes.
 type process struct {
 	cmd    *exec.Cmd
 	log    string
 	exited chan struct{}
 }
 
-func (l *lab) start(program string, args ...string) (*process, error) {
-	log, err := os.CreateTemp(l.dir, "*.log")
+func (s *scope) start(program string, args ...string) (*process, error) {
+	log, err := os.CreateTemp(s.dir, "*.log")
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	p := &process{cmd: command(l.ctx, program, args...), log: log.Name(), exited: make(chan struct{})}
+	p := &process{cmd: command(s.ctx, program, args...), log: log.Name(), exited: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr = log, log
 	if err := p.cmd.Start(); err != nil {
 		return nil, err
@@ -74,18 +74,18 @@ func (l *lab) start(program string, args ...string) (*process, error) {
 		_ = p.cmd.Wait() // it ends by a signal
 		close(p.exited)
 	}()
-	l.onClose(p.kill)
-	l.processes = append(l.processes, p)
+	s.onClose(p.kill)
+	s.processes = append(s.processes, p)
 	return p, nil
 }
 
 // startServer starts a program and waits until it listens on addr.
-func (l *lab) startServer(addr, program string, args ...string) (*process, error) {
-	p, err := l.start(program, args...)
+func (s *scope) startServer(addr, program string, args ...string) (*process, error) {
+	p, err := s.start(program, args...)
 	if err != nil {
 		return nil, err
 	}
-	return p, l.await(filepath.Base(program)+" to listen", func() error {
+	return p, s.await(filepath.Base(program)+" to listen", func() error {
 		if !p.running() {
 			return errExited
 		}

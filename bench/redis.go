@@ -40,10 +40,10 @@ func (l *lab) startRelay(config string, redisArgs ...string) (*testenv.Redis, *p
 }
 
 // infoCounter returns a reader of one number in INFO, summed over servers.
-func (l *lab) infoCounter(field string, servers ...*testenv.Redis) func() (float64, error) {
+func (s *scope) infoCounter(field string, servers ...*testenv.Redis) func() (float64, error) {
 	return func() (sum float64, err error) {
 		for _, server := range servers {
-			info, err := server.Client().Info(l.ctx, "all").Result()
+			info, err := server.Client().Info(s.ctx, "all").Result()
 			if err != nil {
 				return 0, err
 			}

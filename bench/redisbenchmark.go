@@ -38,22 +38,22 @@ func usualTraffic(verb string, pipeline int) traffic {
 func (t traffic) value() string { return strings.Repeat("x", t.size) }
 
 // fill stores every key, so that each read finds one.
-func (l *lab) fill(addr string, t traffic) error {
+func (s *scope) fill(addr string, t traffic) error {
 	value := t.value()
-	return l.eachKey(addr, t, func(c *client, key string) { c.queue("SET", key, value) })
+	return s.eachKey(addr, t, func(c *client, key string) { c.queue("SET", key, value) })
 }
 
 // deleteKeys undoes fill, also after Ctrl-C, since the Redis may not be the benchmark's own.
 func (l *lab) deleteKeys(addr string, t traffic) {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	if err := (&lab{ctx: ctx}).eachKey(addr, t, func(c *client, key string) { c.queue("DEL", key) }); err != nil {
+	if err := (&scope{ctx: ctx}).eachKey(addr, t, func(c *client, key string) { c.queue("DEL", key) }); err != nil {
 		l.progress("  keys under %s may be left at %s: %v", keyPrefix, addr, err)
 	}
 }
 
-func (l *lab) eachKey(addr string, t traffic, queue func(c *client, key string)) error {
-	c, err := l.dial(addr)
+func (s *scope) eachKey(addr string, t traffic, queue func(c *client, key string)) error {
+	c, err := s.dial(addr)
 	for first := 0; first < t.keys && err == nil; first += 100 {
 		batch := min(100, t.keys-first)
 		for n := range batch {
@@ -117,7 +117,7 @@ func parseBenchmark(text string) (sample, error) {
 }
 
 // calibrate grows a run until it is long enough to time, and returns the requests that take length.
-func (l *lab) calibrate(addr string, t traffic, length time.Duration) (int, error) {
+func calibrate(l *lab, addr string, t traffic, length time.Duration) (int, error) {
 	// A whole number of pipelines for each client, as redis-benchmark sends no less.
 	unit := t.clients * t.pipeline
 	for units := max(1, 50/unit); ; {
@@ -143,7 +143,7 @@ func (l *lab) benchmarking(to target, t traffic) side {
 	}
 	return side{to, func() (_ sample, err error) {
 		if requests == 0 {
-			requests, err = l.calibrate(to.addr, t, length)
+			requests, err = calibrate(l, to.addr, t, length)
 			return sample{}, err
 		}
 		return l.benchmark(to.addr, t, requests)

@@ -25,19 +25,19 @@ listen bench
 `
 )
 
-func (l *lab) startTwemproxy(redisAddr string) (target, error) {
+func startTwemproxy(l *lab, redisAddr string) (target, error) {
 	stats, err := l.reservePort()
 	if err != nil {
 		return target{}, err
 	}
-	return l.startRival(twemproxy, findTwemproxy,
+	return startRival(l, twemproxy, findTwemproxy,
 		func(addr string) string { return fmt.Sprintf(twemproxyConfig, addr, redisAddr) },
 		"--stats-addr", "127.0.0.1", "--stats-port", strconv.Itoa(stats.Number), "--conf-file")
 }
 
 // startHAProxy terminates TLS if certificate is not empty.
-func (l *lab) startHAProxy(redisAddr, certificate string) (target, error) {
-	return l.startRival(haproxy, findHAProxy, func(addr string) string {
+func startHAProxy(l *lab, redisAddr, certificate string) (target, error) {
+	return startRival(l, haproxy, findHAProxy, func(addr string) string {
 		if certificate != "" {
 			addr += " ssl crt " + strconv.Quote(certificate)
 		}
@@ -46,7 +46,7 @@ func (l *lab) startHAProxy(redisAddr, certificate string) (target, error) {
 }
 
 // startRival puts the path of the configuration after args.
-func (l *lab) startRival(name string, find func() (string, error), config func(addr string) string, args ...string) (target, error) {
+func startRival(l *lab, name string, find func() (string, error), config func(addr string) string, args ...string) (target, error) {
 	program, err := find()
 	if err != nil {
 		return target{}, err

@@ -13,18 +13,18 @@ import (
 
 // startStub answers every command with value and does nothing else, which shows where the load itself is the limit.
 // It has the proxy's sockets and, like the proxy, leaves a core to the load.
-func (l *lab) startStub(value string) (target, error) {
+func (s *scope) startStub(value string) (target, error) {
 	watcher, err := wire.NewWatcher()
 	if err != nil {
 		return target{}, err
 	}
-	l.onClose(watcher.Close)
-	listener, err := new(net.ListenConfig).Listen(l.ctx, "tcp", "127.0.0.1:0")
+	s.onClose(watcher.Close)
+	listener, err := new(net.ListenConfig).Listen(s.ctx, "tcp", "127.0.0.1:0")
 	if err != nil {
 		return target{}, err
 	}
 	threads := runtime.GOMAXPROCS(max(1, runtime.NumCPU()-1))
-	l.onClose(func() {
+	s.onClose(func() {
 		_ = listener.Close()
 		runtime.GOMAXPROCS(threads)
 	})

@@ -57,7 +57,7 @@ func clusterGets(l *lab) error {
 
 	hits := l.infoCounter("keyspace_hits", cluster.Primaries...)
 	counted := func(to target, t traffic) side {
-		return side{to, func() (sample, error) { return l.countHits(hits, to.addr, t) }}
+		return side{to, func() (sample, error) { return countHits(l, hits, to.addr, t) }}
 	}
 	to := target{name: direct, addr: nodes[0]}
 	race, err := l.race(someRounds, counted(to, straight), counted(to.named(noise), straight), counted(target{name: cacheproxy, addr: p.addr}, proxied))
@@ -75,7 +75,7 @@ func clusterGets(l *lab) error {
 }
 
 // countHits times a stretch of a run that it then ends, because redis-benchmark with threads cannot time a short run itself.
-func (l *lab) countHits(hits func() (float64, error), addr string, t traffic) (sample, error) {
+func countHits(l *lab, hits func() (float64, error), addr string, t traffic) (sample, error) {
 	program, err := findBenchmark()
 	if err != nil {
 		return sample{}, err

@@ -37,7 +37,7 @@ type hitStage struct {
 }
 
 // startHits gives the subject a number of read-through rules, of which the last covers the keys and has settings.
-func (l *lab) startHits(t traffic, rules int, settings string) (s hitStage, err error) {
+func startHits(l *lab, t traffic, rules int, settings string) (s hitStage, err error) {
 	// An empty file is an SQLite database. It has no items, so a load would fail the run.
 	database, err := l.writeFile(".db", "")
 	if err != nil {
@@ -60,7 +60,7 @@ func (l *lab) startHits(t traffic, rules int, settings string) (s hitStage, err 
 func localSetting(life time.Duration) string { return fmt.Sprintf("    local: %v\n", life) }
 
 // raceOnHits also returns the share of the proxy's commands that the counter hits counted.
-func (l *lab) raceOnHits(rounds int, t traffic, p *proxy, hits string, targets ...target) (standings, float64, error) {
+func raceOnHits(l *lab, rounds int, t traffic, p *proxy, hits string, targets ...target) (standings, float64, error) {
 	race, err := l.raceTraffic(rounds, t, targets...)
 	if err != nil {
 		return race, 0, err
@@ -72,7 +72,7 @@ func (l *lab) raceOnHits(rounds int, t traffic, p *proxy, hits string, targets .
 
 func ruleHit(l *lab, t traffic) error {
 	const ruled = "1,000 rules"
-	s, err := l.startHits(t, 1000, "")
+	s, err := startHits(l, t, 1000, "")
 	if err != nil {
 		return err
 	}
@@ -80,7 +80,7 @@ func ruleHit(l *lab, t traffic) error {
 	if err != nil {
 		return err
 	}
-	race, share, err := l.raceOnHits(someRounds, t, s.subject, "cacheproxy_hits_total", plain.target("no rules"), plain.target(noise), s.subject.target(ruled))
+	race, share, err := raceOnHits(l, someRounds, t, s.subject, "cacheproxy_hits_total", plain.target("no rules"), plain.target(noise), s.subject.target(ruled))
 	if err != nil {
 		return err
 	}
@@ -97,7 +97,7 @@ func ruleHit(l *lab, t traffic) error {
 func localHit(l *lab, keys int) error {
 	t := usualTraffic("GET", 16)
 	t.keys = keys
-	s, err := l.startHits(t, 1, localSetting(localLife))
+	s, err := startHits(l, t, 1, localSetting(localLife))
 	if err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func localHit(l *lab, keys int) error {
 	if err != nil {
 		return err
 	}
-	race, share, err := l.raceOnHits(someRounds, t, s.subject, localHits, directTo(s.redis), directTo(s.redis).named(noise), s.subject.target("local"), ceiling)
+	race, share, err := raceOnHits(l, someRounds, t, s.subject, localHits, directTo(s.redis), directTo(s.redis).named(noise), s.subject.target("local"), ceiling)
 	if err != nil {
 		return err
 	}
@@ -116,7 +116,7 @@ func localHit(l *lab, keys int) error {
 }
 
 // zipfLoad returns a load on addr, which gives the number of its reads too.
-func (l *lab) zipfLoad(addr string, t traffic) (func(time.Duration) (_ sample, reads float64, _ error), error) {
+func zipfLoad(l *lab, addr string, t traffic) (func(time.Duration) (_ sample, reads float64, _ error), error) {
 	clients, err := l.dialMany(t.clients, addr)
 	type chooser struct {
 		*rand.Rand
@@ -151,7 +151,7 @@ func (l *lab) zipfLoad(addr string, t traffic) (func(time.Duration) (_ sample, r
 
 func zipfMix(l *lab) error {
 	t := traffic{clients: crowd, keys: sized(l, zipfKeys, 1000), size: usualSize}
-	s, err := l.startHits(t, 1, localSetting(localLife))
+	s, err := startHits(l, t, 1, localSetting(localLife))
 	if err != nil {
 		return err
 	}
@@ -160,7 +160,7 @@ func zipfMix(l *lab) error {
 	var lifeAsked float64 // on the last side
 	// The count needs one unbroken run: between turns, copies would age unused.
 	for _, to := range []target{directTo(s.redis), s.simple.target("rule"), s.subject.target("local")} {
-		load, err := l.zipfLoad(to.addr, t)
+		load, err := zipfLoad(l, to.addr, t)
 		if err != nil {
 			return err
 		}
@@ -201,7 +201,7 @@ func zipfMix(l *lab) error {
 }
 
 func writeSeen(l *lab) error {
-	s, err := l.startHits(traffic{}, 1, localSetting(localLife))
+	s, err := startHits(l, traffic{}, 1, localSetting(localLife))
 	if err != nil {
 		return err
 	}

@@ -180,9 +180,9 @@ func (s *relayStage) startTarget(l *lab, name, redisAddr string) (_ target, err 
 	case noise:
 		return s.targets[0].named(noise), nil
 	case twemproxy:
-		return l.startTwemproxy(redisAddr)
+		return startTwemproxy(l, redisAddr)
 	case haproxy:
-		return l.startHAProxy(redisAddr, s.certificate)
+		return startHAProxy(l, redisAddr, s.certificate)
 	}
 	config := inFrontOf(redisAddr)
 	if s.certificate != "" {

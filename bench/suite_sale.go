@@ -69,7 +69,7 @@ func (k locking) buy(counters int) step {
 }
 
 // audited fails a run after which the counters have not fallen by the number of its sales.
-func (l *lab) audited(redis *testenv.Redis, s side) side {
+func audited(l *lab, redis *testenv.Redis, s side) side {
 	sold := func() (units float64, err error) {
 		for segment := range segments {
 			left, getErr := redis.Client().Get(l.ctx, counterKey(segment)).Float64()
@@ -124,10 +124,10 @@ func flashSale(l *lab) error {
 		if err != nil {
 			return err
 		}
-		sides = append(sides, l.audited(redis, side{way.target, func() (sample, error) { return l.repeatFor(l.RunTime, clients, 0, way.buy) }}))
+		sides = append(sides, audited(l, redis, side{way.target, func() (sample, error) { return l.repeatFor(l.RunTime, clients, 0, way.buy) }}))
 	}
 	oneCommand := func(to target, command ...string) side {
-		return l.audited(redis, l.benchmarking(to, traffic{command: command, clients: crowd, pipeline: 1, keys: 1}))
+		return audited(l, redis, l.benchmarking(to, traffic{command: command, clients: crowd, pipeline: 1, keys: 1}))
 	}
 	race, err := l.race(5, append(sides,
 		oneCommand(directTo(redis).named(script), "EVALSHA", string(resp.Text(digest)), "1", counterKey(0)),

@@ -58,8 +58,12 @@ type Trigger struct {
 	Table  string  // as in SQL: perhaps with a schema, perhaps in double quotes
 	// Key has columns for placeholders; nil stands for the rule's every key. A
 	// row's values may still give a key that does not fall under the rule.
-	Key  *KeyTemplate
-	Line int // in the file
+	Key *KeyTemplate
+	// Columns, unless nil, are those whose change matters beside the ones that the key is made of.
+	Columns []string
+	// Lookup, unless nil, has the row's columns for parameters. Key then has its result's columns for placeholders.
+	Lookup *Query
+	Line   int // in the file
 }
 
 // Kind is what a rule does.

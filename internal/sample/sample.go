@@ -134,6 +134,7 @@ const (
 	hit
 	miss
 	queuedRead // inside MULTI, where its reply is not seen
+	// These change the key.
 	write
 	expiry
 	removal

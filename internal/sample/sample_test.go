@@ -73,15 +73,17 @@ func near(t *testing.T, what string, got, want float64) {
 func TestLittleTrafficIsCountedExactly(t *testing.T) {
 	s := newSampler()
 	for id := range 20 {
-		for _, clientID := range []int{1, 1, 2, 3} { // The first reader's repeat is no second load.
+		for _, clientID := range []int{1, 1, 2, 3} { // The first reader's repeat has no fill, and is no second load.
 			s.send(clientID, absent, "GET report:%d", id)
 		}
-		s.send(1, "", "SET report:%d v EX 300", id)
+		for clientID := 1; clientID <= 3; clientID++ {
+			s.send(clientID, "", "SET report:%d v EX 300", id)
+		}
 		s.send(4, "*2\r\n"+found+absent, "MGET report:%d report:%d", id, 1000+id)
 		s.send(5, absent, "GET report:%d", 1000+id) // Nobody fills these, so nothing could be saved.
 	}
 	f := family(t, s, "report:<int>")
-	if f.Reads != 140 || f.Misses != 120 || f.Overlapped != 40 || f.Fills != 20 || f.LongestTTL != 5*time.Minute || f.ExpireTogether < 10 {
+	if f.Reads != 140 || f.Misses != 120 || f.Overlapped != 40 || f.Fills != 60 || f.LongestTTL != 5*time.Minute || f.ExpireTogether < 10 {
 		t.Errorf("%+v", f.Tally)
 	}
 	if !s.Report(policy.Default()).Whole {
@@ -97,6 +99,7 @@ func TestMuchTrafficIsSampledScaledAndKeptInBounds(t *testing.T) {
 			s.send(1, absent, "GET item:%d", id)
 			s.send(2, absent, "GET item:%d", id)
 			s.send(1, "", "SETEX item:%d 60 v", id)
+			s.send(2, "", "SETEX item:%d 60 v", id)
 		}
 		s.send(1, "", "EVAL release 1 item:lock:nightly")
 		if second > 0 && len(s.pending) > 2*(followedBudget+commandBudget) {
@@ -123,6 +126,34 @@ func TestMuchTrafficIsSampledScaledAndKeptInBounds(t *testing.T) {
 	if shift := s.followed.shift.Load(); shift != 0 {
 		t.Errorf("with the traffic gone, one key in 2^%d is followed", shift)
 	}
+}
+
+func TestSteadyExpiriesAreNoWave(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, id := newSampler(), 0
+		fill := func(keys int) {
+			for range keys {
+				id++
+				s.send(1, absent, "GET item:%d", id)
+				s.send(1, "", "SETEX item:%d 3600 v", id)
+			}
+			time.Sleep(time.Second)
+			s.tick(time.Now())
+		}
+		wave := func() bool {
+			f := family(t, s, "item:<int>")
+			return f.ExpiresInWaves(time.Since(s.started))
+		}
+		for range 30 {
+			fill(60)
+		}
+		if wave() {
+			t.Error("60 keys in every second are a wave")
+		}
+		if fill(3000); !wave() {
+			t.Error("3,000 keys in one of those seconds are no wave")
+		}
+	})
 }
 
 func TestAFullLedgerKeepsItsCountsAndItsRareLock(t *testing.T) {

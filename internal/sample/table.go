@@ -19,6 +19,8 @@ const (
 	maxAbsences = 1 << 15
 	// A key that is read, set with NX and soon deleted, lockRounds times in a row, is a lock and no cache.
 	lockRounds = 3
+	// Keys of one shape are sessions once they have been rewritten after a hit so often. One such write may be an update.
+	sessionRewrites = 2
 )
 
 // keyTable counts by key and not by shape, so that traffic from before a shape was learned still counts for it.
@@ -36,6 +38,8 @@ type record struct {
 	expires int64   // in Unix seconds; 0 if unknown
 	scale   float64 // of the observation that gave expires
 
+	hitAt time.Time // of the last hit, until a miss, a write or a delete
+
 	takenBy int // the client that made the last NX fill, until the key is deleted
 	takenAt time.Time
 	rounds  int
@@ -44,10 +48,7 @@ type record struct {
 // absence is the time from a miss on a key to its fill.
 type absence struct {
 	began, lastMiss, filled time.Time
-	client                  int  // the first reader
-	repeated                bool // that reader has read again, as in GET, lock, GET
 	ofHash                  bool
-	overlapped              float64 // other readers' misses, which count only if a fill comes
 	unfilled                float64 // readers that have missed and not yet written
 }
 
@@ -71,24 +72,32 @@ func (t *keyTable) add(e *event) {
 		r.role = max(r.role, e.role)
 	case hit:
 		r.Reads += weight
+		r.hitAt = e.at
 	case queuedRead:
 		r.QueuedReads += weight
 	case miss:
 		r.Reads += weight
 		r.Misses += weight
-		t.missed(r, e)
+		r.hitAt = time.Time{}
+		t.missed(e)
 	case write:
 		t.written(r, e)
+	case expiry:
+		r.noteRewrite(e)
 	case removal:
 		r.removed(e)
 	}
+	if e.kind >= write {
+		r.hitAt = time.Time{}
+	}
 	if e.ttl > 0 {
+		r.expiring += e.scale * e.repeats
 		r.noteTTL(e.ttl)
 		r.expires, r.scale = e.at.Add(e.ttl).Unix(), e.scale
 	}
 }
 
-func (t *keyTable) missed(r *record, e *event) {
+func (t *keyTable) missed(e *event) {
 	a := t.absences[e.key]
 	if a == nil {
 		if len(t.absences) == maxAbsences {
@@ -97,15 +106,9 @@ func (t *keyTable) missed(r *record, e *event) {
 		a = &absence{}
 		t.absences[e.key] = a
 	}
-	switch filled := !a.filled.IsZero(); {
-	case filled && e.at.Before(a.filled): // The fill was sent while this read was on its way.
-		r.Overlapped += e.scale * e.repeats
-	case filled || e.at.Sub(a.began) > fillWindow:
-		*a = absence{began: e.at, client: e.client, ofHash: e.ofHash, unfilled: a.unfilled}
-	case e.client == a.client && !a.repeated:
-		a.repeated = true
-	default:
-		a.overlapped += e.scale * e.repeats
+	// A miss from before the fill was on its way when the fill was sent, and belongs to the same absence.
+	if filled := !a.filled.IsZero(); filled && !e.at.Before(a.filled) || !filled && e.at.Sub(a.began) > fillWindow {
+		*a = absence{began: e.at, ofHash: e.ofHash, unfilled: a.unfilled}
 	}
 	a.lastMiss = e.at
 	a.unfilled += e.repeats
@@ -115,6 +118,7 @@ func (t *keyTable) written(r *record, e *event) {
 	a := t.absences[e.key]
 	// Only .NET fills by script, and its entries are hashes.
 	if a == nil || a.unfilled <= 0 || e.at.Sub(a.lastMiss) > fillWindow || e.mode == byScript && !a.ofHash {
+		r.noteRewrite(e)
 		if e.missesVisible {
 			r.unprompted += e.scale * e.repeats
 			r.role = max(r.role, [...]Role{byNX: Lock, byScript: Stored}[e.mode])
@@ -128,16 +132,23 @@ func (t *keyTable) written(r *record, e *event) {
 		r.NXFills += e.scale * e.repeats
 	}
 	if !a.filled.IsZero() {
+		r.Overlapped += e.scale * e.repeats
 		return
 	}
 	a.filled = e.at
-	r.Overlapped += a.overlapped
 	r.FillTime.add(e.at.Sub(a.began), e.scale)
 	if e.mode == byNX {
 		if r.takenBy != 0 {
 			r.rounds = 0
 		}
 		r.takenBy, r.takenAt = e.client, e.at
+	}
+}
+
+// noteRewrite counts a write that is no fill, if it follows a hit.
+func (r *record) noteRewrite(e *event) {
+	if e.mode == plainWrite && e.at.Sub(r.hitAt) <= fillWindow {
+		r.rewrites += e.scale * e.repeats
 	}
 }
 
@@ -182,6 +193,26 @@ func (t *keyTable) byFamily() map[familyID][]*record {
 	for _, r := range t.records {
 		k := familyID{r.db, shapes[r.name], r.role}
 		groups[k] = append(groups[k], r)
+	}
+	// Sessions are told apart key by key, since Laravel gives them the very shape of its cache entries.
+	for _, k := range slices.Collect(maps.Keys(groups)) {
+		if k.role != Cache {
+			continue
+		}
+		var sessions []*record
+		rewrites := 0.0
+		for _, r := range groups[k] {
+			if r.oftenRewritten() {
+				sessions, rewrites = append(sessions, r), rewrites+r.rewrites
+			}
+		}
+		if rewrites < sessionRewrites {
+			continue
+		}
+		groups[familyID{k.db, k.shape, Session}] = sessions
+		if groups[k] = slices.DeleteFunc(groups[k], (*record).oftenRewritten); len(groups[k]) == 0 {
+			delete(groups, k)
+		}
 	}
 	return groups
 }

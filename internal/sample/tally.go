@@ -11,7 +11,8 @@ type Tally struct {
 
 	Reads, Misses float64
 	QueuedReads   float64 // inside MULTI; they are not among Reads
-	// Overlapped counts the misses that came between another reader's miss and its fill.
+	// Overlapped counts the misses that came between another's miss and its fill, and were filled too. Each was a needless load.
+	// A miss with no fill of its own does not count: it may be one caller reading twice.
 	Overlapped float64
 	Fills      float64 // writes that answered a miss
 	NXFills    float64
@@ -21,6 +22,8 @@ type Tally struct {
 	// ExpireTogether is the most keys that were due to expire in one second.
 	ExpireTogether float64
 
+	expiring   float64 // writes that set a TTL
+	rewrites   float64 // writes and renewals that came soon after a hit
 	unprompted float64 // writes that no miss came before
 	released   float64 // NX fills that their own connection soon deleted
 	// These say which write modes were seen at all, and which in a fill.
@@ -34,6 +37,8 @@ func (t *Tally) Add(other *Tally) {
 	t.Misses += other.Misses
 	t.QueuedReads += other.QueuedReads
 	t.Overlapped += other.Overlapped
+	t.expiring += other.expiring
+	t.rewrites += other.rewrites
 	t.unprompted += other.unprompted
 	t.Fills += other.Fills
 	t.NXFills += other.NXFills
@@ -54,6 +59,21 @@ func (t *Tally) noteTTL(ttl time.Duration) {
 	if ttl > 0 {
 		t.ShortestTTL, t.LongestTTL = min(cmp.Or(t.ShortestTTL, ttl), ttl), max(t.LongestTTL, ttl)
 	}
+}
+
+// oftenRewritten reports whether a quarter of the hits or more were followed by a write.
+func (t *Tally) oftenRewritten() bool { return t.rewrites > 0 && 4*t.rewrites >= t.Reads-t.Misses }
+
+// A wave is waveKeys keys or more that are due in one second, and waveFactor times as many as in an average second.
+const (
+	waveKeys, waveFactor = 50, 10
+	// The average is taken over shortestWatch at least, or a wave just after the start would be the average.
+	shortestWatch = 20 * time.Second
+)
+
+// ExpiresInWaves reports whether far more keys were due in one second than in others, over the time watched.
+func (t *Tally) ExpiresInWaves(watched time.Duration) bool {
+	return t.ExpireTogether >= max(waveKeys, waveFactor*t.expiring/max(watched, shortestWatch).Seconds())
 }
 
 // role infers a role from the counts, for keys of which none has shown one by itself.

@@ -4,10 +4,8 @@ package suggest
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/sample"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -52,6 +50,11 @@ type rule struct {
 	settings       []string // lines
 }
 
+// needsRule reports whether the keys were seen to suffer from something that a rule prevents.
+func (p *plan) needsRule(t *sample.Tally) bool {
+	return t.Overlapped > 0 || t.ExpiresInWaves(p.Watched)
+}
+
 // candidates returns the prefixes with most to gain. Each comes after the longer ones that start with it.
 func (p *plan) candidates() (all []*candidate) {
 	for i := range p.Families {
@@ -66,6 +69,9 @@ func (p *plan) candidates() (all []*candidate) {
 		all[at].families = append(all[at].families, f)
 		all[at].Add(&f.Tally)
 	}
+	all = slices.DeleteFunc(all, func(c *candidate) bool {
+		return !slices.ContainsFunc(c.families, func(f *sample.Family) bool { return p.needsRule(&f.Tally) })
+	})
 	slices.SortStableFunc(all, func(a, b *candidate) int { return cmp.Compare(b.Overlapped, a.Overlapped) })
 	all = all[:min(len(all), maxListed)]
 	slices.SortFunc(all, func(a, b *candidate) int {
@@ -87,12 +93,14 @@ func (p *plan) propose(c *candidate) (refusal string) {
 			others = append(others, f)
 		}
 	}
-	own := rule{db: c.db, prefix: c.prefix, families: c.families, settings: p.settings(c, others)}
-	if shape := c.families[0].Shape; len(c.families) == 1 && shape.Narrow() {
-		own.params = shape.Params() // This also keeps out whatever the sample has missed.
+	own := rule{db: c.db, prefix: c.prefix, families: c.families, settings: hints(c, others)}
+	choices := [][]rule{append(p.bypasses(c, others), own), {own}}
+	if shape := c.families[0].Shape; len(others) > 0 && len(c.families) == 1 && shape.Narrow() {
+		own.params = shape.Params() // This keeps out the others with no bypass, and those that the sample has missed too.
+		choices = slices.Insert(choices, 0, []rule{own})
 	}
 
-	for _, added := range [][]rule{append(p.bypasses(c, others), own), {own}} {
+	for _, added := range choices {
 		if slices.ContainsFunc(added, p.mayTakeFromExisting) {
 			refusal = "a rule for them could take keys from one that exists"
 			continue
@@ -165,38 +173,12 @@ func (p *plan) separates(rules []rule, c *candidate, others []*sample.Family) bo
 	return slices.ContainsFunc(c.families, cached) && !slices.ContainsFunc(others, cached)
 }
 
-const (
-	defaultHold = 300 * time.Millisecond
-	longestHold = 3 * time.Second
-	// A rule gets more than the default jitter if manyExpiries keys are due to expire in one second.
-	manyExpiries = 50
-)
-
-// django matches KEY_PREFIX:VERSION: at the start of a key.
-var django = regexp.MustCompile(`^[^:]*:\d+:`)
-
-func (p *plan) settings(c *candidate, others []*sample.Family) (lines []string) {
-	hold := min(max(c.FillTime.Within(.95)*3/2, defaultHold), longestHold)
-	lines = []string{"hold: " + duration(hold)}
-	if hold >= time.Second {
-		lines[0] += " # keep it below the client's read timeout: 1s in Rails, 2s in Jedis"
-	}
-	if c.ExpireTogether >= manyExpiries {
-		lines = append(lines, "jitter: 20%")
-	}
-	switch {
-	case c.LongestTTL == 0:
+// hints returns, as comments, the settings that only someone who knows the application can choose. The proxy learns the rest.
+func hints(c *candidate, others []*sample.Family) (lines []string) {
+	if c.LongestTTL == 0 {
 		lines = append(lines, "# ttl: 1h # no fill brought a TTL: choose one, if these may expire")
-	case c.Overlapped > 0 && c.ShortestTTL >= 20*hold:
-		lines = append(lines, fmt.Sprintf("# refresh_ahead: %s # one reader would refill a hot key before it expires", duration(4*hold)))
 	}
-	switch {
-	case c.NXFills == 0:
-	case slices.ContainsFunc(others, func(f *sample.Family) bool { return f.Role == sample.Lock }):
-		lines = append(lines, "# nx_is_fill stays off: fills use SET NX, but so do locks under this prefix")
-	case django.MatchString(c.prefix) && p.Whole:
-		lines = append(lines, "nx_is_fill: true # Django fills with SET NX, and no lock was seen here")
-	default:
+	if c.NXFills > 0 && !slices.ContainsFunc(others, func(f *sample.Family) bool { return f.Role == sample.Lock }) {
 		lines = append(lines, "# nx_is_fill: true # fills use SET NX: turn this on if you know that no lock lives here")
 	}
 	return lines

@@ -44,6 +44,19 @@ func (a application) each(commands ...string) {
 	}
 }
 
+// both has both connections send each command in turn, for many keys.
+func (a application) both(commands ...string) {
+	for i := range many {
+		for _, command := range commands {
+			for _, conn := range []*proxytest.Conn{a.one, a.other} {
+				if reply := conn.Do(strings.ReplaceAll(command, "#", fmt.Sprint(i))); strings.HasPrefix(reply, "-") {
+					a.Fatalf("%s: %s", command, reply)
+				}
+			}
+		}
+	}
+}
+
 // stampedes has both connections miss many keys, and both fill them.
 func (a application) stampedes(key, options string) {
 	for i := range many {
@@ -108,22 +121,62 @@ func TestStampedesGetARuleWithItsEvidence(t *testing.T) {
 		app.one.Must("MGET report:1 report:500 report:2", "[v nil v]")
 		s := app.suggest()
 		s.says("All of it was counted", `"report:<int>"`, "reads: 39, misses: 25", "overlapped another: 12 ", "TTL: 5m")
-		s.caches(0, "report:77")
-		s.leavesAlone("report:unseen-lock")
+		if !strings.HasSuffix(s.text, "\n  - prefix: \"report:\"\n") {
+			t.Error("the rule is more than its prefix")
+		}
 	})
 }
 
-func TestHoldFitsTheTimeFromMissToFill(t *testing.T) {
+func TestACacheThatSuffersNothingGetsNoRule(t *testing.T) {
 	app := start(t, "")
-	app.each("GET slow:#")
-	time.Sleep(550 * time.Millisecond) // the load
-	app.each("SETEX slow:# 60 v")
-	if hold := app.suggest().caches(0, "slow:1").Hold; hold < time.Second {
-		t.Errorf("hold is %v", hold)
+	app.each("GET lone:#", "SETEX lone:# 60 v", "GET lone:#")
+	app.each("GET thrice:#", "GET thrice:#", "GET thrice:#", "SETEX thrice:# 60 v")
+	app.both("GET unfilled:#")
+	app.suggest().says("rules: []", `"lone:<int>": no misses overlapped`, `"thrice:<int>": no misses overlapped`, "no miss was followed by a fill")
+}
+
+func TestKeysThatAreRewrittenAfterAHitGetNoRule(t *testing.T) {
+	for name, rewrite := range map[string]string{"stored again": "SETEX app:x# 7200 v", "renewed": "EXPIRE app:x# 7200"} {
+		t.Run(name, func(t *testing.T) {
+			app := start(t, "")
+			app.stampedes("app:x#", "EX 7200") // A page's requests all miss a session that has run out.
+			app.each("GET app:x#", rewrite)
+			app.suggest().says("rules: []", `"app:<text>": these look like sessions`)
+		})
 	}
 }
 
-func TestKeysThatExpireTogetherGetMoreJitter(t *testing.T) {
+func TestAFewSessionsAmongEntriesOfTheSameShapeAreFound(t *testing.T) {
+	app := start(t, "")
+	app.stampedes("cache:x#", "EX 300")
+	app.stampedes("cache:product:#", "EX 300")
+	for range 3 {
+		app.one.Do("GET cache:Zq81bTk0")
+		app.one.Must("SETEX cache:Zq81bTk0 7200 v", "OK")
+	}
+	s := app.suggest()
+	s.caches(0, "cache:product:1")
+	s.leavesAlone("cache:Zq81bTk0", "cache:another0")
+	s.says("keys beside them that look like sessions")
+}
+
+func TestAnEntryThatIsReadFarMoreThanItIsUpdatedIsNoSession(t *testing.T) {
+	app := start(t, "")
+	app.stampedes("user:#", "EX 300")
+	app.each("GET user:#", "GET user:#", "GET user:#", "GET user:#", "SETEX user:# 300 new")
+	app.suggest().caches(0, "user:1")
+}
+
+func TestParamsKeepOutALockWhereTheyCan(t *testing.T) {
+	app := start(t, "")
+	app.stampedes("report:#", "EX 300")
+	app.one.Must("SET report:nightly owner NX PX 30000", "OK")
+	s := app.suggest()
+	s.caches(0, "report:77")
+	s.leavesAlone("report:nightly", "report:weekly")
+}
+
+func TestKeysThatExpireTogetherGetARule(t *testing.T) {
 	app := start(t, "")
 	midnight := time.Now().Unix() + 3600
 	for batch := range 5 {
@@ -132,9 +185,7 @@ func TestKeysThatExpireTogetherGetMoreJitter(t *testing.T) {
 	}
 	s := app.suggest()
 	s.says("60 keys due to expire in the same second")
-	if jitter := s.caches(0, "price:1").Jitter.Percent; jitter != 20 {
-		t.Errorf("jitter is %v%%", jitter)
-	}
+	s.caches(0, "price:1")
 }
 
 func TestLocksQueuesAndCountersInsideAPrefixAreBypassed(t *testing.T) {
@@ -174,28 +225,30 @@ func TestAPrefixGetsNoRuleIfALockHasTheShapeOfItsEntries(t *testing.T) {
 func TestDjango(t *testing.T) {
 	app := start(t, "")
 	app.stampedes(":1:x#", "NX EX 300")
-	if rule := app.suggest().caches(0, ":1:homepage"); rule.Prefix != ":1:" || !rule.NXIsFill {
+	s := app.suggest()
+	s.says("# nx_is_fill: true")
+	if rule := s.caches(0, ":1:homepage"); rule.Prefix != ":1:" || rule.NXIsFill {
 		t.Errorf("the rule is for %s, with nx_is_fill %v", rule.Prefix, rule.NXIsFill)
 	}
 
 	app.each("SET :1:import_# 1 NX EX 60") // cache.add as a lock
-	s := app.suggest()
+	s = app.suggest()
 	s.leavesAlone(":1:import_99")
-	if s.caches(0, ":1:homepage").NXIsFill {
-		t.Error("nx_is_fill is on in a cache that holds locks")
+	s.caches(0, ":1:homepage")
+	if strings.Contains(s.text, "nx_is_fill") {
+		t.Error("nx_is_fill is offered for a cache that holds locks")
 	}
 }
 
 func TestOtherLibraries(t *testing.T) {
 	app := start(t, "")
-	app.each("GET books::#", "SET books::# v")
-	app.each("MGET aB3xYz9Qw0:x#", "SETEX aB3xYz9Qw0:x# 60 v")
-	app.each("HMGET Shop:x# absexp data", "EVAL redis.call('HSET',KEYS[1],'data',1) 1 Shop:x#")
-	app.each("GET keyv::x#", "MULTI", "SET keyv::x# v PX 60000", "EXEC")
-	app.each("GET rails#x", "SET rails#x v PX 60000")
+	app.both("GET books::#", "SET books::# v")
+	app.both("MGET aB3xYz9Qw0:x#", "SETEX aB3xYz9Qw0:x# 60 v")
+	app.both("HMGET Shop:x# absexp data", "EVAL redis.call('HSET',KEYS[1],'data',1) 1 Shop:x#")
+	app.both("GET keyv::x#", "MULTI", "SET keyv::x# v PX 60000", "EXEC")
+	app.both("GET rails#x", "SET rails#x v PX 60000")
 	app.each("MULTI", "PTTL tracked:#", "GET tracked:#", "EXEC", "SET tracked:# v")
-	app.each("GET other:#", "SET other:# v NX EX 60")
-	app.each("SELECT 1", "GET laravel_cache_x#", "SETEX laravel_cache_x# 60 v")
+	app.both("SELECT 1", "GET laravel_cache_x#", "SETEX laravel_cache_x# 60 v")
 	s := app.suggest()
 	for _, key := range []string{"books::99", "aB3xYz9Qw0:any", "Shop:any", "keyv::any"} {
 		s.caches(0, key)
@@ -203,9 +256,6 @@ func TestOtherLibraries(t *testing.T) {
 	s.caches(1, "laravel_cache_any")
 	s.leavesAlone("laravel_cache_any", "rails1x", "tracked:1")
 	s.says("no fill brought a TTL", "no prefix that many keys share", "read inside MULTI")
-	if s.caches(0, "other:1").NXIsFill {
-		t.Error("nx_is_fill is on for keys that are not Django's")
-	}
 }
 
 func TestWhatARuleCoversIsLeftAlone(t *testing.T) {
@@ -234,6 +284,9 @@ func TestNoKeyReachesTheFile(t *testing.T) {
 	for i := range many {
 		for _, prefix := range []string{"x\nlisten: oops\n#:", `"${UNSET}':`, "<id:int>*:", "__cp:", "\xff\x00\u2028:"} {
 			app.one.Send("GET", fmt.Sprint(prefix, i))
+			app.one.Send("GET", fmt.Sprint(prefix, i))
+			app.one.Expect("*", "*")
+			app.one.Send("SET", fmt.Sprint(prefix, i), "v")
 			app.one.Send("SET", fmt.Sprint(prefix, i), "v")
 			app.one.Expect("*", "*")
 		}

@@ -57,6 +57,8 @@ func (p *plan) whyNot(f *sample.Family) string {
 		return ""
 	case p.refusals[f] != "":
 		return p.refusals[f]
+	case f.Fills > 0 && !p.needsRule(&f.Tally):
+		return "no misses overlapped, and no wave of expiries was seen"
 	case f.Fills > 0:
 		return "other prefixes have more to gain"
 	case f.QueuedReads > 0:

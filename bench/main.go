@@ -27,6 +27,7 @@ type suite struct {
 var suites = []suite{
 	{"relay", relaySuite},
 	{"hits", hitsSuite},
+	{"miss", missSuite},
 	{"stampede", stampedeSuite},
 	{"table", tableSuite},
 	{"scale", scaleSuite},

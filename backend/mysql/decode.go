@@ -8,6 +8,7 @@ import (
 	"github.com/go-mysql-org/go-mysql/replication"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -19,7 +20,7 @@ type decoder struct {
 	triggers []backend.Trigger
 	server   *server
 	catalog  *catalog
-	queue    *commitQueue
+	queue    *hold.Queue[commit]
 
 	at      boundary // after the last event, which may be inside a transaction
 	reached boundary // the last one that is between transactions
@@ -27,8 +28,8 @@ type decoder struct {
 	catalogStale bool
 	fileEnded    bool // the server has closed the current file in good order
 
-	current  *transaction // nil between transactions
-	explicit bool         // current lasts until its COMMIT, and not just for one statement
+	current  *commit // nil between transactions
+	explicit bool    // current lasts until its COMMIT, and not just for one statement
 	cleared  []*policy.Rule
 	changes  []backend.Change // of current, up to one more than maxPrepared
 	xid      string           // of current, once it has ended
@@ -118,7 +119,7 @@ func (d *decoder) other(header *replication.EventHeader, body []byte) (finished 
 
 func (d *decoder) begin() {
 	if d.current == nil {
-		d.current = d.queue.begin(d.reached)
+		d.current = &d.queue.Begin(commit{start: d.reached}).Commit
 	}
 }
 
@@ -235,7 +236,7 @@ func (d *decoder) clear(rule *policy.Rule) {
 func (d *decoder) outdate(change backend.Change) {
 	d.begin()
 	change.Committed = time.Now() // the log has only the second in which the statement began, by another clock
-	d.queue.add(d.current, change)
+	d.queue.Add(change)
 	if len(d.changes) <= maxPrepared {
 		d.changes = append(d.changes, change)
 	}

@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -98,7 +99,7 @@ func (f *feed) askLock(ctx context.Context, call string) error {
 }
 
 func (f *feed) openStream(ctx context.Context, r *report, after position, replicaID uint32) (*stream, error) {
-	s := &stream{feed: f, conn: f.conn, queue: &commitQueue{conn: f.conn, mariaDB: f.server.mariaDB}}
+	s := &stream{feed: f, conn: f.conn, queue: new(hold.Queue[commit]), visibility: visibility{conn: f.conn, mariaDB: f.server.mariaDB}}
 	var err error
 	if s.dump, err = f.resume(ctx, after, r.status.end, replicaID); err != nil {
 		return nil, err

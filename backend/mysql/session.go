@@ -11,6 +11,7 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 	"github.com/cacheproxy/cacheproxy/backend/internal/sqlconn"
 )
 
@@ -105,7 +106,7 @@ func (s *session) pairs(ctx context.Context, sql string) (map[string]string, err
 func (s *session) keepAlive(ctx context.Context) {
 	for {
 		select {
-		case <-time.After(tickInterval):
+		case <-time.After(hold.TickInterval):
 		case <-ctx.Done():
 			return
 		}

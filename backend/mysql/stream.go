@@ -7,19 +7,14 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 )
 
-const (
-	// tickInterval is how often a stream tells the server that it lives, and looks at the catalog and the log's end.
-	tickInterval = time.Second
-	// readAhead bounds the events between the socket and Next. The rest wait in the server.
-	readAhead = 128
-	// maxHeld bounds the changes that wait to become visible.
-	maxHeld = 16384
-	// While changes are held, their visibility is asked for after these pauses.
-	firstPoll, lastPoll = time.Millisecond, 20 * time.Millisecond
-)
+// These bound the events between the socket and Next, though one event may be larger. The rest wait in the server.
+const readAhead, readAheadBytes = 128, 4 << 20
 
 // stream has one goroutine that reads the log, and one that keeps the lock however slow the caller is.
 type stream struct {
@@ -27,18 +22,20 @@ type stream struct {
 	conn *session
 	dump *dump
 
-	events  chan logEvent // closed by the reader, after it sets failure
+	events  chan logEvent       // closed by the reader, after it sets failure
+	room    *semaphore.Weighted // for the bytes in events
 	failure error
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
 	// These belong to the goroutine that calls Next.
-	decoder  *decoder
-	queue    *commitQueue
-	clears   []backend.Change // which wait for no commit
-	tick     *time.Ticker
-	samples  []logSample // those that the stream has not passed, oldest first
-	caughtUp time.Time
+	decoder    *decoder
+	queue      *hold.Queue[commit]
+	visibility visibility
+	clears     []backend.Change // which wait for no commit
+	tick       *time.Ticker
+	samples    []logSample // those that the stream has not passed, oldest first
+	caughtUp   time.Time
 }
 
 // logSample is where the log ended at some time.
@@ -50,11 +47,15 @@ type logSample struct {
 func (s *stream) start() {
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
-	s.events, s.tick = make(chan logEvent, readAhead), time.NewTicker(tickInterval)
+	s.events, s.tick = make(chan logEvent, readAhead), time.NewTicker(hold.TickInterval)
+	s.room = semaphore.NewWeighted(readAheadBytes)
 	s.running.Go(func() { s.conn.keepAlive(ctx) })
 	s.running.Go(func() {
 		defer close(s.events)
 		s.failure = s.dump.read(func(e logEvent) {
+			if s.room.Acquire(ctx, e.weight()) != nil {
+				return
+			}
 			select {
 			case s.events <- e:
 			case <-ctx.Done():
@@ -63,17 +64,23 @@ func (s *stream) start() {
 	})
 }
 
+func (e logEvent) weight() int64 {
+	if e.BinlogEvent == nil {
+		return 0
+	}
+	return int64(min(len(e.RawData), readAheadBytes))
+}
+
 // coverGap clears every rule, for a stream that starts at the log's end.
 func (s *stream) coverGap(ctx context.Context) error {
 	s.clearAll()
 	s.caughtUp = time.Now() // no earlier commit matters once the rules are cleared
 	// A commit from before the start may not be visible yet, so do it again when those under way have ended.
-	committing, err := s.queue.committing(ctx)
+	committing, err := s.visibility.committing(ctx)
 	if len(committing) > 0 {
-		t := s.queue.begin(boundary{})
-		t.waitsFor = committing
+		s.queue.Begin(commit{waitsFor: committing})
 		for _, change := range s.clears {
-			s.queue.add(t, change)
+			s.queue.Add(change)
 		}
 	}
 	return err
@@ -97,44 +104,21 @@ func (s *stream) Close() {
 }
 
 func (s *stream) Next(ctx context.Context) (backend.Changes, error) {
-	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {
-		var poll <-chan time.Time
-		if s.queue.held > 0 || s.clears != nil {
-			poll = time.After(pause)
-		}
-		events, ticked := s.events, false
-		if !s.mayDecode() {
-			events = nil
-		}
-		select {
-		case e, open := <-events:
-			if !open {
-				return backend.Changes{}, s.ended()
-			}
-			s.decoder.decode(e)
-			for n := len(events); n > 0 && s.mayDecode(); n-- {
-				s.decoder.decode(<-events)
-			}
-		case <-poll:
-		case <-s.tick.C:
-			ticked = true
-			if err := s.inspect(ctx); err != nil {
-				return backend.Changes{}, err
-			}
-		case <-ctx.Done():
-			return backend.Changes{}, ctx.Err()
-		}
-		caughtUp := s.passSamples()
-		if changes, err := s.release(ctx); err != nil || ticked || caughtUp || len(changes.List) > 0 {
-			return changes, err
-		}
+	if s.clears != nil { // those that the stream begins with
+		return s.Release(ctx)
 	}
+	return hold.Next(ctx, s, s.queue, s.events, s.tick.C)
 }
 
-func (s *stream) mayDecode() bool { return !s.queue.full() && !s.decoder.catalogStale }
+func (s *stream) Take(e logEvent) {
+	s.decoder.decode(e)
+	s.room.Release(e.weight())
+}
 
-// ended returns why the reader has stopped. A log that the server cannot read would stop the next stream too.
-func (s *stream) ended() error {
+func (s *stream) Paused() bool { return s.decoder.catalogStale }
+
+// Ended returns why the reader has stopped. A log that the server cannot read would stop the next stream too.
+func (s *stream) Ended() error {
 	if errorNumber(s.failure) == errCannotReadLog {
 		s.feed.skipAhead = true
 		return fmt.Errorf("%w, past a part of the binary log that cannot be read: %w", backend.ErrReopen, s.failure)
@@ -142,27 +126,27 @@ func (s *stream) ended() error {
 	return fmt.Errorf("reading the binary log: %w", s.failure)
 }
 
-func (s *stream) release(ctx context.Context) (backend.Changes, error) {
-	list, oldest, err := s.queue.release(ctx)
-	if err == nil && oldest == nil && s.decoder.catalogStale {
-		s.decoder.catalogStale = false
-		err = s.refreshCatalog(ctx)
-	}
-	if err != nil {
+func (s *stream) Release(ctx context.Context) (backend.Changes, error) {
+	if err := s.visibility.reveal(ctx, s.queue); err != nil {
 		return backend.Changes{}, err
 	}
-	changes := backend.Changes{List: append(list, s.clears...), CaughtUp: s.caughtUp}
-	s.clears = nil
+	changes, oldest := s.queue.Release()
 	reached := s.decoder.reached
 	if oldest != nil {
-		reached, changes.HeldSince = oldest.start, oldest.changes[0].Committed
+		reached = oldest.Commit.start
+	} else if s.decoder.catalogStale {
+		s.decoder.catalogStale = false
+		if err := s.refreshCatalog(ctx); err != nil {
+			return backend.Changes{}, err
+		}
 	}
+	changes.List, changes.CaughtUp, s.clears = append(changes.List, s.clears...), s.caughtUp, nil
 	changes.Reached = position{reached, s.feed.server.identity(), s.decoder.catalog.hash()}.text()
 	return changes, nil
 }
 
-// inspect looks for what the log does not tell: how far it goes, a lost lock, and DDL that was not logged.
-func (s *stream) inspect(ctx context.Context) error {
+// Inspect looks for what the log does not tell: how far it goes, a lost lock, and DDL that was not logged.
+func (s *stream) Inspect(ctx context.Context) error {
 	taken := time.Now()
 	status, err := s.feed.server.readLogStatus(ctx, s.conn)
 	if err != nil {
@@ -193,8 +177,7 @@ func (s *stream) refreshCatalog(ctx context.Context) error {
 	return nil
 }
 
-// passSamples reports whether the stream has passed another sample.
-func (s *stream) passSamples() bool {
+func (s *stream) CaughtUp() bool {
 	for i, sample := range slices.Backward(s.samples) {
 		if !s.decoder.at.before(sample.end) {
 			s.caughtUp, s.samples = sample.taken, s.samples[i+1:]

@@ -16,8 +16,6 @@ import (
 type event struct {
 	backend.Change
 	xid uint32
-	// barrier makes it wait for every transaction before xid, and not for xid itself.
-	barrier bool
 	// reached is a position up to which every change came before this event.
 	reached pglogrepl.LSN
 	// sent is the server's time at a keepalive, or zero.

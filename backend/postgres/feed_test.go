@@ -74,7 +74,7 @@ func TestAFollowerDropsAbandonedSlotsOfProxiesOnly_sqlVersions(t *testing.T) {
 	defer opened.Close()
 	inspectionLeaves := func(slots, publications int) {
 		t.Helper()
-		must(t, opened.(*stream).inspect(t.Context()))
+		must(t, opened.(*stream).Inspect(t.Context()))
 		if s, p := feedCount(t, db, feedSlotRows), feedCount(t, db, "pg_publication"); s != slots || p != publications {
 			t.Errorf("there are %d slots and %d publications, want %d and %d", s, p, slots, publications)
 		}
@@ -121,7 +121,7 @@ func TestVisibilityAcrossTheWrapOfTransactionIDs(t *testing.T) {
 	const wrap = math.MaxUint32 + 1
 	s := snapshot{taken: true, xmin: wrap - 2, xmax: wrap + 5, running: []int64{wrap - 2, wrap + 3}}
 	for xid, want := range map[uint32]bool{wrap - 3: false, wrap - 2: true, wrap - 1: false, 3: true, 4: false, 5: true, 6: true} {
-		if got := s.hides(event{xid: xid}); got != want {
+		if got := s.hides(commit{xid: xid}); got != want {
 			t.Errorf("transaction %d is hidden: %v", xid, got)
 		}
 	}
@@ -142,7 +142,7 @@ func TestASlotThatFailsEvenAfterSkippingIsReplaced_sqlVersions(t *testing.T) {
 	skipping := follow().(*stream)
 	skipping.Close()
 	skipping.failure = errUndecodable // as if the slot's WAL were damaged
-	if err := skipping.ended(); !errors.Is(err, backend.ErrReopen) {
+	if err := skipping.Ended(); !errors.Is(err, backend.ErrReopen) {
 		t.Fatal(err)
 	}
 

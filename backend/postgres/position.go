@@ -28,7 +28,7 @@ func (s *stream) coverGap(ctx context.Context, after backend.Position, end pglog
 	continues := slices.Contains(parts, s.history) && s.reached <= lsnOf(after) && lsnOf(after) <= end
 	for _, t := range s.feed.triggers {
 		if !continues || !slices.Contains(parts, s.catalog.shapes[slices.Index(s.feed.tables, t.Table)]) {
-			s.held = append(s.held, event{Change: backend.Change{Rule: t.Rule, Committed: time.Now()}})
+			s.gap = append(s.gap, backend.Change{Rule: t.Rule, Committed: time.Now()})
 		}
 	}
 	if !continues {
@@ -41,8 +41,9 @@ func (s *stream) coverGap(ctx context.Context, after backend.Position, end pglog
 	// Nothing tells it from a running transaction, so do it again when all of those have ended.
 	var next int64
 	err := s.feed.queryRow(ctx, "SELECT txid_current()", nil, &next)
-	for _, e := range s.held {
-		s.held = append(s.held, event{Change: e.Change, xid: uint32(next), barrier: true})
+	s.queue.Begin(commit{xid: uint32(next), barrier: true})
+	for _, change := range s.gap {
+		s.queue.Add(change)
 	}
 	return err
 }

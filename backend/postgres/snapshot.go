@@ -3,7 +3,20 @@ package postgres
 import (
 	"context"
 	"slices"
+
+	"github.com/jackc/pglogrepl"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 )
+
+// commit is what held changes wait for.
+type commit struct {
+	xid uint32
+	// barrier makes them wait for every transaction before xid, and not for xid itself.
+	barrier bool
+	// after is a position up to which every change came before them.
+	after pglogrepl.LSN
+}
 
 // snapshot is which transactions have ended. The zero value knows of none.
 type snapshot struct {
@@ -20,15 +33,19 @@ func (f *feed) readSnapshot(ctx context.Context) (snapshot, error) {
 	return s, err
 }
 
-func (s snapshot) hides(e event) bool {
+func (s snapshot) reveal(transactions []*hold.Transaction[commit]) {
+	for _, t := range transactions {
+		t.Visible = t.Visible || !s.hides(t.Commit)
+	}
+}
+
+func (s snapshot) hides(c commit) bool {
 	// The stream's ids are the low 32 bits, which wrap around.
-	xid := s.xmax + int64(int32(e.xid-uint32(s.xmax)))
+	xid := s.xmax + int64(int32(c.xid-uint32(s.xmax)))
 	switch {
-	case e.xid == 0:
-		return false
 	case !s.taken:
 		return true
-	case e.barrier:
+	case c.barrier:
 		return s.xmin < xid
 	}
 	return xid >= s.xmax || slices.Contains(s.running, xid)

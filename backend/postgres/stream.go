@@ -14,18 +14,11 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 )
 
-const (
-	// tickInterval is how often a stream tells the server that it lives, and looks at the catalog.
-	tickInterval = time.Second
-	// readAhead bounds the events between the socket and Next. The rest wait in the server.
-	readAhead = 1024
-	// maxHeld bounds the changes that wait to become visible while later ones overtake them.
-	maxHeld = 16384
-	// While changes are held, their visibility is asked for after these pauses.
-	firstPoll, lastPoll = time.Millisecond, 20 * time.Millisecond
-)
+// readAhead bounds the events between the socket and Next. The rest wait in the server.
+const readAhead = 1024
 
 // stream has one goroutine that reads the socket and one that writes it.
 // The writer never waits for the caller, so a slow caller keeps the slot.
@@ -46,7 +39,9 @@ type stream struct {
 	running   sync.WaitGroup
 
 	// These belong to the goroutine that calls Next.
-	held        []event // in order of commit
+	queue       hold.Queue[commit]
+	gap         []backend.Change // what the stream begins with
+	current     commit           // of the queue's last transaction
 	reached     pglogrepl.LSN
 	snapshot    snapshot
 	progress    progress
@@ -89,7 +84,7 @@ func (f *feed) openStream(ctx context.Context, conn *pgconn.PgConn, c *catalog, 
 		return nil, err
 	}
 	s.confirmed.Store(uint64(slots[own].Confirmed))
-	s.tick = time.NewTicker(tickInterval)
+	s.tick = time.NewTicker(hold.TickInterval)
 	s.skipped, f.recovery = f.recovery == skipAhead, noRecovery
 	s.decoder = &decoder{triggers: f.triggers, catalog: c, emit: s.emit, relations: map[uint32][]rowReader{}, reached: s.reached}
 	s.running.Go(func() {
@@ -130,8 +125,8 @@ func (s *stream) read() error {
 	}
 }
 
-// ended returns why the reader has stopped. The slot would send an undecodable change again, so the next stream must not ask for it.
-func (s *stream) ended() error {
+// Ended returns why the reader has stopped. The slot would send an undecodable change again, so the next stream must not ask for it.
+func (s *stream) Ended() error {
 	if errors.Is(s.failure, errUndecodable) {
 		s.feed.recovery = skipAhead
 		if s.skipped && !s.decoder.begun {
@@ -151,7 +146,7 @@ func (s *stream) emit(e event) {
 // sendStatus confirms positions and keeps the stream alive. It also moves the slot past WAL that holds nothing for it, because
 // the server answers with its own position.
 func (s *stream) sendStatus() {
-	tick := time.NewTicker(tickInterval / 2)
+	tick := time.NewTicker(hold.TickInterval / 2)
 	defer tick.Stop()
 	for {
 		status := pglogrepl.StandbyStatusUpdate{WALWritePosition: pglogrepl.LSN(s.confirmed.Load()), ReplyRequested: true}
@@ -175,78 +170,45 @@ func (s *stream) Close() {
 	s.running.Wait()
 }
 
-// Next holds back a change until its transaction is visible. Otherwise:
-//
-//  1. the commit is in the WAL, and is streamed, but waits for a synchronous replica;
-//  2. the key is deleted;
-//  3. a reader loads the old row, and caches it;
-//  4. the commit becomes visible, and nothing deletes the key again.
 func (s *stream) Next(ctx context.Context) (backend.Changes, error) {
-	if len(s.held) > 0 && s.held[0].xid == 0 { // what coverGap has added goes first, even if the stream has ended already
-		return s.release(ctx)
+	if s.gap != nil { // this goes first, even if the stream has ended already
+		return s.Release(ctx)
 	}
-	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {
-		var poll <-chan time.Time
-		if len(s.held) > 0 {
-			poll = time.After(pause)
-		}
-		events, ticked := s.events, false
-		if len(s.held) >= maxHeld {
-			events = nil
-		}
-		select {
-		case e, open := <-events:
-			if !open {
-				return backend.Changes{}, s.ended()
-			}
-			s.take(e)
-			for range len(events) {
-				s.take(<-events)
-			}
-		case <-poll:
-		case <-s.tick.C:
-			ticked = true
-			if err := s.inspect(ctx); err != nil {
-				return backend.Changes{}, err
-			}
-		case <-ctx.Done():
-			return backend.Changes{}, ctx.Err()
-		}
-		caughtUp := s.progress.update(s.reached)
-		if changes, err := s.release(ctx); err != nil || ticked || caughtUp || len(changes.List) > 0 {
-			return changes, err
-		}
-	}
+	return hold.Next(ctx, s, &s.queue, s.events, s.tick.C)
 }
 
-func (s *stream) take(e event) {
+func (s *stream) Take(e event) {
 	s.reached = e.reached
 	if !e.sent.IsZero() {
 		s.progress.lastKeepalive = e.sent
 	}
-	if e.Rule != nil {
-		s.held = append(s.held, e)
+	if e.Rule == nil {
+		return
 	}
+	if c := (commit{xid: e.xid, after: e.reached}); c != s.current {
+		s.current = c
+		s.queue.Begin(c)
+	}
+	s.queue.Add(e.Change)
 }
 
-// release takes the changes that are visible out of held.
-func (s *stream) release(ctx context.Context) (changes backend.Changes, err error) {
-	if slices.ContainsFunc(s.held, s.snapshot.hides) {
+func (*stream) Paused() bool { return false }
+
+func (s *stream) CaughtUp() bool { return s.progress.update(s.reached) }
+
+func (s *stream) Release(ctx context.Context) (_ backend.Changes, err error) {
+	s.snapshot.reveal(s.queue.Transactions())
+	if s.queue.AnyHidden() {
 		if s.snapshot, err = s.feed.readSnapshot(ctx); err != nil {
-			return changes, err
+			return backend.Changes{}, err
 		}
+		s.snapshot.reveal(s.queue.Transactions())
 	}
-	s.held = slices.DeleteFunc(s.held, func(e event) bool {
-		visible := !s.snapshot.hides(e)
-		if visible {
-			changes.List = append(changes.List, e.Change)
-		}
-		return visible
-	})
+	changes, oldest := s.queue.Release()
+	changes.List, changes.CaughtUp, s.gap = append(changes.List, s.gap...), s.progress.caughtUp, nil
 	reached := s.reached
-	changes.CaughtUp = s.progress.caughtUp
-	if len(s.held) > 0 {
-		reached, changes.HeldSince = s.held[0].reached, s.held[0].Committed
+	if oldest != nil {
+		reached = oldest.Commit.after
 	}
 	if reached != 0 {
 		changes.Reached = s.position(reached)
@@ -254,8 +216,8 @@ func (s *stream) release(ctx context.Context) (changes backend.Changes, err erro
 	return changes, nil
 }
 
-// inspect looks for what the stream does not tell: how far the WAL goes, a dead link, DDL, and slots that nobody reads any more.
-func (s *stream) inspect(ctx context.Context) error {
+// Inspect looks for what the stream does not tell: how far the WAL goes, a dead link, DDL, and slots that nobody reads any more.
+func (s *stream) Inspect(ctx context.Context) error {
 	f := s.feed
 	if err := s.progress.sample(ctx, f, s.pid); err != nil {
 		return err

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/cacheproxy/cacheproxy/internal/shape"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -69,7 +68,7 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 	for i, k := range keys {
 		names[i] = k.name
 	}
-	var shapes shape.Shapes
+	var shapes shapes
 	for _, k := range keys[:min(n, len(keys))] {
 		h := HotKey{DB: k.db, Rate: s.hot[k].rate}
 		if h.Rate == 0 {

@@ -8,7 +8,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
-	"github.com/cacheproxy/cacheproxy/internal/shape"
 )
 
 // Role is what keys appear to be for. If a key shows two, the later one in this list counts.
@@ -92,9 +91,9 @@ var roleWords = []struct {
 }
 
 // roleByName goes by the shape's literal words, so that one article about locks does not make articles locks.
-func roleByName(s shape.Shape) Role {
+func roleByName(shape Shape) Role {
 	for _, name := range roleWords {
-		if name.words.MatchString(string(s)) {
+		if name.words.MatchString(string(shape)) {
 			return name.role
 		}
 	}

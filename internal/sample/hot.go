@@ -8,6 +8,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/cacheproxy/cacheproxy/internal/shape"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -68,7 +69,7 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 	for i, k := range keys {
 		names[i] = k.name
 	}
-	var shapes shapes
+	var shapes shape.Shapes
 	for _, k := range keys[:min(n, len(keys))] {
 		h := HotKey{DB: k.db, Rate: s.hot[k].rate}
 		if h.Rate == 0 {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/shape"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -18,7 +19,7 @@ type Report struct {
 // Family is the keys of one database and shape that play one role.
 type Family struct {
 	DB    int
-	Shape Shape
+	Shape shape.Shape
 	Role  Role
 	Tally
 	// Keys are some of them, for trying rules on. They may be secrets, and must not leave the process.

@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/shape"
 )
 
 // Role is what keys appear to be for. If a key shows two, the later one in this list counts.
@@ -91,9 +92,9 @@ var roleWords = []struct {
 }
 
 // roleByName goes by the shape's literal words, so that one article about locks does not make articles locks.
-func roleByName(shape Shape) Role {
+func roleByName(s shape.Shape) Role {
 	for _, name := range roleWords {
-		if name.words.MatchString(string(shape)) {
+		if name.words.MatchString(string(s)) {
 			return name.role
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/shape"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -48,16 +49,16 @@ func (s *Sampler) send(clientID int, reply, format string, args ...any) {
 	(&client{sampler: s, clientID: clientID, reply: reply}).handle(commandOf(fmt.Sprintf(format, args...)))
 }
 
-func family(t *testing.T, s *Sampler, shape Shape) Family {
+func family(t *testing.T, s *Sampler, want shape.Shape) Family {
 	t.Helper()
-	var shapes []Shape
+	var shapes []shape.Shape
 	for _, f := range s.Report(policy.Default()).Families {
-		if f.Shape == shape {
+		if f.Shape == want {
 			return f
 		}
 		shapes = append(shapes, f.Shape)
 	}
-	t.Fatalf("no %s among %v", shape, shapes)
+	t.Fatalf("no %s among %v", want, shapes)
 	return Family{}
 }
 
@@ -183,7 +184,7 @@ func TestOneHotKeyCostsLittleAndIsFound(t *testing.T) {
 		}
 		s.tick(time.Now())
 	}
-	near(t, "reads", family(t, s, anyText+":"+anyText).Reads, seconds*perSecond)
+	near(t, "reads", family(t, s, "<text>:<text>").Reads, seconds*perSecond)
 	if s.followed.shift.Load() != 0 {
 		t.Error("one key has pushed the others out of the sample")
 	}
@@ -199,48 +200,16 @@ func TestOneHotKeyCostsLittleAndIsFound(t *testing.T) {
 	}
 }
 
-func TestShapes(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 2))
-	token := func() string { return fmt.Sprintf("%016xz%016x", random.Uint64(), random.Uint64()) }
-	secret := token()
-	for want, name := range map[Shape]func(i int) string{
-		"user:<int>:orders":                       func(i int) string { return fmt.Sprintf("user:%d:orders", i) },
-		":1:product_<int>":                        func(i int) string { return fmt.Sprint(":1:product_", i) },
-		"shop:1:<text>":                           func(int) string { return "shop:1:" + token() },
-		"books::<uuid>":                           func(i int) string { return fmt.Sprintf("books::%08x-0000-4000-8000-00000000000a", i) },
-		"laravel_database_cache_<text>":           func(int) string { return "laravel_database_cache_" + token() },
-		"aB3+xYz9Qw:<text>":                       func(int) string { return "aB3+xYz9Qw:" + token() },
-		"views/products/<text>":                   func(i int) string { return fmt.Sprintf("views/products/%d-20240101", i) },
-		"{user:<int>}:name":                       func(i int) string { return fmt.Sprintf("{user:%d}:name", i) },
-		"用户:<int>":                                func(i int) string { return fmt.Sprint("用户:", i) },
-		"cart:<text>:<int>":                       func(i int) string { return fmt.Sprintf("cart:%s:%d", secret, i) },
-		"mail:<text>:<int>":                       func(i int) string { return fmt.Sprintf("mail:ann.lee@example.com:%d", i) },
-		"<text>:<int>":                            func(i int) string { return fmt.Sprintf("a\n#$HOME\xff:%d", i) },
-		Shape(strings.Repeat(":", 16)) + "<text>": func(i int) string { return fmt.Sprint(strings.Repeat(":", 200), i) },
-	} {
-		learned := shapes{}
-		for i := range manyKeys {
-			learned[name(i)] = ""
-		}
-		learned.learn()
-		for key, got := range learned {
-			if got != want {
-				t.Errorf("%q has the shape %s, want %s", key, got, want)
-			}
-		}
-	}
-}
-
 func TestNoShapeIsAWholeKey(t *testing.T) {
 	s := newSampler()
-	for i := range 2 * manyKeys {
+	for i := range 2 * shape.ManyKeys {
 		s.send(1, found, "GET report:daily:%d", i)
 		for _, name := range []string{"report:daily", "report:daily:", "report:hunter"} {
 			(&client{sampler: s, clientID: 1, reply: found, identity: upstream.Identity{DB: i}}).handle(commandOf("GET " + name))
 		}
 	}
 	for _, f := range s.Report(policy.Default()).Families {
-		if !slices.Contains([]Shape{"report:daily:<int>", "report:daily:<text>", "report:<text>"}, f.Shape) {
+		if !slices.Contains([]shape.Shape{"report:daily:<int>", "report:daily:<text>", "report:<text>"}, f.Shape) {
 			t.Errorf("the shape %s", f.Shape)
 		}
 	}

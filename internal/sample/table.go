@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/shape"
 )
 
 const (
@@ -13,7 +15,7 @@ const (
 
 	maxRecords = 8192
 	// When the table is full, keptOfShape keys of each shape are kept, which is enough to learn the shape again.
-	keptOfShape = 2 * manyKeys
+	keptOfShape = 2 * shape.ManyKeys
 	maxAbsences = 1 << 15
 	// A key that is read, set with NX and soon deleted, lockRounds times in a row, is a lock and no cache.
 	lockRounds = 3
@@ -167,22 +169,22 @@ func (t *keyTable) expire(now time.Time) {
 }
 
 // shapes learns the shapes of the table's keys, together with more.
-func (t *keyTable) shapes(more ...string) shapes {
-	all := make(shapes, len(t.records))
+func (t *keyTable) shapes(more ...string) shape.Shapes {
+	all := make(shape.Shapes, len(t.records))
 	for k := range t.records {
 		all[k.name] = ""
 	}
 	for _, name := range more {
 		all[name] = ""
 	}
-	all.learn()
+	all.Learn()
 	return all
 }
 
 // familyID is what the keys of a Family have in common.
 type familyID struct {
 	db    int
-	shape Shape
+	shape shape.Shape
 	role  Role
 }
 
@@ -254,7 +256,7 @@ func expireTogether(records []*record) (most float64) {
 			continue
 		}
 		seen[r.expires]++
-		if scaled[r.expires] += r.scale; seen[r.expires] >= manyKeys {
+		if scaled[r.expires] += r.scale; seen[r.expires] >= shape.ManyKeys {
 			most = max(most, scaled[r.expires])
 		}
 	}

@@ -1,4 +1,6 @@
-package sample
+// Package shape says what a family of keys has in common. Learn finds shapes in a set of keys, for people to read.
+// Hash goes by one key alone, and is quick enough for every command.
+package shape
 
 import (
 	"fmt"
@@ -13,8 +15,8 @@ import (
 type Shape string
 
 const (
-	// manyKeys is how many distinct keys make a word literal. How often each is used does not count.
-	manyKeys = 10
+	// ManyKeys is how many distinct keys make a word literal. How often each is used does not count.
+	ManyKeys = 10
 	maxParts = 16
 
 	fieldEnds = ":/|{}"
@@ -41,11 +43,11 @@ func (s Shape) Params() string {
 // Narrow reports whether the shape admits only numbers and UUIDs.
 func (s Shape) Narrow() bool { return !strings.Contains(string(s), anyText) }
 
-// shapes maps the names of keys to their shapes.
-type shapes map[string]Shape
+// Shapes maps the names of keys to their shapes.
+type Shapes map[string]Shape
 
-// learn gives each name in the map its shape.
-func (s shapes) learn() {
+// Learn gives each name in the map its shape.
+func (s Shapes) Learn() {
 	keys := make([]cursor, 0, len(s))
 	for name := range s {
 		keys = append(keys, cursor{name, name})
@@ -57,7 +59,7 @@ func (s shapes) learn() {
 type cursor struct{ name, rest string }
 
 // split finds the next part of the shape for keys whose shapes share start, and then does the same for each group.
-func (s shapes) split(keys []cursor, start string, partsLeft int) {
+func (s Shapes) split(keys []cursor, start string, partsLeft int) {
 	words := map[string]int{}
 	numbers := 0
 	for _, k := range keys {
@@ -80,12 +82,12 @@ func (s shapes) split(keys []cursor, start string, partsLeft int) {
 			continue
 		case isInt(field):
 			// A small number that never varies is a version, as in Django's :1:.
-			if part = "<int>" + end; len(field) <= 2 && words[word] == numbers && numbers >= manyKeys {
+			if part = "<int>" + end; len(field) <= 2 && words[word] == numbers && numbers >= ManyKeys {
 				part = word
 			}
 		case len(field) == len("01234567-0123-0123-0123-0123456789ab") && uuid.MatchString(field):
 			part = "<uuid>" + end
-		case words[word] >= manyKeys && isName(word) && !strings.Contains(field, "@"):
+		case words[word] >= ManyKeys && isName(word) && !strings.Contains(field, "@"):
 			part, length = word, len(word)
 		}
 		next[part] = append(next[part], cursor{k.name, k.rest[length:]})

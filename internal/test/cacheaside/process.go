@@ -1,0 +1,162 @@
+package cacheaside
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+)
+
+// patience is the timeout of a client that has none.
+const patience = 30 * time.Second
+
+var errPoolFull = errors.New("too many connections")
+
+// library is how a process talks to Redis. The zero value is a pool with no limit, no name and no timeout.
+type library struct {
+	name     string // for CLIENT SETINFO
+	timeout  time.Duration
+	poolSize int
+	raises   bool // a full pool is an error, and does not block
+	shared   bool // all callers use one connection at once
+}
+
+// process stands for one process of the application: a pool of connections from one address to one server.
+type process struct {
+	library
+	ctx    context.Context
+	dialer net.Dialer
+	addr   string
+	slack  time.Duration // Options.PoolSlack
+	slots  chan struct{} // has an element for each connection in use
+
+	mu        sync.Mutex
+	idle      []*conn
+	lastTaken time.Time
+}
+
+// open makes the pool's connections, which end with ctx.
+func (p *process) open() error {
+	size := cmp.Or(p.poolSize, Callers/processes)
+	if p.shared {
+		size = 1
+	}
+	p.slots = make(chan struct{}, cmp.Or(p.poolSize, Callers))
+	for range size {
+		c, err := p.dial()
+		if err != nil {
+			return err
+		}
+		p.idle = append(p.idle, c)
+	}
+	return nil
+}
+
+func (p *process) dial() (*conn, error) {
+	socket, err := p.dialer.DialContext(p.ctx, "tcp", p.addr)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(p.ctx, func() { _ = socket.Close() })
+	c := newConn(socket)
+	if p.name != "" {
+		// Redis before 7.2 answers this with an error, which libraries ignore.
+		_, err = c.do(patience, "CLIENT", "SETINFO", "LIB-NAME", p.name)
+	}
+	return c, err
+}
+
+// do sends one command, and returns an error reply as an error.
+func (p *process) do(args ...string) ([]byte, error) {
+	reply, err := p.send(args)
+	if err == nil && resp.IsError(reply) {
+		err = errors.New(string(resp.Text(reply)))
+	}
+	return reply, err
+}
+
+func (p *process) send(args []string) (reply []byte, err error) {
+	timeout := cmp.Or(p.timeout, patience)
+	if p.shared {
+		return p.idle[0].do(timeout, args...)
+	}
+	if err := p.awaitSlot(); err != nil {
+		return nil, err
+	}
+	defer func() { <-p.slots }()
+	c, err := p.take()
+	if err != nil {
+		return nil, err
+	}
+	if reply, err = c.do(timeout, args...); err == nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.idle = append(p.idle, c)
+	}
+	return reply, err
+}
+
+// awaitSlot raises only once every connection has been in use for the slack. Real callers come one
+// after another, more slowly than Redis answers. These come at once, and would fill any pool.
+func (p *process) awaitSlot() error {
+	if !p.raises {
+		p.slots <- struct{}{}
+		return nil
+	}
+	for {
+		p.mu.Lock()
+		select {
+		case p.slots <- struct{}{}:
+			p.lastTaken = time.Now()
+			p.mu.Unlock()
+			return nil
+		default:
+		}
+		stuck := time.Since(p.lastTaken) > p.slack
+		p.mu.Unlock()
+		if stuck {
+			return errPoolFull
+		}
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (p *process) take() (*conn, error) {
+	p.mu.Lock()
+	last := len(p.idle) - 1
+	if last < 0 {
+		p.mu.Unlock()
+		return p.dial()
+	}
+	defer p.mu.Unlock()
+	c := p.idle[last]
+	p.idle = p.idle[:last]
+	return c, nil
+}
+
+// number runs a command whose reply is a number, or nil.
+func (p *process) number(args ...string) (n int64, found bool, err error) {
+	reply, err := p.do(args...)
+	if err != nil || resp.IsNull(reply) {
+		return 0, false, err
+	}
+	if n, found = resp.Int(reply); !found {
+		err = errors.New("the reply is no number: " + string(reply))
+	}
+	return n, found, err
+}
+
+// fetch is the application's whole cache-aside code. A value is the version of a row.
+func (p *process) fetch(key string, ttl time.Duration, load func() int64) (int64, error) {
+	version, found, err := p.number("GET", key)
+	if err != nil || found {
+		return version, err
+	}
+	version = load()
+	_, err = p.do("SET", key, decimal(version), "PX", decimal(ttl.Milliseconds()))
+	return version, err
+}

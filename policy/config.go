@@ -23,6 +23,7 @@ type Config struct {
 	Rules []*Rule
 
 	index      trie
+	groups     groupLinks
 	unexpanded map[string]string // as in reader
 }
 

@@ -8,33 +8,76 @@ import (
 // Dependents returns every key that also_invalidate reaches from key, which
 // falls under rule. Chains are followed in the rule's database. Each key comes
 // once, nearest first, and key itself never. For a rule with no also_invalidate
-// it returns nil and allocates nothing.
+// it returns nil and allocates nothing. [Config.Follow] gives the groups too.
 func (c *Config) Dependents(rule *Rule, key []byte) [][]byte {
 	if len(rule.AlsoInvalidate) == 0 {
 		return nil
 	}
-	var keys [][]byte
-	seen := map[string]bool{string(key): true}
-	follow := func(r *Rule, from []byte) {
-		args := r.Args(from)
-		if len(args) < len(r.Params.params) {
-			return
+	return append([][]byte(nil), c.Follow(rule.DB, [][]byte{key}, nil).Keys[1:]...)
+}
+
+// Outdated is keys and groups of one database, each once.
+type Outdated struct {
+	Keys   [][]byte
+	Groups []Group
+}
+
+// Follow returns the keys and groups, and then all that also_invalidate reaches from them, nearest first.
+// It leaves out a group that can have no member.
+func (c *Config) Follow(db int, keys [][]byte, groups []Group) Outdated {
+	w := chainWalk{config: c, seen: map[Group]bool{}}
+	for _, key := range keys {
+		w.addKey(key)
+	}
+	for _, g := range groups {
+		w.addGroup(g)
+	}
+	for k, g := 0, 0; k < len(w.Keys) || g < len(w.Groups); { // ends, as a file with a cycle is refused
+		if k == len(w.Keys) {
+			args, _ := w.Groups[g].args()
+			w.follow(w.Groups[g].Rule, args)
+			g++
+			continue
 		}
-		for _, t := range r.AlsoInvalidate {
-			next := t.Expand(func(name string) string { return args[r.Params.index(name)].Text })
-			if !seen[string(next)] {
-				seen[string(next)] = true
-				keys = append(keys, next)
-			}
+		if r := c.Match(db, w.Keys[k]); r != nil && len(r.AlsoInvalidate) > 0 {
+			w.follow(r, r.Args(w.Keys[k]))
+		}
+		k++
+	}
+	return w.Outdated
+}
+
+type chainWalk struct {
+	Outdated
+	config *Config
+	seen   map[Group]bool // a key is entered with no rule
+}
+
+func (w *chainWalk) addKey(key []byte) {
+	if id := (Group{Start: string(key)}); !w.seen[id] {
+		w.seen[id], w.Keys = true, append(w.Keys, key)
+	}
+}
+
+func (w *chainWalk) addGroup(g Group) {
+	if _, fits := g.args(); fits && !w.seen[g] {
+		w.seen[g], w.Groups = true, append(w.Groups, g)
+	}
+}
+
+// follow takes the rule's first parameters, which for a group are not all.
+func (w *chainWalk) follow(r *Rule, args []Arg) {
+	for i, t := range r.AlsoInvalidate {
+		t = t.given(r.Params, len(args))
+		next := t.Expand(func(name string) string { return args[r.Params.index(name)].Text })
+		if !t.group {
+			w.addKey(next)
+			continue
+		}
+		for _, to := range w.config.groups.targets[entry{r, i}] {
+			w.addGroup(Group{to, string(next)})
 		}
 	}
-	follow(rule, key)
-	for i := 0; i < len(keys); i++ { // ends, as a file with a cycle is refused
-		if r := c.Match(rule.DB, keys[i]); r != nil {
-			follow(r, keys[i])
-		}
-	}
-	return keys
 }
 
 // DependentRules returns the rules that the Dependents of any key of rule can
@@ -86,9 +129,12 @@ func (t KeyTemplate) bound(values Params) *Rule {
 			q.typ == Text && s.then != string(q.then)
 		if unmarked {
 			r.Params.params = append(r.Params.params, param{typ: Text})
-			break
+			return r
 		}
 		r.Params.params = append(r.Params.params, param{typ: q.typ, then: []byte(s.then)})
+	}
+	if t.group {
+		r.Params.params = append(r.Params.params, param{typ: Text})
 	}
 	return r
 }

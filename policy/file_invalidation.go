@@ -74,6 +74,8 @@ func (d *ruleDraft) parseRowKey(text string) (KeyTemplate, error) {
 		return t, errors.New("does not start with the rule's prefix: write the whole key, or move this to the rule that the key falls under")
 	case !d.canTake(t, t.outline(Params{})):
 		return t, errors.New("cannot fit the rule's params: write the prefix and then params, with a <column> in place of each <name:type>")
+	case t.group && !d.startsParameter(t):
+		return t, errMisplacedStar
 	}
 	return t, nil
 }

@@ -35,7 +35,7 @@ var ruleKinds = []ruleKind{
 		where:  "in a read-through rule (one with load)",
 		settings: []string{
 			"load", "ttl", "jitter", "negative_ttl", "negative_value", "refresh_ahead", "stale_for",
-			"on_write", "audit", "local", "also_invalidate", "invalidate_on",
+			"on_write", "audit", "local", "exact_keys", "also_invalidate", "invalidate_on",
 		},
 		read: (*ruleDraft).readThrough,
 	},
@@ -47,7 +47,7 @@ var ruleKinds = []ruleKind{
 		chosen: func(*section) bool { return true },
 		where:  "in a cache-aside rule (one without load)",
 		settings: []string{
-			"ttl", "jitter", "hold", "nx_is_fill", "late_fill_ttl", "refresh_ahead", "local", "also_invalidate", "invalidate_on",
+			"ttl", "jitter", "hold", "nx_is_fill", "late_fill_ttl", "refresh_ahead", "local", "exact_keys", "also_invalidate", "invalidate_on",
 		},
 		read: (*ruleDraft).cacheAside,
 	},
@@ -96,6 +96,7 @@ func (c *Config) readRules(items []setting) {
 	}
 	c.nameRules()
 	c.linkRules(covering)
+	c.linkGroups(covering)
 }
 
 // readKeys reads which keys the rule covers, and reports whether that went well.
@@ -162,6 +163,7 @@ func (d *ruleDraft) readThrough() {
 	read(d.from.get("on_write"), &d.OnWrite, choice[OnWrite](onWriteNames))
 	read(d.from.get("audit"), &d.Audit, parseDurationOrZero)
 	read(d.from.get("local"), &d.Local, parseDurationOrZero)
+	read(d.from.get("exact_keys"), &d.ExactKeys, parseBool)
 	d.readInvalidation()
 }
 
@@ -177,6 +179,7 @@ func (d *ruleDraft) cacheAside() {
 	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
 	d.readRefreshAhead()
 	read(d.from.get("local"), &d.Local, parseDurationOrZero)
+	read(d.from.get("exact_keys"), &d.ExactKeys, parseBool)
 	d.readInvalidation()
 }
 

@@ -59,7 +59,10 @@ func TestTriggersAreRead(t *testing.T) {
   {source: pg, table: '"Order Lines"'}]`))
 	triggers := c.Rules[0].InvalidateOn
 	equal(t, triggers[0].Key.Names(), []string{"shop_id", "userId", "language"})
-	equal(t, triggers, []Trigger{{c.Sources["pg"], "shop.users", triggers[0].Key, 3}, {c.Sources["pg"], `"Order Lines"`, nil, 4}})
+	equal(t, triggers, []Trigger{
+		{Source: c.Sources["pg"], Table: "shop.users", Key: triggers[0].Key, Line: 3},
+		{Source: c.Sources["pg"], Table: `"Order Lines"`, Line: 4},
+	})
 }
 
 func TestEachMistakeInARuleIsOneProblemOnItsLine(t *testing.T) {
@@ -117,7 +120,7 @@ func TestEachMistakeInARuleIsOneProblemOnItsLine(t *testing.T) {
 
 		`also_invalidate: "p:<id>"`:                        "must be a list",
 		`also_invalidate: [""]`:                            "is empty",
-		`also_invalidate: ["p:*"]`:                         "not a pattern",
+		`also_invalidate: ["p:*"]`:                         "under no cache rule",
 		`also_invalidate: ["p:<id:int>"]`:                  "with no type",
 		`also_invalidate: ["p:<uid>"]`:                     "uses <uid>, which is not in params",
 		`also_invalidate: ["__cp:<id>"]`:                   "can start with __cp:",

@@ -34,6 +34,7 @@ func (c *Config) Indexed() (*Config, error) {
 	if len(problems) > 0 {
 		return nil, problems[0]
 	}
+	next.planGroups(next.Rules, func(entry, error) {}) // Such an entry invalidates what it can.
 	return &next, nil
 }
 

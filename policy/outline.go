@@ -87,13 +87,16 @@ func (t KeyTemplate) outline(values Params) outline {
 		}
 		o = o.literal(s.then)
 	}
+	if t.group {
+		return append(o, anyRest)
+	}
 	return o
 }
 
 // canTake reports whether a key of t, whose outline is keys, can fit r. In
 // doubt it says yes.
 func (r *Rule) canTake(t KeyTemplate, keys outline) bool {
-	if len(t.slots) == 0 {
+	if len(t.slots) == 0 && !t.group {
 		key := []byte(t.lead)
 		return hasPrefix(key, r.Prefix) && r.Params.match(key[len(r.Prefix):], nil)
 	}

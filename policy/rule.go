@@ -30,6 +30,7 @@ type Rule struct {
 
 	AlsoInvalidate []KeyTemplate // the placeholders are names from Params
 	InvalidateOn   []Trigger
+	ExactKeys      bool // keys that differ in case, accents or spaces never show the same row
 
 	Lock  *Lock  // nil unless Kind is Locking
 	Limit *Limit // nil unless Kind is Limiting

@@ -8,11 +8,12 @@ import (
 )
 
 // KeyTemplate is a key with <name> placeholders, which stand for a rule's
-// parameters or a table's columns.
+// parameters or a table's columns. If it ends in *, it names a group.
 type KeyTemplate struct {
 	text  string
 	lead  string // the literal before the first placeholder
 	slots []slot
+	group bool // the * is in text, but not in the last literal
 }
 
 type slot struct {
@@ -23,16 +24,19 @@ type slot struct {
 var placeholderSyntax = regexp.MustCompile(`<([\pL_][\pL\d_$]*)>`)
 
 func parseKeyTemplate(text string) (KeyTemplate, error) {
-	literals := placeholderSyntax.Split(text, -1)
+	body, group := strings.CutSuffix(text, "*")
+	literals := placeholderSyntax.Split(body, -1)
 	switch {
 	case text == "":
 		return KeyTemplate{}, errors.New(`is empty: write a key, such as "profile:<id>"`)
 	case strings.ContainsAny(strings.Join(literals, ""), "<>"):
 		return KeyTemplate{}, errors.New("has a malformed placeholder: write <name>, such as <id>, with no type")
-	case strings.HasSuffix(text, "*"):
-		return KeyTemplate{}, errors.New("is one key, not a pattern: write <name> in place of the *")
+	case group && strings.Contains(body, "*"):
+		return KeyTemplate{}, errors.New("has a * that is not at its end: write <name> in its place, or end the group there")
+	case group && literals[len(literals)-1] == "":
+		return KeyTemplate{}, errors.New(`has no separator before its *: end a group where a parameter starts, as in "cat:<cat>:page:*"`)
 	}
-	t := KeyTemplate{text: text, lead: literals[0]}
+	t := KeyTemplate{text: text, lead: literals[0], group: group}
 	for i, m := range placeholderSyntax.FindAllStringSubmatch(text, -1) {
 		t.slots = append(t.slots, slot{m[1], literals[i+1]})
 	}
@@ -41,6 +45,9 @@ func parseKeyTemplate(text string) (KeyTemplate, error) {
 
 // String returns the template as written.
 func (t KeyTemplate) String() string { return t.text }
+
+// IsGroup reports whether the template ends in *, and so stands for every key that begins with what Expand gives.
+func (t KeyTemplate) IsGroup() bool { return t.group }
 
 // Names returns the names of the placeholders, each once, in order of first use.
 func (t KeyTemplate) Names() []string {
@@ -53,11 +60,28 @@ func (t KeyTemplate) Names() []string {
 	return names
 }
 
-// Expand returns a new key, with what value gives in place of each placeholder.
+// Expand returns a new key, with what value gives in place of each placeholder. It leaves out a group's *.
 func (t KeyTemplate) Expand(value func(name string) string) []byte {
 	key := []byte(t.lead)
 	for _, s := range t.slots {
 		key = append(append(key, value(s.name)...), s.then...)
 	}
 	return key
+}
+
+// literals returns the text around the placeholders, from the first to the last.
+func (t KeyTemplate) literals() []string {
+	literals := []string{t.lead}
+	for _, s := range t.slots {
+		literals = append(literals, s.then)
+	}
+	return literals
+}
+
+// given returns what t stands for if only the first n of params are known: itself, or the group that starts at the first unknown one.
+func (t KeyTemplate) given(params Params, n int) KeyTemplate {
+	if i := slices.IndexFunc(t.slots, func(s slot) bool { return params.index(s.name) >= n }); i >= 0 {
+		t.slots, t.group = t.slots[:i], true
+	}
+	return t
 }

@@ -140,11 +140,10 @@ func (c *Cache) Invalidate(ctx context.Context, db int, keys []string) error {
 	s := c.current.Load()
 	var all [][]byte
 	for i, key := range keys {
-		r := s.match(db, []byte(key))
-		if r == nil {
+		if s.match(db, []byte(key)) == nil {
 			return fmt.Errorf("keys[%d] falls under no cache rule in database %d", i, db)
 		}
-		all = append(append(all, []byte(key)), s.config.Dependents(r.Rule, []byte(key))...)
+		all = append(all, []byte(key))
 	}
 	return s.invalidator.Invalidate(ctx, db, all)
 }

@@ -32,8 +32,29 @@ type Observer interface {
 	Cleared(rule *policy.Rule)
 }
 
-// Invalidate deletes exactly these keys, with their negative entries, and voids their loads.
-func (v *Invalidator) Invalidate(_ context.Context, db int, keys [][]byte) error {
+// Invalidate deletes keys and all that also_invalidate reaches from them, with their negative entries, and voids their loads.
+func (v *Invalidator) Invalidate(ctx context.Context, db int, keys [][]byte) error {
+	return v.outdate(ctx, db, v.config.Follow(db, keys, nil))
+}
+
+// InvalidateGroups does the same for the members of groups. Their rules are of this configuration, and in db.
+func (v *Invalidator) InvalidateGroups(ctx context.Context, db int, groups []policy.Group) error {
+	return v.outdate(ctx, db, v.config.Follow(db, nil, groups))
+}
+
+func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) error {
+	var rules []*policy.Rule
+	for _, g := range all.Groups {
+		rules = append(rules, g.Rule)
+	}
+	if err := v.delete(db, all.Keys); err != nil {
+		return err
+	}
+	return v.clear(ctx, rules, false)
+}
+
+// delete takes exactly these keys.
+func (v *Invalidator) delete(db int, keys [][]byte) error {
 	rules, probes := make([]*policy.Rule, len(keys)), make([]int, len(keys))
 	var commands [][]byte
 	for i, key := range keys {
@@ -62,7 +83,9 @@ func (v *Invalidator) Invalidate(_ context.Context, db int, keys [][]byte) error
 
 // Dependents invalidates what also_invalidate reaches from one key of a rule.
 func (v *Invalidator) Dependents(ctx context.Context, rule *policy.Rule, key []byte) error {
-	return v.Invalidate(ctx, rule.DB, v.config.Dependents(rule, key))
+	all := v.config.Follow(rule.DB, [][]byte{key}, nil)
+	all.Keys = all.Keys[1:]
+	return v.outdate(ctx, rule.DB, all)
 }
 
 // sweep is the keys that a clear deletes in one database.
@@ -92,6 +115,9 @@ func (v *Invalidator) clear(ctx context.Context, rules []*policy.Rule, withStray
 		w := sweeps[r.DB]
 		if withStrays && !w.rules[r] {
 			for _, template := range r.AlsoInvalidate {
+				if template.IsGroup() {
+					continue // Only keys under rules are members.
+				}
 				lead, _, _ := strings.Cut(template.String(), "<")
 				w.strays, w.prefixes = append(w.strays, keysOf(template, r.Params)), append(w.prefixes, lead)
 			}
@@ -137,7 +163,7 @@ func (w *sweep) deleteMatching(ctx context.Context, pattern string, keyOf func(n
 				keys = append(keys, key)
 			}
 		}
-		return w.Invalidate(ctx, w.db, keys)
+		return w.delete(w.db, keys)
 	})
 }
 

@@ -10,6 +10,7 @@ var exampleArguments = map[string]string{
 	"LINDEX": "KEY 0", "LLEN": "KEY", "LSET": "KEY 0 v", "LTRIM": "KEY 0 0", "RPUSH": "KEY v",
 	"HGET": "KEY f", "HMGET": "KEY f", "HGETALL": "KEY", "HSET": "KEY f v", "HDEL": "KEY f", "HINCRBY": "KEY f 1", "HRANDFIELD": "KEY",
 	"XADD": "KEY * f v", "XLEN": "KEY", "XRANGE": "KEY - +", "XDEL": "KEY 0", "ZADD": "KEY 1 m",
+	"ZREM": "KEY m", "ZSCORE": "KEY m", "ZRANGEBYLEX": "KEY + -", "ZREMRANGEBYLEX": "KEY + -", "ZRANDMEMBER": "KEY",
 	"SCAN": "0", "EVALSHA": "0 0", "WAIT": "0 0", "PUBLISH": "KEY m", "SUBSCRIBE": "KEY",
 }
 

@@ -147,6 +147,7 @@ func lineUp(call feature.Call, lookups []*lookup) (hold *aside.Hold) {
 // answerAside returns the answer for a cache-aside key once any hold on it has ended.
 func (l *lookup) answerAside(who *requester) []byte {
 	r := l.rule
+	defer r.groups.Expect(l.key) //nolint:errcheck // The fill enters its key too.
 	args, _ := resp.Args(l.request, nil)
 	spec := r.set.redis.Commands().Lookup(args)
 	if !l.absent {

@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
+	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
 	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
@@ -42,6 +43,7 @@ type ruleset struct {
 	config      *policy.Config
 	rules       []*rule // by policy.Rule.Index; nil for other kinds of rule
 	empty       bool
+	indexes     *group.Indexes
 	invalidator *invalidate.Invalidator
 }
 
@@ -52,6 +54,7 @@ type rule struct {
 	valueType command.Type // of a read-through rule
 	through   *readthrough.Rule
 	aside     *aside.Rule
+	groups    *group.Index // nil unless its keys are in groups or have other spellings
 
 	getHook, readHook readHook // made once, so that a hit allocates nothing
 }
@@ -67,13 +70,14 @@ func New(env feature.Env) *Cache {
 // Configure implements feature.Service.
 func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 	s := &ruleset{Cache: c, config: cfg, rules: make([]*rule, len(cfg.Rules)), empty: true}
+	s.indexes = group.New(c.redis, c.log, c.tasks, cfg)
 	var due base.DueTable
 	for i, settings := range cfg.Rules {
 		if settings.Kind.Caches() {
 			s.rules[i], s.empty = s.newRule(settings, due.For(settings, time.Now), sources), false
 		}
 	}
-	s.invalidator = c.recovery.Configure(cfg, s)
+	s.invalidator = c.recovery.Configure(cfg, s.indexes, s)
 	if old := c.current.Swap(s); old != nil {
 		for _, r := range old.rules {
 			if r != nil && r.through != nil {
@@ -87,7 +91,7 @@ func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 var valueTypes = map[policy.Shape]command.Type{policy.Hash: command.Hash, policy.ZSet: command.SortedSet}
 
 func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTimes, sources *source.Set) *rule {
-	r := &rule{set: s, Runtime: &base.Runtime{
+	r := &rule{set: s, groups: s.indexes.Of(settings), Runtime: &base.Runtime{
 		Rule: settings, Stats: s.statsOf(settings), Due: due,
 		Tasks: s.tasks, Log: s.log, Now: time.Now, Random: base.SystemRandom{Rule: settings},
 	}}
@@ -97,7 +101,7 @@ func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTimes, sources *so
 		return r
 	}
 	r.valueType = cmp.Or(valueTypes[r.Load.As], command.String)
-	r.through = readthrough.New(r.Runtime, readthrough.RedisStore{DB: s.db(r.DB), Type: r.valueType}, sources.Loader(settings), r.distrusted)
+	r.through = readthrough.New(r.Runtime, r.groups.Track(readthrough.RedisStore{DB: s.db(r.DB), Type: r.valueType}), sources.Loader(settings), r.distrusted)
 	return r
 }
 

@@ -105,7 +105,7 @@ func (r *rule) allows(who *upstream.Identity, topic string, own []byte, commands
 // forgetRights is for when Redis has refused what it had allowed.
 func (p *plan) forgetRights() {
 	for _, t := range p.targets {
-		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline} {
+		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline, mayIndex} {
 			p.set.acl.Forget(p.identity, topic+t.rule.Name)
 		}
 	}

@@ -29,6 +29,9 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 			}
 		}
 	}
+	if first != nil && (keys > 1 || first.groups.HasSpellings()) {
+		awaitSpellings(c)
+	}
 	switch {
 	case first == nil:
 		return false

@@ -34,7 +34,7 @@ func (r *rows) start(t *testing.T, store *proxytest.Store) *proxytest.Proxy {
 sources: {code: {custom: true, timeout: 20s}}
 rules:
   - {prefix: 'row:', params: '<id:int>', ttl: 1h, negative_ttl: 1h, load: {source: code}}
-  - {prefix: 'long:', params: '<id:int>:<padding:text>', ttl: 1h, load: {source: code}}
+  - {prefix: 'long:', params: '<id:int>:<padding:text>', exact_keys: true, ttl: 1h, load: {source: code}}
   - {prefix: 'user:', params: '<id:int>', also_invalidate: ['page:card<id>', 'page:login<id>', 'login:<id>']}
   - {prefix: 'page:', hold: 0}`, proxytest.Loaders{"code": loader})
 }

@@ -43,6 +43,7 @@ type plan struct {
 	// finish, if set, makes the client's reply. It may block.
 	finish  func(reply []byte, guards [][]byte) []byte
 	refusal error
+	related related
 }
 
 // target is a key under a rule that the write changes.
@@ -107,6 +108,7 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 		if len(p.targets) == 1 {
 			request.Writes = feature.KeyOf(p.targets[0].key)
 		}
+		p.related.order(&request)
 		c.Send(request)
 	}
 	return true
@@ -139,8 +141,8 @@ func (p *plan) add(c feature.Client, t target, op command.Op) {
 	}
 	t.outdated = changes && r.through != nil
 	p.targets = append(p.targets, t)
-	if changes && len(r.AlsoInvalidate) > 0 {
-		p.elsewhere = append(p.elsewhere, func() error { return p.set.invalidator.Dependents(r.Tasks.Context(), r.Rule, t.key) })
+	if changes {
+		p.addRelated(t, op)
 	}
 }
 
@@ -151,7 +153,7 @@ func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 	all := resp.Split(replies)
 	reply, clean := all[len(p.before)], p.clean(all)
 	p.readDeadlines(all)
-	if clean {
+	if clean && !p.related.pending() {
 		if !resp.IsError(reply) {
 			p.record()
 		}
@@ -159,7 +161,11 @@ func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 		return reply
 	}
 	reply = bytes.Clone(reply)
-	p.set.tasks.Go(func() { call.Finish(p.conclude(reply, nil, p.repair)) })
+	rest := p.repair
+	if clean {
+		rest = nil
+	}
+	p.set.tasks.Go(func() { call.Finish(p.conclude(reply, nil, rest)) })
 	return nil
 }
 
@@ -227,6 +233,7 @@ func (p *plan) conclude(reply []byte, guards [][]byte, rest func() error) []byte
 			err = work()
 		}
 	}
+	err = cmp.Or(err, p.concludeRelated())
 	p.forget()
 	switch {
 	case lost || resp.IsError(reply):
@@ -325,7 +332,7 @@ func (p *plan) addArrival(r *rule, key []byte) {
 		if _, err := p.set.db(r.DB).Do(commands...); err != nil {
 			return err
 		}
-		return p.set.invalidator.Dependents(r.Tasks.Context(), r.Rule, key)
+		return p.set.arrived(r, key)
 	})
 }
 

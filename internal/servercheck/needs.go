@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/ratelimit"
 	"github.com/cacheproxy/cacheproxy/internal/stock"
@@ -11,7 +12,7 @@ import (
 )
 
 // needs returns the commands, beside EVAL, without which a rule does not work. Each needs an example in package acl.
-func needs(rule *policy.Rule) (commands []string) {
+func needs(cfg *policy.Config, rule *policy.Rule) (commands []string) {
 	add := func(when bool, names string) {
 		if when {
 			commands = append(commands, strings.Fields(names)...)
@@ -33,6 +34,7 @@ func needs(rule *policy.Rule) (commands []string) {
 	add(rule.Kind.Caches(), "EVALSHA GET SET DEL PTTL PEXPIRE")
 	add(rule.LateFillTTL > 0, "TIME HGET HSET HINCRBY")
 	add(len(rule.InvalidateOn) > 0, "SCAN EXISTS HMGET HSET HINCRBY")
+	add(group.Indexed(cfg, rule), group.Needs)
 	slices.Sort(commands)
 	return slices.Compact(commands)
 }

@@ -114,7 +114,7 @@ func ask(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, node st
 		if s.unreached != nil || rule.Kind == policy.Bypass {
 			continue
 		}
-		commands := [][]byte{probe(rule)}
+		commands := [][]byte{probe(cfg, rule)}
 		if rule.DB != db {
 			db, commands = rule.DB, [][]byte{resp.Command("SELECT", strconv.Itoa(rule.DB)), commands[0]}
 		}
@@ -135,9 +135,9 @@ func do(conn *upstream.Conn, commands ...[]byte) ([][]byte, error) {
 	return replies, err
 }
 
-func probe(rule *policy.Rule) []byte {
+func probe(cfg *policy.Config, rule *policy.Rule) []byte {
 	args := []string{"EVAL", probeLua, "0"}
-	for _, name := range needs(rule) {
+	for _, name := range needs(cfg, rule) {
 		args = append(args, strings.Join(acl.Example(name, policy.ReservedPrefix+"check"), " "))
 	}
 	return resp.Command(args...)

@@ -1,17 +1,18 @@
-// Package invalidate deletes cached keys and whole rules, for writes, the change feed
+// Package invalidate deletes cached keys, groups and whole rules, for writes, the change feed
 // and embedders alike. It deletes them again if Redis loses the deletes.
 package invalidate
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"regexp"
 	"slices"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
+	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -22,6 +23,7 @@ type Invalidator struct {
 	redis    *upstream.Redis
 	journal  *Journal
 	config   *policy.Config
+	indexes  *group.Indexes
 	observer Observer
 }
 
@@ -32,7 +34,7 @@ type Observer interface {
 	Cleared(rule *policy.Rule)
 }
 
-// Invalidate deletes keys and all that also_invalidate reaches from them, with their negative entries, and voids their loads.
+// Invalidate deletes keys, their other spellings and all that also_invalidate reaches from them, with their negative entries, and voids their loads.
 func (v *Invalidator) Invalidate(ctx context.Context, db int, keys [][]byte) error {
 	return v.outdate(ctx, db, v.config.Follow(db, keys, nil))
 }
@@ -42,15 +44,59 @@ func (v *Invalidator) InvalidateGroups(ctx context.Context, db int, groups []pol
 	return v.outdate(ctx, db, v.config.Follow(db, nil, groups))
 }
 
-func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) error {
-	var rules []*policy.Rule
-	for _, g := range all.Groups {
-		rules = append(rules, g.Rule)
+// Dependents invalidates what also_invalidate reaches from keys.
+func (v *Invalidator) Dependents(ctx context.Context, db int, keys ...[]byte) error {
+	var reached policy.Outdated
+	for _, key := range keys {
+		one := v.config.Follow(db, [][]byte{key}, nil)
+		reached.Keys, reached.Groups = append(reached.Keys, one.Keys[1:]...), append(reached.Groups, one.Groups...)
 	}
-	if err := v.delete(db, all.Keys); err != nil {
+	return v.outdate(ctx, db, v.config.Follow(db, reached.Keys, reached.Groups))
+}
+
+// OtherSpellings invalidates the keys that may show the same rows as these, and leaves these as they are.
+func (v *Invalidator) OtherSpellings(ctx context.Context, db int, keys ...[]byte) error {
+	search := v.indexes.Search(db)
+	return v.deleteFound(ctx, db, search.Spellings(keys), search)
+}
+
+func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) error {
+	// A parameter's text may spell a key that is no cache, such as a lock or a stock.
+	keys, search := slices.DeleteFunc(all.Keys, func(key []byte) bool { return v.isNoCache(db, key) }), v.indexes.Search(db)
+	for _, g := range all.Groups {
+		search.Group(g)
+	}
+	err := v.deleteFound(ctx, db, append(keys, search.Spellings(keys)...), search)
+	var beyond policy.Outdated
+	for _, g := range all.Groups {
+		if g.Rule.Kind == policy.ReadThrough {
+			v.journal.noteGroup(g)
+		}
+		if len(g.Rule.AlsoInvalidate) > 0 {
+			one := v.config.Follow(db, nil, []policy.Group{g})
+			beyond.Keys, beyond.Groups = append(beyond.Keys, one.Keys...), append(beyond.Groups, one.Groups[1:]...)
+		}
+	}
+	if err != nil || beyond.Keys == nil && beyond.Groups == nil {
 		return err
 	}
-	return v.clear(ctx, rules, false)
+	// What depends on a group has gone before its members did, and may have been made from one of them again.
+	return v.outdate(ctx, db, v.config.Follow(db, beyond.Keys, beyond.Groups))
+}
+
+// deleteFound deletes keys, and then what search finds.
+func (v *Invalidator) deleteFound(ctx context.Context, db int, keys [][]byte, search *group.Search) error {
+	err := v.delete(db, keys)
+	return cmp.Or(err, search.Invalidate(ctx, func(keys [][]byte) error { return v.delete(db, keys) }))
+}
+
+// isNoCache reports whether a rule says that key is something else. A key under no rule may be a cache.
+func (v *Invalidator) isNoCache(db int, key []byte) bool {
+	if r := v.config.Match(db, key); r != nil {
+		return !r.Kind.Caches()
+	}
+	bypassed := func(c policy.Candidate) bool { return c.Outcome == policy.Bypassed }
+	return bytes.HasPrefix(key, []byte(command.ReservedPrefix)) || slices.ContainsFunc(v.config.Explain(db, key), bypassed)
 }
 
 // delete takes exactly these keys.
@@ -71,7 +117,7 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 	replies, err := store.DB{Redis: v.redis, Number: db}.Do(commands...)
 	// Some may have been deleted even after an error.
 	for i, r := range rules {
-		repeatable := r == nil || r.Kind.Caches() && v.observer.Invalidated(r, keys[i])
+		repeatable := r == nil || v.observer.Invalidated(r, keys[i])
 		if probes[i] < 0 {
 			v.journal.Note(db, r, keys[i], 0)
 		} else if deadline, _ := resp.Int(replies[probes[i]]); deadline > 0 && repeatable {
@@ -79,72 +125,6 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 		}
 	}
 	return err
-}
-
-// Dependents invalidates what also_invalidate reaches from one key of a rule.
-func (v *Invalidator) Dependents(ctx context.Context, rule *policy.Rule, key []byte) error {
-	all := v.config.Follow(rule.DB, [][]byte{key}, nil)
-	all.Keys = all.Keys[1:]
-	return v.outdate(ctx, rule.DB, all)
-}
-
-// sweep is the keys that a clear deletes in one database.
-type sweep struct {
-	*Invalidator
-	db       int
-	rules    map[*policy.Rule]bool
-	strays   []*regexp.Regexp // what also_invalidate names, for keys under no rule
-	prefixes []string
-}
-
-// Clear invalidates every key of the rules, and all that also_invalidate can reach from those.
-func (v *Invalidator) Clear(ctx context.Context, rules []*policy.Rule) error {
-	all := slices.Clone(rules)
-	for _, r := range rules {
-		all = append(all, v.config.DependentRules(r)...)
-	}
-	return v.clear(ctx, all, true)
-}
-
-func (v *Invalidator) clear(ctx context.Context, rules []*policy.Rule, withStrays bool) error {
-	sweeps := map[int]*sweep{}
-	for _, r := range rules {
-		if sweeps[r.DB] == nil {
-			sweeps[r.DB] = &sweep{Invalidator: v, db: r.DB, rules: map[*policy.Rule]bool{}}
-		}
-		w := sweeps[r.DB]
-		if withStrays && !w.rules[r] {
-			for _, template := range r.AlsoInvalidate {
-				if template.IsGroup() {
-					continue // Only keys under rules are members.
-				}
-				lead, _, _ := strings.Cut(template.String(), "<")
-				w.strays, w.prefixes = append(w.strays, keysOf(template, r.Params)), append(w.prefixes, lead)
-			}
-		}
-		w.rules[r], w.prefixes = true, append(w.prefixes, r.Prefix)
-	}
-	for _, w := range sweeps {
-		if err := w.run(ctx); err != nil {
-			return err
-		}
-		for r := range w.rules {
-			v.observer.Cleared(r)
-		}
-	}
-	return nil
-}
-
-// run takes the companions first. A load that began before the clear then has either lost its
-// lease, or has filled its key before the second scan starts, which therefore finds it.
-// One scan for both could pass the key while it is absent, and the lease after it is gone.
-func (w *sweep) run(ctx context.Context) error {
-	// A SCAN costs Redis the same whatever it matches, so all the rules share one.
-	pattern := globSpecials.ReplaceAllString(commonPrefix(w.prefixes), `\$0`) + "*"
-	if err := w.deleteMatching(ctx, command.CompanionGlob(pattern), ownerOf); err != nil {
-		return err
-	}
-	return w.deleteMatching(ctx, pattern, func(name string) []byte { return []byte(name) })
 }
 
 // ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
@@ -155,59 +135,10 @@ func ownerOf(name string) []byte {
 	return nil
 }
 
-func (w *sweep) deleteMatching(ctx context.Context, pattern string, keyOf func(name string) []byte) error {
-	return w.redis.Scan(ctx, w.db, pattern, func(names []string) error {
-		var keys [][]byte
-		for _, name := range names {
-			if key := keyOf(name); key != nil && w.covers(key) {
-				keys = append(keys, key)
-			}
-		}
-		return w.delete(w.db, keys)
-	})
-}
-
-func (w *sweep) covers(key []byte) bool {
-	if r := w.config.Match(w.db, key); r != nil {
-		return w.rules[r]
+// Maintain looks after the indexes until tasks is closed. former is the Invalidator of the configuration before, or nil.
+func (v *Invalidator) Maintain(tasks *feature.Tasks, former *Invalidator) {
+	if former != nil {
+		tasks.Go(func() { former.indexes.Abandon(v.indexes) })
 	}
-	bypassed := func(c policy.Candidate) bool { return c.Outcome == policy.Bypassed }
-	return slices.ContainsFunc(w.strays, func(keys *regexp.Regexp) bool { return keys.Match(key) }) &&
-		!bytes.HasPrefix(key, []byte(command.ReservedPrefix)) && !slices.ContainsFunc(w.config.Explain(w.db, key), bypassed)
-}
-
-var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)
-
-func commonPrefix(texts []string) string {
-	prefix := texts[0]
-	for _, text := range texts {
-		for !strings.HasPrefix(text, prefix) {
-			prefix = prefix[:len(prefix)-1]
-		}
-	}
-	return prefix
-}
-
-var (
-	paramSyntax       = regexp.MustCompile(`<(\w+):(\w+)>([^<]*)`)
-	placeholderSyntax = regexp.MustCompile(`<\w+>`)
-)
-
-// keysOf matches the keys that template gives for any values of params.
-func keysOf(template policy.KeyTemplate, params policy.Params) *regexp.Regexp {
-	spellings := map[string]string{}
-	for _, param := range paramSyntax.FindAllStringSubmatch(params.String(), -1) {
-		spelling := `.+`
-		switch kind, then := param[2], param[3]; {
-		case kind == policy.Int.String():
-			spelling = `(0|-?[1-9]\d{0,18})`
-		case kind == policy.UUID.String():
-			spelling = `[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`
-		case len(then) == 1:
-			spelling = `[^` + regexp.QuoteMeta(then) + `]+`
-		}
-		spellings["<"+param[1]+">"] = spelling
-	}
-	pattern := placeholderSyntax.ReplaceAllStringFunc(regexp.QuoteMeta(template.String()), func(name string) string { return spellings[name] })
-	return regexp.MustCompile(`(?s)^` + pattern + `$`)
+	v.indexes.Maintain(tasks, v.delete)
 }

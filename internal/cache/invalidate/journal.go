@@ -31,6 +31,7 @@ type entry struct {
 	db       int
 	key      string
 	deadline int64
+	group    string // if key starts a group, its rule's name
 }
 
 type generation struct {
@@ -50,7 +51,15 @@ func (j *Journal) NoteFlush(rule *policy.Rule) {
 // Note records that a key has been written or deleted. rule is nil for a key under none. With a deadline, in
 // Unix milliseconds, only a value that expires just then may be deleted again; with 0, whatever the key holds.
 func (j *Journal) Note(db int, rule *policy.Rule, key []byte, deadline int64) {
-	e := entry{db, string(key), deadline}
+	j.note(rule, entry{db: db, key: string(key), deadline: deadline})
+}
+
+// noteGroup records a group beside the members that it had. An earlier state of Redis may have others.
+func (j *Journal) noteGroup(g policy.Group) {
+	j.note(g.Rule, entry{db: g.Rule.DB, key: g.Start, group: g.Rule.Name})
+}
+
+func (j *Journal) note(rule *policy.Rule, e entry) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.recent.entries == nil || j.recent.bytes >= generationBytes {

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -25,6 +27,19 @@ func Companion(key []byte) string { return command.Companion("", key) }
 // follow the key's delete. They are two because a Cluster that is moving the slot may have them on different nodes.
 func Unlink(key []byte) [][]byte {
 	return [][]byte{resp.Command("UNLINK", Companion(key)), resp.Command("UNLINK", string(key))}
+}
+
+var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)
+
+// GlobFor returns one Redis glob for all the keys that start with any of the prefixes. It may match others too.
+func GlobFor(prefixes []string) string {
+	common := prefixes[0]
+	for _, prefix := range prefixes {
+		for !strings.HasPrefix(prefix, common) {
+			common = common[:len(common)-1]
+		}
+	}
+	return globSpecials.ReplaceAllString(common, `\$0`) + "*"
 }
 
 // Millis writes a duration as Redis takes it.

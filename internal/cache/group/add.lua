@@ -1,0 +1,11 @@
+-- Gives keys new entries in the shard KEYS[1]. ARGV: the shard's life, a stamp, the keys' stems.
+for i = 3, #ARGV do
+  local entry = ARGV[i] .. ARGV[2]
+  local added = redis.pcall('ZADD', KEYS[1], 0, entry)
+  if type(added) == 'table' then
+    return added.err:find('OOM') and 0 or added
+  end
+  redis.call('ZREMRANGEBYLEX', KEYS[1], '[' .. ARGV[i], '(' .. entry)
+  redis.call('ZREMRANGEBYLEX', KEYS[1], '(' .. entry, '(' .. ARGV[i] .. 'g')
+end
+return redis.call('PEXPIRE', KEYS[1], ARGV[1])

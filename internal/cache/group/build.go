@@ -1,0 +1,219 @@
+package group
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	// A claim lapses this soon after its proxy dies.
+	claimLife = 2 * time.Second
+	// While another proxy builds, it is asked again after this pause.
+	buildPoll = 10 * time.Millisecond
+)
+
+// database is the tables in one database of Redis. They share their scans.
+type database struct {
+	store.DB
+	indexes *Indexes
+	tables  []*table
+	log     *slog.Logger
+	tasks   *feature.Tasks
+
+	builds     singleflight.Group
+	verifySoon chan struct{}
+	warnings   stats.Throttle
+}
+
+// member is a key that a scan has found.
+type member struct {
+	rule *policy.Rule
+	key  []byte
+	// byCompanion says that the scan found a lease, a negative entry or the like, and not the key itself.
+	byCompanion bool
+}
+
+// scan calls page, one call at a time, with the keys of rules that share the tables' prefix. The companions come first: a load
+// that was running at the start then still has its lease, or has filled its key before the second pass, which therefore finds it.
+func (s *Indexes) scan(ctx context.Context, db int, tables []*table, page func([]member) error) error {
+	var mu sync.Mutex
+	for _, companions := range []bool{true, false} {
+		glob := globFor(tables)
+		if companions {
+			glob = command.CompanionGlob(glob)
+		}
+		err := s.redis.Scan(ctx, db, glob, func(names []string) error {
+			var found []member
+			for _, name := range names {
+				key, ok := []byte(name), true
+				if companions {
+					_, key, ok = command.CompanionOwner(name)
+				}
+				if rule := s.config.Match(db, key); ok && rule != nil {
+					found = append(found, member{rule, key, companions})
+				}
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			return page(found)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *database) stems(members []member) stems {
+	all := stems{}
+	for _, m := range members {
+		if x := d.indexes.Of(m.rule); x != nil {
+			all.enter(x, m.key)
+		}
+	}
+	return all
+}
+
+// marks renews every shard, and returns the marks of those that are not complete. It completes those that still have their mark in built.
+func (d *database) marks(built map[string]string) (incomplete map[string]string, err error) {
+	var shards []string
+	var commands [][]byte
+	fresh := "!building " + rand.Text()
+	for _, t := range d.tables {
+		for _, shard := range t.shards {
+			shards = append(shards, shard)
+			commands = append(commands, resp.Command("EVAL", markLua, "1", shard, store.Millis(shardLife), fresh, built[shard]))
+		}
+	}
+	replies, err := d.Do(commands...)
+	if err != nil {
+		return nil, err
+	}
+	incomplete = map[string]string{}
+	for i, reply := range replies {
+		if mark := string(resp.Text(reply)); mark != completeMark {
+			incomplete[shards[i]] = mark
+		}
+	}
+	return incomplete, nil
+}
+
+// awaitBuild returns once all shards are complete, or a build has ended. That goes on if ctx ends first.
+func (d *database) awaitBuild(ctx context.Context) error {
+	select {
+	case result := <-d.builds.DoChan("", func() (any, error) {
+		defer d.tasks.Track()()
+		return nil, d.buildOrWait(d.tasks.Context())
+	}):
+		if result.Err != nil {
+			return fmt.Errorf("cannot build the index of groups and spellings: %w", result.Err)
+		}
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (d *database) buildOrWait(ctx context.Context) error {
+	if incomplete, err := d.marks(nil); err != nil || len(incomplete) == 0 {
+		return err
+	}
+	for first := ""; ; {
+		holder, err := d.alone(ctx, "build", func() error { return d.build(ctx) })
+		if holder == "" || first != "" && holder != first {
+			return err
+		}
+		if first = holder; !d.tasks.Sleep(buildPoll) {
+			return ctx.Err()
+		}
+	}
+}
+
+// build fills the shards that are not complete. A key that is stored meanwhile enters itself, and one that was there
+// before is found. So a shard is complete if it has kept its mark from before the scan until after it.
+func (d *database) build(ctx context.Context) error {
+	began := time.Now()
+	incomplete, err := d.marks(nil)
+	if err != nil || len(incomplete) == 0 {
+		return err
+	}
+	err = d.indexes.scan(ctx, d.Number, d.tables, func(found []member) error {
+		stems := d.stems(found)
+		for shard := range stems {
+			if incomplete[shard] == "" {
+				delete(stems, shard)
+			}
+		}
+		_, err := d.Do(stems.add(forceAddLua)...)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if _, err = d.marks(incomplete); err == nil {
+		d.log.Info("built the index of groups and spellings", "db", d.Number, "shards", len(incomplete), "took", time.Since(began).Round(time.Millisecond))
+	}
+	return err
+}
+
+// nameFor names a key that the proxies with the same tables share.
+func (d *database) nameFor(purpose string) string {
+	id := sha256.New()
+	for _, t := range d.tables {
+		id.Write([]byte(t.shards[0]))
+	}
+	return fmt.Sprintf("%s%.6x:%s", namePrefix, id.Sum(nil), purpose)
+}
+
+// claim takes a name for a while, or returns the token of the proxy that has it. A claim only saves
+// work, so if Redis cannot keep it, as when it is out of memory, every proxy goes ahead.
+func (d *database) claim(name string, life time.Duration) (holder string) {
+	replies, err := d.Do(resp.Command("SET", name, rand.Text(), "NX", "GET", "PX", store.Millis(life)))
+	if err != nil || resp.IsNull(replies[0]) {
+		return ""
+	}
+	return string(resp.Text(replies[0]))
+}
+
+// alone runs work unless another proxy is at the same work, whose token it then returns.
+func (d *database) alone(ctx context.Context, purpose string, work func() error) (holder string, err error) {
+	name := d.nameFor(purpose)
+	if holder = d.claim(name, claimLife); holder != "" {
+		return holder, nil
+	}
+	ctx, done := context.WithCancel(ctx)
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
+		for sleep(ctx, claimLife/4) {
+			_, _ = d.Do(resp.Command("PEXPIRE", name, store.Millis(claimLife)))
+		}
+	})
+	err = work()
+	done()
+	renewing.Wait()
+	_, _ = d.Do(resp.Command("DEL", name)) // It lapses otherwise.
+	return "", err
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -1,0 +1,234 @@
+package group
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	// One command takes or returns this many entries, which keeps Redis busy for about a millisecond.
+	pageSize = 500
+	// One round trip reads so many pages.
+	pagesAtOnce = 256
+	// If shards are still being lost after so many builds, the keys are found without them.
+	maxBuilds = 2
+)
+
+// Search is a request for the members of some groups, and the other spellings of some keys, in one database.
+type Search struct {
+	indexes *Indexes
+	db      int
+	sets    map[setID]*wanted
+	spared  map[string]bool
+}
+
+type setID struct {
+	table *table
+	name  string
+}
+
+// wanted is the part of one set that a Search is for.
+type wanted struct {
+	setID
+	starts map[string]bool // nil for all of it
+	from   string          // where its next page starts, or empty for the first
+}
+
+// Search returns an empty Search.
+func (s *Indexes) Search(db int) *Search { return &Search{indexes: s, db: db} }
+
+// Spellings asks for the keys that fold like any of keys, but not for those themselves. It returns the plain spellings, which are in no index.
+func (q *Search) Spellings(keys [][]byte) (plain [][]byte) {
+	if q.indexes.databases[q.db] == nil {
+		return nil
+	}
+	for _, key := range keys {
+		rule := q.indexes.config.Match(q.db, key)
+		if x := q.indexes.Of(rule); x.HasSpellings() {
+			name, _ := x.spellings.setOf(string(key))
+			if id := (setID{x.spellings, name}); q.sets[id] == nil {
+				q.want(id)
+				if name != string(key) && q.indexes.config.Match(q.db, []byte(name)) == rule {
+					plain = append(plain, []byte(name))
+				}
+			}
+			q.spared[string(key)] = true
+		}
+	}
+	return slices.DeleteFunc(plain, func(key []byte) bool { return q.spared[string(key)] })
+}
+
+// Group asks for a group's members.
+func (q *Search) Group(g policy.Group) {
+	// A group that the configuration did not foresee is in a table with no shards.
+	best := setID{table: &table{rule: g.Rule}}
+	if x := q.indexes.Of(g.Rule); x != nil {
+		for _, t := range x.tables {
+			if t == x.spellings {
+				continue
+			}
+			if name, ok := t.setOf(g.Start); ok && len(name) >= len(best.name) {
+				best = setID{t, name}
+			}
+		}
+	}
+	w := q.want(best)
+	if w.starts == nil {
+		w.starts = map[string]bool{}
+	}
+	w.starts[q.comparable(g.Rule, g.Start)] = true
+}
+
+func (q *Search) want(id setID) *wanted {
+	if q.sets == nil {
+		q.sets, q.spared = map[setID]*wanted{}, map[string]bool{}
+	}
+	if q.sets[id] == nil {
+		q.sets[id] = &wanted{setID: id}
+	}
+	return q.sets[id]
+}
+
+func (q *Search) comparable(rule *policy.Rule, text string) string {
+	if q.indexes.Of(rule).HasSpellings() {
+		return fold(text)
+	}
+	return text
+}
+
+// holds sorts out the keys of other sets with the same hash, and those that another configuration has entered.
+func (q *Search) holds(w *wanted, key []byte) bool {
+	if q.indexes.config.Match(q.db, key) != w.table.rule {
+		return false
+	}
+	if w.starts == nil {
+		name, _ := w.table.setOf(string(key))
+		return name == w.name && !q.spared[string(key)]
+	}
+	text := q.comparable(w.table.rule, string(key))
+	for start := range w.starts {
+		if strings.HasPrefix(text, start) {
+			return true
+		}
+	}
+	return false
+}
+
+// Invalidate hands the keys to remove, which must delete them and end their leases, and takes them out of the index.
+// If a shard that it needs is not complete, it waits for the scan that builds it.
+func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) error) error {
+	if len(q.sets) == 0 {
+		return nil
+	}
+	var todo, unindexed []*wanted
+	for _, w := range q.sets {
+		if w.table.shards[0] == "" {
+			unindexed = append(unindexed, w)
+		} else {
+			todo = append(todo, w)
+		}
+	}
+	d := q.indexes.databases[q.db]
+	for builds := 0; len(todo) > 0; builds++ {
+		var err error
+		if todo, err = q.throughIndex(d, todo, remove); err != nil {
+			return err
+		}
+		if len(todo) == 0 || builds == maxBuilds {
+			break
+		}
+		if err := d.awaitBuild(ctx); err != nil {
+			return err
+		}
+	}
+	return q.throughScan(ctx, append(unindexed, todo...), remove)
+}
+
+// throughIndex returns the sets whose shards are not complete.
+func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]byte) error) (incomplete []*wanted, err error) {
+	for len(todo) > 0 {
+		batch := todo[:min(len(todo), pagesAtOnce)]
+		todo = todo[len(batch):]
+		shards, commands := make([]string, len(batch)), make([][]byte, len(batch))
+		for i, w := range batch {
+			shard, hash := w.table.locate(w.name)
+			if w.from == "" {
+				w.from = "[" + hash
+			}
+			// The key's length follows the hash, and a colon sorts behind every digit.
+			shards[i], commands[i] = shard, resp.Command("EVAL", findLua, "1", shard, w.from, "("+hash+":", strconv.Itoa(pageSize))
+		}
+		replies, err := d.Do(commands...)
+		if err != nil {
+			return nil, err
+		}
+
+		var keys, removals [][]byte
+		for i, w := range batch {
+			if resp.IsNull(replies[i]) {
+				incomplete = append(incomplete, w)
+				continue
+			}
+			entries := texts(replies[i])
+			if len(entries) == pageSize {
+				w.from, todo = "("+entries[pageSize-1], append(todo, w)
+			}
+			var used []string
+			for _, entry := range entries {
+				if key, _, _ := parseEntry(entry); q.holds(w, key) {
+					keys, used = append(keys, key), append(used, entry)
+				}
+			}
+			// Another proxy that invalidates the set just now must still learn which of its own copies to drop.
+			if len(used) > 0 && w.table.rule.Local == 0 {
+				removals = append(removals, removal(shards[i], used))
+			}
+		}
+		if len(keys) == 0 {
+			continue
+		}
+		if err := remove(keys); err != nil {
+			return nil, err
+		}
+		_, _ = d.Do(removals...) // An entry that stays is pruned later.
+	}
+	return incomplete, nil
+}
+
+func removal(shard string, entries []string) []byte {
+	return resp.Command(append([]string{"ZREM", shard}, entries...)...)
+}
+
+func (q *Search) throughScan(ctx context.Context, sets []*wanted, remove func(keys [][]byte) error) error {
+	if len(sets) == 0 {
+		return nil
+	}
+	var tables []*table
+	byID := map[setID]*wanted{}
+	for _, w := range sets {
+		if byID[w.setID] = w; !slices.Contains(tables, w.table) {
+			tables = append(tables, w.table)
+		}
+	}
+	return q.indexes.scan(ctx, q.db, tables, func(found []member) error {
+		var keys [][]byte
+		for _, m := range found {
+			if slices.ContainsFunc(tables, func(t *table) bool {
+				if t.rule != m.rule {
+					return false
+				}
+				name, ok := t.setOf(string(m.key))
+				w := byID[setID{t, name}]
+				return ok && w != nil && q.holds(w, m.key)
+			}) {
+				keys = append(keys, m.key)
+			}
+		}
+		return remove(keys)
+	})
+}

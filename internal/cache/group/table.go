@@ -1,0 +1,117 @@
+package group
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"hash/crc32"
+	"math/rand/v2"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// This file has the stored layout, which docs/groups.md describes.
+
+const (
+	namePrefix = command.ReservedPrefix + "index:"
+	// A table is spread over this many sorted sets. More would each be smaller, but one of them would be evicted more often.
+	shardCount = 16
+	// hashLength and stampLength are of the hexadecimal texts with which an entry starts and ends.
+	hashLength, stampLength = 8, 16
+	completeMark            = "!complete"
+)
+
+// table divides one rule's keys into sets, in one way.
+type table struct {
+	rule   *policy.Rule
+	cut    cut
+	shards [shardCount]string
+}
+
+// cut says which keys form a set: those whose folds are the same up to the nth separator.
+// With bySpelling it is those whose text parameters fold alike.
+type cut struct {
+	separator byte
+	n         int
+}
+
+var bySpelling = cut{n: -1}
+
+// cutOf returns the cut that keeps together the keys of any group with these literals.
+func cutOf(literals []string) cut {
+	last := fold(literals[len(literals)-1])
+	// An s may merge with one of the value before it. Any other letter will do, though a value that holds it makes the set larger.
+	usable := func(r rune) bool { return r < 0x80 && r != 's' }
+	at := strings.LastIndexFunc(last, func(r rune) bool { return usable(r) && (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	if at < 0 {
+		at = strings.LastIndexFunc(last, usable)
+	}
+	if at < 0 {
+		return cut{}
+	}
+	return cut{last[at], strings.Count(fold(strings.Join(literals, "")), last[at:at+1])}
+}
+
+func newTable(rule *policy.Rule, c cut) *table {
+	t := &table{rule: rule, cut: c}
+	id := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %d", rule.Prefix, rule.Params, c.separator, c.n))
+	for i := range t.shards {
+		t.shards[i] = fmt.Sprintf("%s%.6x:%x", namePrefix, id[:], i)
+	}
+	return t
+}
+
+// setOf names the set of a key, or that which holds every key with this beginning. It reports false if there is none.
+func (t *table) setOf(key string) (name string, ok bool) {
+	if t.cut == bySpelling {
+		return string(t.rule.Respell([]byte(key), fold)), true
+	}
+	folded, end := fold(key), 0
+	for range t.cut.n {
+		at := strings.IndexByte(folded[end:], t.cut.separator)
+		if at < 0 {
+			return "", false
+		}
+		end += at + 1
+	}
+	return folded[:end], true
+}
+
+// locate returns the shard that holds a set, and the text with which its entries start.
+func (t *table) locate(set string) (shard, hash string) {
+	sum := crc32.ChecksumIEEE([]byte(set))
+	return t.shards[sum%shardCount], fmt.Sprintf("%0*x", hashLength, sum)
+}
+
+// place returns key's shard and its entry less the stamp. It reports false for a key that needs no entry:
+// one that is in no set, or the plain spelling, which is its set's name and so can be found without the index.
+func (t *table) place(key []byte) (shard, stem string, ok bool) {
+	set, ok := t.setOf(string(key))
+	if !ok || t.cut == bySpelling && set == string(key) {
+		return "", "", false
+	}
+	shard, hash := t.locate(set)
+	return shard, hash + strconv.Itoa(len(key)) + ":" + string(key), true
+}
+
+// newStamp tells an entry from the earlier ones of its key, and says when it was made.
+func newStamp() string { return fmt.Sprintf("%08x%08x", time.Now().Unix(), rand.Uint32()) }
+
+// keyOf returns the key in a stem.
+func keyOf(stem string) []byte {
+	_, key, _ := strings.Cut(stem, ":")
+	return []byte(key)
+}
+
+// parseEntry reports false for a shard's mark.
+func parseEntry(entry string) (key []byte, made time.Time, ok bool) {
+	if len(entry) < hashLength+stampLength || entry[0] == '!' {
+		return nil, time.Time{}, false
+	}
+	stem, stamp := entry[:len(entry)-stampLength], entry[len(entry)-stampLength:]
+	seconds, _ := strconv.ParseInt(stamp[:stampLength/2], 16, 64)
+	return keyOf(stem), time.Unix(seconds, 0), true
+}

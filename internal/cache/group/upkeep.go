@@ -1,0 +1,245 @@
+package group
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+const (
+	// This often one proxy renews, builds and prunes the shards. To an eviction policy, that also keeps them in use.
+	upkeepPause = 5 * time.Second
+	// firstSample is how many of a shard's entries are tried at first.
+	firstSample = 20
+	// An entry is kept so long even if its key is absent, since a write or, after a cache-aside miss, a fill may be on its way.
+	writeGrace, fillGrace = 10 * time.Second, time.Minute
+
+	// The index is compared with the keys this often, and after each start or reload: at once, and
+	// again when the proxy that this one replaces, which may not have kept the index, should be gone.
+	verifyPause, rolloutTime = time.Hour, time.Minute
+	// That scan rests so many times as long as it works.
+	restFactor = 4
+	// A key that lacks an entry has this long to get it. So many such keys share one wait.
+	entryDelay, straysAtOnce = 250 * time.Millisecond, 10_000
+)
+
+// Maintain looks after the indexes until tasks is closed. remove must delete keys and end their leases.
+func (s *Indexes) Maintain(tasks *feature.Tasks, remove func(db int, keys [][]byte) error) {
+	for _, d := range s.databases {
+		tasks.Go(func() { d.keepUp(tasks) })
+		tasks.Go(func() { d.keepVerifying(tasks.Context(), remove) })
+	}
+}
+
+// Abandon unmarks the tables that next lacks, since this proxy no longer enters its keys there.
+func (s *Indexes) Abandon(next *Indexes) {
+	for number, d := range s.databases {
+		dropped := slices.DeleteFunc(slices.Clone(d.tables), func(t *table) bool {
+			kept := next.databases[number]
+			return kept != nil && slices.ContainsFunc(kept.tables, func(k *table) bool { return k.shards == t.shards })
+		})
+		_, _ = d.Do(unmark(dropped)...) // Whoever takes a table up again also verifies it.
+	}
+}
+
+func unmark(tables []*table) (commands [][]byte) {
+	for _, t := range tables {
+		for _, shard := range t.shards {
+			commands = append(commands, resp.Command("ZREMRANGEBYLEX", shard, "[!", `("`))
+		}
+	}
+	return commands
+}
+
+// UnmarkCommands returns the commands after which no shard of a database is believed until it has been built again.
+func (s *Indexes) UnmarkCommands(db int) [][]byte {
+	if d := s.databases[db]; d != nil {
+		return unmark(d.tables)
+	}
+	return nil
+}
+
+// VerifySoon has the indexes compared with the keys.
+func (s *Indexes) VerifySoon() {
+	for _, d := range s.databases {
+		wake.Signal(d.verifySoon)
+	}
+}
+
+func (d *database) warn(ctx context.Context, err error) {
+	if err != nil && ctx.Err() == nil {
+		d.warnings.Warn(d.log, "cannot look after the index of groups and spellings", "db", d.Number, "error", err)
+	}
+}
+
+func (d *database) keepUp(tasks *feature.Tasks) {
+	ctx := tasks.Context()
+	d.Redis.AwaitCommands()
+	for running := true; running; running = tasks.Sleep(upkeepPause) {
+		if d.claim(d.nameFor("upkeep"), upkeepPause-time.Second) != "" {
+			continue
+		}
+		err := d.awaitBuild(ctx)
+		if err == nil {
+			err = d.prune(ctx, time.Now())
+		}
+		d.warn(ctx, err)
+	}
+}
+
+// prune removes the entries of absent keys from a sample of each shard, and goes on with a shard while over a quarter of its sample is such.
+// So most entries are of keys that exist, and the work is in proportion to the keys that have gone.
+func (d *database) prune(ctx context.Context, now time.Time) error {
+	graces := map[string]time.Duration{} // by shard
+	for _, t := range d.tables {
+		for _, shard := range t.shards {
+			if graces[shard] = writeGrace; t.rule.Kind == policy.CacheAside {
+				graces[shard] = fillGrace
+			}
+		}
+	}
+	for size := firstSample; len(graces) > 0 && ctx.Err() == nil; size = min(2*size, pageSize) {
+		shards := slices.Collect(maps.Keys(graces))
+		var commands [][]byte
+		for _, shard := range shards {
+			commands = append(commands, resp.Command("ZRANDMEMBER", shard, strconv.Itoa(size)))
+		}
+		samples, err := d.Do(commands...)
+		if err != nil {
+			return err
+		}
+		for i, shard := range shards {
+			sample := texts(samples[i])
+			removed, err := d.removeAbsent(shard, sample, now.Add(-graces[shard]))
+			if err != nil {
+				return err
+			}
+			if 4*removed <= len(sample) {
+				delete(graces, shard)
+			}
+		}
+	}
+	return nil
+}
+
+// removeAbsent removes those entries, made before a time, whose keys have no value, lease or negative entry.
+func (d *database) removeAbsent(shard string, entries []string, before time.Time) (removed int, err error) {
+	var old, absent []string
+	var commands [][]byte
+	for _, entry := range entries {
+		if key, made, ok := parseEntry(entry); ok && made.Before(before) {
+			// In this order, since a fill turns a lease into a value.
+			old, commands = append(old, entry), append(commands, resp.Command("EXISTS", store.Companion(key)), resp.Command("EXISTS", string(key)))
+		}
+	}
+	replies, err := d.Do(commands...)
+	if err != nil {
+		return 0, err
+	}
+	for i, entry := range old {
+		if string(replies[2*i]) == ":0\r\n" && string(replies[2*i+1]) == ":0\r\n" {
+			absent = append(absent, entry)
+		}
+	}
+	if absent != nil {
+		_, err = d.Do(removal(shard, absent))
+	}
+	return len(absent), err
+}
+
+// keepVerifying shares the schedule with the other proxies by a key that is there while no scan is due.
+func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [][]byte) error) {
+	d.Redis.AwaitCommands()
+	verified, rolledOut := d.nameFor("verified"), time.After(rolloutTime)
+	for wanted := true; ; {
+		if wanted {
+			_, err := d.Do(resp.Command("DEL", verified))
+			wanted = err != nil
+		}
+		if replies, err := d.Do(resp.Command("EXISTS", verified)); err == nil && string(replies[0]) == ":0\r\n" {
+			_, err = d.alone(ctx, "verify", func() error {
+				// It is set first, so that a request that comes during the scan leads to another.
+				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, store.Millis(verifyPause))); err != nil {
+					return err
+				}
+				return d.verify(ctx, remove)
+			})
+			d.warn(ctx, err)
+			wanted = wanted || err != nil
+		}
+		select {
+		case <-time.After(upkeepPause):
+		case <-rolledOut:
+			wanted = true
+		case <-d.verifySoon:
+			wanted = true
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// noteLua sets a key for a while, even if Redis is out of memory.
+const noteLua = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], '', 'PX', ARGV[1])"
+
+// verify invalidates the strays: keys that a complete shard lacks. They were stored
+// without the index, as by a proxy with other rules, and so may have missed an invalidation.
+func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte) error) error {
+	if incomplete, err := d.marks(nil); err != nil || len(incomplete) == len(d.tables)*shardCount {
+		return err
+	}
+	var suspects []member
+	settle := func() error {
+		if len(suspects) == 0 || !sleep(ctx, entryDelay) {
+			return ctx.Err()
+		}
+		strays, err := d.lacking(suspects)
+		if suspects = nil; err != nil || len(strays) == 0 {
+			return err
+		}
+		keys := make([][]byte, len(strays))
+		for i, m := range strays {
+			keys[i] = m.key
+		}
+		d.log.Info("invalidating keys that were stored without the index of groups and spellings", "db", d.Number, "keys", len(keys))
+		return remove(d.Number, keys)
+	}
+	rested := time.Now()
+	err := d.indexes.scan(ctx, d.Number, d.tables, func(found []member) error {
+		// A cache-aside companion holds no value, and may outlive its key's entry.
+		lacking, err := d.lacking(slices.DeleteFunc(found, func(m member) bool { return m.byCompanion && m.rule.Kind == policy.CacheAside }))
+		sleep(ctx, min(restFactor*time.Since(rested), time.Second))
+		if suspects = append(suspects, lacking...); err == nil && len(suspects) >= straysAtOnce {
+			err = settle()
+		}
+		rested = time.Now()
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return settle()
+}
+
+// lacking returns those members that a complete shard has no entry for.
+func (d *database) lacking(members []member) ([]member, error) {
+	replies, err := d.Do(d.stems(members).eval(missingLua)...)
+	if err != nil {
+		return nil, err
+	}
+	missing := map[string]bool{}
+	for _, reply := range replies {
+		for _, stem := range texts(reply) {
+			missing[string(keyOf(stem))] = true
+		}
+	}
+	return slices.DeleteFunc(members, func(m member) bool { return !missing[string(m.key)] }), nil
+}

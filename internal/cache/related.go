@@ -1,0 +1,115 @@
+package cache
+
+import (
+	"cmp"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
+	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// related is what a write means for other keys than its own. It is done after the write, and before its acknowledgement.
+type related struct {
+	members   map[*rule][][]byte // keys that it may store, which their groups must know
+	spelled   [][]byte           // keys whose other spellings it outdates
+	followers [][]byte           // keys with also_invalidate
+}
+
+const mayIndex = "index "
+
+// addRelated is for a key whose value the write may change.
+func (p *plan) addRelated(t target, op command.Op) {
+	r, related := t.rule, &p.related
+	if len(r.AlsoInvalidate) > 0 {
+		if related.followers == nil {
+			// The client's later commands wait for this, since they may read any of those keys.
+			p.elsewhere = append(p.elsewhere, func() error { return p.set.invalidator.Dependents(r.Tasks.Context(), r.DB, related.followers...) })
+		}
+		related.followers = append(related.followers, t.key)
+	}
+	if r.groups == nil {
+		return
+	}
+	// To a cache-aside key, a client's write means what it does on plain Redis.
+	if r.through != nil && r.groups.HasSpellings() {
+		related.spelled = append(related.spelled, t.key)
+	}
+	// Only a whole value creates a read-through key.
+	if op == command.Delete || r.through != nil && (op != command.Replace || r.OnWrite == policy.Invalidate) {
+		return
+	}
+	// The entry that counts is made after the write. This one is for a proxy that does not get that far.
+	if expect := r.groups.ExpectCommands(t.key); expect != nil {
+		p.before = append(p.before, expect...)
+		p.onOwn = p.onOwn || !r.allows(p.identity, mayIndex, p.original, r.groups.Rights()...)
+		if related.members == nil {
+			related.members = map[*rule][][]byte{}
+		}
+		related.members[r] = append(related.members[r], t.key)
+	}
+}
+
+// pending reports whether concludeRelated has work to do.
+func (r *related) pending() bool { return r.members != nil || r.spelled != nil }
+
+func (p *plan) concludeRelated() (err error) {
+	for r, keys := range p.related.members {
+		err = cmp.Or(err, r.groups.Add(keys...))
+	}
+	if p.related.spelled != nil {
+		err = cmp.Or(err, p.set.invalidator.OtherSpellings(p.set.tasks.Context(), p.identity.DB, p.related.spelled...))
+	}
+	return err
+}
+
+// arrived is addRelated for a key that has come from another database.
+func (s *ruleset) arrived(r *rule, key []byte) error {
+	err := cmp.Or(r.groups.Add(key), s.invalidator.Dependents(r.Tasks.Context(), r.DB, key))
+	if r.through != nil {
+		err = cmp.Or(err, s.invalidator.OtherSpellings(r.Tasks.Context(), r.DB, key))
+	}
+	return err
+}
+
+// spellingsName stands for the writes of a client that have other spellings to invalidate. No rule covers it.
+var spellingsName = []byte(command.ReservedPrefix + "spellings")
+
+// order lets a pipelined write be awaited by awaitSpellings. Other writes need not wait for it.
+func (r *related) order(request *feature.Request) {
+	if r.spelled != nil {
+		request.Key, request.Writes = feature.KeyOf(spellingsName), feature.AnyKey
+	}
+}
+
+// awaitSpellings keeps a read behind the client's earlier writes to other spellings of its key.
+func awaitSpellings(c feature.Client) {
+	if c.Keys().Writing(spellingsName) {
+		c.Keys().Await(feature.KeyOf(spellingsName))
+	}
+}
+
+// Upkeep returns the service that looks after the indexes of groups and spellings. It must be configured after the Cache.
+func (c *Cache) Upkeep() feature.Service { return &upkeep{cache: c} }
+
+type upkeep struct {
+	cache   *Cache
+	current *invalidate.Invalidator
+	tasks   *feature.Tasks
+}
+
+func (u *upkeep) Configure(*policy.Config, *source.Set) {
+	if u.tasks != nil {
+		u.cache.tasks.Go(u.tasks.Close) // A reload does not wait for Redis.
+	}
+	former := u.current
+	u.current, u.tasks = u.cache.Invalidator(), feature.NewTasks()
+	u.current.Maintain(u.tasks, former)
+}
+
+func (u *upkeep) Close() {
+	if u.tasks != nil {
+		u.tasks.Close()
+	}
+}

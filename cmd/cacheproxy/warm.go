@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"strconv"
+	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/maintain"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -39,7 +40,7 @@ func (c *warmCommand) Run(ctx context.Context, out io.Writer) error {
 func readKeys(in io.Reader, keys chan<- string) error {
 	lines := bufio.NewScanner(in)
 	for lines.Scan() {
-		key := lines.Text()
+		key := strings.TrimPrefix(lines.Text(), "\uFEFF") // Windows begins a file so
 		if unquoted, err := strconv.Unquote(key); err == nil && key[0] == '"' {
 			key = unquoted
 		}

@@ -34,8 +34,15 @@ func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptio
 	}
 	// recheck takes the suspects whose time has come, and waits for others until no more than limit are left.
 	recheck := func(limit int) error {
-		for len(suspects) > limit || len(suspects) > 0 && time.Until(suspects[0].recheck) <= 0 {
-			due := slices.Clone(suspects[:min(len(suspects), pace.burst())])
+		for {
+			n, now := 0, time.Now()
+			for n < min(len(suspects), pace.burst()) && (len(suspects) > limit || !suspects[n].recheck.After(now)) {
+				n++
+			}
+			if n == 0 {
+				return nil
+			}
+			due := slices.Clone(suspects[:n])
 			suspects = suspects[len(due):]
 			if err := sleepUntil(ctx, due[len(due)-1].recheck); err != nil {
 				return err
@@ -44,7 +51,6 @@ func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptio
 				return err
 			}
 		}
-		return nil
 	}
 
 	// A page can have few keys that match, so they are gathered into bursts.

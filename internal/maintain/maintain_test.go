@@ -263,3 +263,24 @@ func TestAFleetAuditsOneKeyInEachPeriod(t *testing.T) {
 		t.Errorf("%d audits in %d periods", audits, periods)
 	}
 }
+
+func TestTheSettingAuditWastesNoTurnOnKeysThatHaveGone(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var keys []string
+	for i := range 100 {
+		keys = append(keys, fmt.Sprint("k:", i))
+		store.Direct.Set(t.Context(), keys[i], "v", time.Hour)
+	}
+	// During the first audit, every key that the walk has found gives way to a new one.
+	loader := backend.LoaderFunc(func(ctx context.Context, _ backend.Request) (backend.Value, error) {
+		store.Direct.Del(ctx, keys...)
+		store.Direct.SetNX(ctx, "k:100", "v", time.Hour)
+		return backend.Value{Bytes: []byte("v")}, nil
+	})
+	p := proxytest.Start(t, store.Config+"sources: {app: {custom: true}}\nrules: [{prefix: 'k:', params: '<n:int>', ttl: 1h, audit: 5ms, load: {source: app}}]",
+		proxytest.Loaders{"app": loader})
+	testenv.Eventually(t, "a second audit", func() bool { return p.Metric(`cacheproxy_audits_total{outcome="same"`) >= 2 })
+	if n := p.Metric(`cacheproxy_audits_total{outcome="changing"`); n != 0 {
+		t.Errorf("%d turns went to keys that were gone", n)
+	}
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -40,8 +41,15 @@ func newWalk(keys Keys, rule *policy.Rule) *walk {
 	return &walk{keys: keys, rule: rule, glob: globSpecials.ReplaceAllString(rule.Prefix, `\$0`) + "*", cursors: map[scan]uint64{}}
 }
 
+// next passes over keys that have gone since they were found. One SCAN lasts for hundreds of turns, which can be longer than the rule's ttl.
 func (w *walk) next(ctx context.Context) (key string, found bool, _ error) {
-	for scans := 0; len(w.pending) == 0; scans++ {
+	for scans := 0; ; scans++ {
+		for len(w.pending) > 0 {
+			key, w.pending = w.pending[0], w.pending[1:]
+			if n, err := w.keys.redis.Own(w.rule.DB).Exists(ctx, key, store.Companion([]byte(key))).Result(); err != nil || n > 0 {
+				return key, err == nil, err
+			}
+		}
 		if scans == scansPerTurn {
 			return "", false, nil
 		}
@@ -51,8 +59,6 @@ func (w *walk) next(ctx context.Context) (key string, found bool, _ error) {
 		// Every proxy starts at the same place, and should not audit the same keys.
 		rand.Shuffle(len(w.pending), func(i, j int) { w.pending[i], w.pending[j] = w.pending[j], w.pending[i] })
 	}
-	key, w.pending = w.pending[0], w.pending[1:]
-	return key, true, nil
 }
 
 func (w *walk) advance(ctx context.Context, node *redis.Client) error {

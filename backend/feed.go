@@ -20,8 +20,12 @@ var (
 // A Feed reports which keys a source's commits outdate, by the rules' invalidate_on.
 // A feed and its stream are for one goroutine, except where a method says otherwise.
 type Feed interface {
-	// Verify reports what keeps the feed from being followed, with the SQL that repairs it. It creates nothing.
-	Verify(ctx context.Context) error
+	// Verify reports what keeps the feed from being followed, with the SQL that repairs it. Each warning is
+	// something that makes the feed outdate more than it should. It creates nothing.
+	Verify(ctx context.Context) (warnings []string, err error)
+	// Unfollowed returns the tables that a query reads, directly or through views, but for the followed ones.
+	// Those are named as in invalidate_on. The query is not run.
+	Unfollowed(ctx context.Context, query policy.Query, followed []string) (tables []string, err error)
 	// Follow creates what the feed needs in the database, and opens its stream. Callers that give the
 	// same group share one stream: while one has it, the others get [ErrFollowed]. The stream covers
 	// every commit after the given position. Where it cannot, it begins by outdating whole rules.
@@ -55,11 +59,20 @@ type Changes struct {
 	CaughtUp time.Time
 }
 
-// Change outdates a key, or every key of a rule.
+// Change outdates a key, a group, what a lookup finds or, with neither Key nor Lookup, every key of a rule.
 type Change struct {
 	Rule      *policy.Rule
-	Key       []byte // nil for every key; it holds whatever the row does, so it may not fall under Rule
+	Key       []byte // it holds whatever the row does, so it may not fall under Rule
+	Group     bool   // Key is the beginning of a group's keys
+	Lookup    *Lookup
 	Committed time.Time
+}
+
+// Lookup is an entry's lookup, to be run for one version of a changed row.
+type Lookup struct {
+	Query  *policy.Query
+	Key    *policy.KeyTemplate
+	Values []RowValue // for Query's Names; each is text or NULL
 }
 
 // Trigger is one entry of a rule's invalidate_on.

@@ -1,6 +1,6 @@
 package backend
 
-import "bytes"
+import "slices"
 
 // Row is a changed row, as far as the database's log tells it. Each version holds the values of
 // [Trigger.RowColumns], by name. Old is nil for an INSERT, and New for a DELETE.
@@ -24,44 +24,73 @@ const (
 	OpaqueValue // Text serves only to compare it with the row's other version
 )
 
-// RowColumns returns the columns whose values a feed must give to [Trigger.Changes].
-func (t Trigger) RowColumns() []string {
-	if t.Key == nil {
-		return nil
+// KeyColumns returns the columns that say which keys a row outdates.
+func (t Trigger) KeyColumns() []string {
+	switch {
+	case t.Lookup != nil:
+		return t.Lookup.Names()
+	case t.Key != nil:
+		return t.Key.Names()
 	}
-	return t.Key.Names()
+	return nil
+}
+
+// RowColumns returns the columns whose values a feed must give to [Trigger.Changes], each once.
+func (t Trigger) RowColumns() []string {
+	columns := t.KeyColumns()
+	for _, name := range t.Columns {
+		if !slices.Contains(columns, name) {
+			columns = append(columns, name)
+		}
+	}
+	return columns
 }
 
 // Changes returns what a changed row outdates. The feed sets Committed.
 func (t Trigger) Changes(row Row) (changes []Change) {
-	for _, version := range []map[string]RowValue{row.Old, row.New} {
+	keyColumns := t.KeyColumns()
+	versions := []map[string]RowValue{row.Old, row.New}
+	if row.Old != nil && row.New != nil && row.keeps(keyColumns) {
+		if t.Columns != nil && row.keeps(t.Columns) {
+			return nil
+		}
+		versions = versions[:1]
+	}
+	for _, version := range versions {
 		if version == nil {
 			continue
 		}
-		key, known := t.rowKey(version)
-		if !known {
-			return []Change{{Rule: t.Rule}}
+		var null, unknown bool
+		for _, name := range keyColumns {
+			kind := version[name].Kind
+			null, unknown = null || kind == NullValue, unknown || kind != NullValue && kind != TextValue
 		}
-		if key != nil && (changes == nil || !bytes.Equal(key, changes[0].Key)) {
-			changes = append(changes, Change{Rule: t.Rule, Key: key})
+		switch {
+		case null && t.Lookup == nil: // the row has no key
+		case unknown || t.Key == nil:
+			return []Change{{Rule: t.Rule}}
+		default:
+			changes = append(changes, t.change(version, keyColumns))
 		}
 	}
 	return changes
 }
 
-// rowKey returns nil if one of the key's columns is NULL. known is false if the version does not tell its key.
-func (t Trigger) rowKey(version map[string]RowValue) (key []byte, known bool) {
-	if t.Key == nil {
-		return nil, false
-	}
-	known, null := true, false
-	key = t.Key.Expand(func(name string) string {
-		value := version[name]
-		known, null = known && value.Kind == TextValue, null || value.Kind == NullValue
-		return value.Text
+// keeps reports whether an UPDATE is known to have left the columns as they were.
+func (r Row) keeps(columns []string) bool {
+	return !slices.ContainsFunc(columns, func(name string) bool {
+		value := r.New[name]
+		return value.Kind == MissingValue || value.Kind != UnchangedValue && value != r.Old[name]
 	})
-	if null {
-		return nil, true
+}
+
+func (t Trigger) change(version map[string]RowValue, keyColumns []string) Change {
+	if t.Lookup == nil {
+		return Change{Rule: t.Rule, Key: t.Key.Expand(func(name string) string { return version[name].Text }), Group: t.Key.IsGroup()}
 	}
-	return key, known
+	lookup := &Lookup{Query: t.Lookup, Key: t.Key}
+	for _, name := range keyColumns {
+		lookup.Values = append(lookup.Values, version[name])
+	}
+	return Change{Rule: t.Rule, Lookup: lookup}
 }

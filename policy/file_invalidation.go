@@ -51,7 +51,50 @@ func (d *ruleDraft) readTrigger(s *section) {
 	if read(s.get("key"), &key, d.parseRowKey) {
 		trigger.Key = &key
 	}
+	trigger.Columns = readColumns(s.get("columns"))
+	if lookup := s.get("lookup"); lookup.isSet() {
+		s.get("key").required(`key: "product:<id>", where <id> is a column of the lookup's result`)
+		var q Query
+		if trigger.Source != nil && dialects[trigger.Source.Driver] != nil &&
+			read(lookup, &q, func(sql string) (Query, error) { return parseLookup(sql, trigger.Source.Driver) }) {
+			trigger.Lookup = &q
+		}
+	}
 	d.InvalidateOn = append(d.InvalidateOn, trigger)
+}
+
+// readColumns tells an empty list, by which only the key's columns matter, from none.
+func readColumns(list setting) (columns []string) {
+	if !list.isSet() {
+		return nil
+	}
+	if list.node.kind != listNode {
+		list.failf("must be a list: write, for example, [price, name]")
+		return nil
+	}
+	columns = []string{}
+	for _, item := range list.items() {
+		var name string
+		if read(item, &name, parseColumn) && !slices.Contains(columns, name) {
+			columns = append(columns, name)
+		}
+	}
+	return columns
+}
+
+func parseColumn(s string) (string, error) {
+	if s = strings.TrimSpace(s); s == "" || s == "*" {
+		return "", errors.New("is not a column's name: write one, or leave columns out so that every column counts")
+	}
+	return s, nil
+}
+
+func parseLookup(sql string, driver Driver) (Query, error) {
+	q, err := parseQuery(sql, driver)
+	if err == nil && !q.IsSelect() {
+		err = errors.New("is no SELECT: write one, such as SELECT id FROM products WHERE brand = :id")
+	}
+	return q, err
 }
 
 const identifier = `([\pL_][\pL\d_$]*|"([^"\x00]|"")+")`
@@ -80,34 +123,12 @@ func (d *ruleDraft) parseRowKey(text string) (KeyTemplate, error) {
 	return t, nil
 }
 
-// linkRules finds the rules that each also_invalidate leads to, and refuses cycles.
+// linkRules reports each faulty entry of also_invalidate where it is written.
 func (c *Config) linkRules(drafts []ruleDraft) {
-	type link struct{ from, to *Rule }
-	written := map[link]setting{}
+	var rules []*Rule
+	written := map[*Rule][]setting{}
 	for _, d := range drafts {
-		for i, t := range d.AlsoInvalidate {
-			rules, last := c.reach(d.Rule, t)
-			if len(rules) == 0 && last != nil {
-				d.dependents[i].failf("falls under the %v rule on line %d, whose keys are no cache: name a cached key, or one under no rule", last.Kind, last.Line)
-			}
-			for _, to := range rules {
-				if l := (link{d.Rule, to}); !written[l].isSet() {
-					written[l], d.reaches = d.dependents[i], append(d.reaches, to)
-				}
-			}
-		}
+		rules, written[d.Rule] = append(rules, d.Rule), d.dependents
 	}
-	named := map[*Rule]bool{} // a tangle has far more cycles than rules
-	cycles(c.Rules, func(chain []*Rule) {
-		closer := chain[len(chain)-1]
-		if named[closer] {
-			return
-		}
-		var names []string
-		for _, r := range slices.Concat([]*Rule{closer}, chain) {
-			named[r] = true
-			names = append(names, fmt.Sprintf("%q (line %d)", r.Name, r.Line))
-		}
-		written[link{closer, chain[0]}].failf("closes a cycle, %s: remove one link, or give the keys prefixes that tell them apart", strings.Join(names, " -> "))
-	})
+	c.link(rules, func(e entry, err error) { written[e.rule][e.at].failf("%v", err) })
 }

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
+	"strings"
 )
 
 // Indexed returns a copy of c whose Match sees Rules as they are now, after a program has added, removed or changed some.
@@ -23,19 +25,47 @@ func (c *Config) Indexed() (*Config, error) {
 		if by := next.index.shadow(r); by != nil {
 			problems = append(problems, fmt.Errorf("the rule at Rules[%d] can never match, as Rules[%d] takes all its keys", r.Index, by.Index))
 		}
-		for _, t := range r.AlsoInvalidate {
-			reached, _ := next.reach(r, t)
-			r.reaches = append(r.reaches, reached...)
-		}
 	}
-	cycles(next.Rules, func(chain []*Rule) {
-		problems = append(problems, fmt.Errorf("the rule at Rules[%d] is in a cycle of also_invalidate", chain[0].Index))
+	next.link(next.Rules, func(e entry, err error) {
+		problems = append(problems, fmt.Errorf("the key at Rules[%d].AlsoInvalidate[%d] %w", e.rule.Index, e.at, err))
 	})
 	if len(problems) > 0 {
 		return nil, problems[0]
 	}
 	next.planGroups(next.Rules, func(entry, error) {}) // Such an entry invalidates what it can.
 	return &next, nil
+}
+
+// link finds the rules that each entry of also_invalidate leads to. It refuses an entry that leads to no cache, or closes a cycle.
+func (c *Config) link(rules []*Rule, refuse func(entry, error)) {
+	type link struct{ from, to *Rule }
+	first := map[link]entry{}
+	for _, r := range rules {
+		for i, t := range r.AlsoInvalidate {
+			reached, last := c.reach(r, t)
+			if len(reached) == 0 && last != nil {
+				refuse(entry{r, i}, fmt.Errorf("falls under the %v rule on line %d, whose keys are no cache: name a cached key, or one under no rule", last.Kind, last.Line))
+			}
+			for _, to := range reached {
+				if l := (link{r, to}); first[l].rule == nil {
+					first[l], r.reaches = entry{r, i}, append(r.reaches, to)
+				}
+			}
+		}
+	}
+	named := map[*Rule]bool{} // a tangle has far more cycles than rules
+	cycles(rules, func(chain []*Rule) {
+		closer := chain[len(chain)-1]
+		if named[closer] {
+			return
+		}
+		var names []string
+		for _, r := range slices.Concat([]*Rule{closer}, chain) {
+			named[r] = true
+			names = append(names, fmt.Sprintf("%q (line %d)", r.Name, r.Line))
+		}
+		refuse(first[link{closer, chain[0]}], fmt.Errorf("closes a cycle, %s: remove one link, or give the keys prefixes that tell them apart", strings.Join(names, " -> ")))
+	})
 }
 
 // adopt appends a copy of a rule. A source that only the rule knows comes with it.

@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode/utf8"
 )
@@ -39,6 +40,27 @@ func (q Query) Bind(placeholder func(n int, name string) string) (sql string, na
 	}
 	b.WriteString(q.SQL[done:])
 	return b.String(), names
+}
+
+// Names returns the names of the parameters, each once, in order of first use.
+func (q Query) Names() (names []string) {
+	for _, m := range q.marks {
+		if !slices.Contains(names, m.name) {
+			names = append(names, m.name)
+		}
+	}
+	return names
+}
+
+// WithEmptyText returns the query with an empty string in place of the named parameters. An empty [Arg] would be NULL.
+func (q Query) WithEmptyText(names []string) (Query, error) {
+	sql, _ := q.Bind(func(_ int, name string) string {
+		if slices.Contains(names, name) {
+			return "''"
+		}
+		return ":" + name
+	})
+	return q.dialect.parse(sql)
 }
 
 // dialect is as much of a database's lexical rules as finding :name takes.
@@ -78,8 +100,10 @@ var dollarTag = regexp.MustCompile(`^\$([\pL_][\pL\d_]*)?\$`)
 // unclosed is the length of a token that does not end.
 const unclosed = -1
 
-func parseQuery(sql string, driver Driver) (Query, error) {
-	d, q := dialects[driver], Query{SQL: sql, dialect: dialects[driver]}
+func parseQuery(sql string, driver Driver) (Query, error) { return dialects[driver].parse(sql) }
+
+func (d *dialect) parse(sql string) (Query, error) {
+	q := Query{SQL: sql, dialect: d}
 	var brackets int
 	var ended bool
 	for at, n := 0, 0; at < len(sql); at += n {

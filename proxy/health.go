@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/local"
+	"github.com/cacheproxy/cacheproxy/internal/changefeed"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/servercheck"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -50,12 +51,7 @@ func Check(ctx context.Context, cfg *policy.Config, options Options) []Finding {
 			findings = append(findings, Finding{Name: fmt.Sprintf("rule %s (line %d)", rule.Name, rule.Line), Err: p.current.Load().sources.Prepare(ctx, rule)})
 		}
 	}
-	feeds := p.current.Load().sources.Feeds()
-	for _, name := range slices.Sorted(maps.Keys(feeds)) {
-		findings = append(findings, Finding{Name: "feed " + name, Err: feeds[name].Verify(ctx)})
-		feeds[name].Close()
-	}
-	return findings
+	return append(findings, changefeed.Check(ctx, cfg, p.current.Load().sources)...)
 }
 
 // sourceOf returns where a rule's statement runs, or nil if it has none.

@@ -13,9 +13,9 @@ type report struct {
 	status  logStatus
 	catalog *catalog // read after status, so that it is no older than the log's end
 
-	fatal    error // the log cannot be read, or lacks changes
-	unfit    error // the feed would not do what the rules say
-	wasteful error // the feed will clear rules where keys would do
+	fatal    error    // the log cannot be read, or lacks changes
+	unfit    error    // the feed would not do what the rules say
+	warnings []string // the feed will outdate more than it should
 }
 
 // advise ends a problem's text with the SQL that solves it.
@@ -59,7 +59,8 @@ func (r *report) checkSettings() {
 		r.unfit = set("so any write may clear every rule", "binlog_format", "ROW")
 	}
 	if v["binlog_row_image"] != "FULL" {
-		r.wasteful = set("so the log lacks old values, and a change that needs them clears its rule", "binlog_row_image", "FULL")
+		const effect = "so the log lacks old values: a key that needs them gives way to clearing its rule, and a column of columns counts as changed whenever it is set"
+		r.warnings = append(r.warnings, set(effect, "binlog_row_image", "FULL").Error())
 	}
 }
 
@@ -113,8 +114,8 @@ func (r *report) checkColumns(t *table, reader rowReader) {
 		i, found := reader.indexes[name]
 		if !found {
 			r.unfit = errors.Join(r.unfit, fmt.Errorf("line %d: table %s has no column %q", reader.Line, t.name, name))
-		} else if reader.Key != nil && slices.Contains(reader.Key.Names(), name) && !t.columns[i].printable() {
-			r.wasteful = errors.Join(r.wasteful, fmt.Errorf("line %d: no key can be made of the %s column %q, so each change clears the rule: "+
+		} else if slices.Contains(reader.KeyColumns(), name) && !t.columns[i].printable() {
+			r.warnings = append(r.warnings, fmt.Sprintf("line %d: no key can be made of the %s column %q, so each change clears the rule: "+
 				"use a generated column that holds it as utf8mb4 text", reader.Line, t.columns[i].typeName, name))
 		}
 	}

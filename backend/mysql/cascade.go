@@ -85,6 +85,6 @@ func (c cascade) follows(t *table, before, after *rowImage) bool {
 	}
 	return slices.ContainsFunc(c.onUpdate, func(name string) bool {
 		i := t.columnIndex(name)
-		return i < 0 || after.has(i) && (!before.has(i) || t.value(before, i) != t.value(after, i))
+		return i < 0 || !t.unassigned(after, i) && (!before.has(i) || t.value(before, i) != t.value(after, i))
 	})
 }

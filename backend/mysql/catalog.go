@@ -116,7 +116,7 @@ func readTable(ctx context.Context, conn *session, s *server, name tableName) (*
 	t.foreignKeys = parseForeignKeys(sql, s, name.database)
 	parts := []string{fmt.Sprint(t.foreignKeys, t.versioned)}
 	for _, row := range columns {
-		t.columns, parts = append(t.columns, newColumn(row[0], row[1], row[2])), append(parts, row[:3]...)
+		t.columns, parts = append(t.columns, newColumn(row[0], row[1], row[2], row[6])), append(parts, row[:3]...)
 	}
 	t.definition = shortHash(parts...)
 	return t, nil

@@ -40,18 +40,18 @@ func (f *feed) Close() {
 	}
 }
 
-func (f *feed) Verify(ctx context.Context) error {
+func (f *feed) Verify(ctx context.Context) (warnings []string, _ error) {
 	if f.conn == nil {
 		defer f.Close() // the server would soon end an idle session
 	}
 	if err := f.connect(ctx); err != nil {
-		return err
+		return nil, err
 	}
 	r, err := f.examine(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return errors.Join(r.fatal, r.unfit, r.wasteful)
+	return r.warnings, errors.Join(r.fatal, r.unfit)
 }
 
 func (f *feed) Follow(ctx context.Context, group string, after backend.Position) (backend.Stream, error) {

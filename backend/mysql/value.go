@@ -18,11 +18,12 @@ import (
 
 // column is what it takes to print a value of the log, which has no signs, labels or character sets.
 type column struct {
-	name     string
-	typeName string // without its length or attributes
-	unsigned bool
-	charset  string
-	labels   []string // of an ENUM, from its value 0 on
+	name      string
+	typeName  string // without its length or attributes
+	unsigned  bool
+	charset   string
+	generated bool
+	labels    []string // of an ENUM, from its value 0 on
 }
 
 var (
@@ -35,9 +36,10 @@ var (
 	labelSyntax  = regexp.MustCompile(`'((?:[^']|'')*)'`)
 )
 
-func newColumn(name, sqlType, collation string) column {
+func newColumn(name, sqlType, collation, extra string) column {
 	c := column{name: name, typeName: sqlType[:strings.IndexAny(sqlType+" ", "( ")]}
 	c.unsigned = strings.Contains(sqlType, " unsigned") || c.typeName == "bit"
+	c.generated = strings.Contains(extra, " GENERATED")
 	c.charset, _, _ = strings.Cut(collation, "_")
 	if c.typeName == "enum" {
 		c.labels = []string{""}
@@ -76,6 +78,12 @@ type rowImage struct {
 }
 
 func (r *rowImage) has(i int) bool { return !slices.Contains(r.skipped, i) }
+
+// unassigned reports whether the image after an UPDATE says, by leaving a column out, that it is as it was.
+// MariaDB also leaves out a generated column that has changed.
+func (t *table) unassigned(after *rowImage, i int) bool {
+	return !after.has(i) && !t.columns[i].generated
+}
 
 func (t *table) value(row *rowImage, i int) backend.RowValue {
 	if !row.has(i) {
@@ -156,8 +164,7 @@ func (r rowReader) row(t *table, before, after *rowImage) (row backend.Row) {
 	}
 	row.Old, row.New = values(before), values(after)
 	for name, i := range r.indexes {
-		// The image after an UPDATE leaves out only columns that were not assigned.
-		if before != nil && after != nil && !after.has(i) {
+		if before != nil && after != nil && t.unassigned(after, i) {
 			row.New[name] = row.Old[name]
 			if !before.has(i) {
 				row.New[name] = backend.RowValue{Kind: backend.UnchangedValue}

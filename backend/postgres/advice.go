@@ -8,8 +8,6 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-
-	"github.com/cacheproxy/cacheproxy/backend"
 )
 
 // advise ends a problem's text with the SQL that solves it.
@@ -81,11 +79,11 @@ func (f *feed) tableProblems(c *catalog, table string) (problems []error) {
 		if t.Table != table {
 			continue
 		}
-		line, columns = t.Line, append(columns, without(keyColumns(t), columns)...)
+		line, columns = t.Line, append(columns, without(t.KeyColumns(), columns)...)
 		if len(tree) == 0 {
 			return []error{fmt.Errorf("line %d: there is no table %s", line, table)}
 		}
-		if missing := without(columns, tree[0].Columns); len(missing) > 0 {
+		if missing := without(t.RowColumns(), tree[0].Columns); len(missing) > 0 {
 			return []error{fmt.Errorf("line %d: %s has no column %q, or it is generated: use one of %s",
 				line, tree[0].Name, missing[0], strings.Join(tree[0].Columns, ", "))}
 		}
@@ -98,6 +96,30 @@ func (f *feed) tableProblems(c *catalog, table string) (problems []error) {
 	return problems
 }
 
+// warnings names the tables in which a column of an entry's columns cannot be seen to stay as it was.
+func (f *feed) warnings(c *catalog) (warnings []string) {
+	for _, table := range f.tables {
+		var line int
+		var columns []string
+		for _, t := range f.triggers {
+			if t.Table == table {
+				columns = append(columns, without(t.RowColumns(), columns)...)
+			}
+			if t.Table == table && t.Columns != nil && line == 0 {
+				line = t.Line
+			}
+		}
+		for _, m := range c.trees[table] {
+			if outside := without(columns, m.Identity); m.HasRows && len(outside) > 0 {
+				problem := fmt.Sprintf("line %d: column %q is not in the replica identity of %s, so its old value is not sent, and every UPDATE invalidates in spite of columns",
+					line, outside[0], m.Name)
+				warnings = append(warnings, c.identityAdvice(m, columns, problem, "columns").Error())
+			}
+		}
+	}
+	return warnings
+}
+
 func (c *catalog) memberProblem(m member, columns []string) error {
 	outside := without(columns, m.Identity)
 	switch {
@@ -106,18 +128,18 @@ func (c *catalog) memberProblem(m member, columns []string) error {
 	case !m.HasRows:
 		return nil
 	case len(m.Identity) == 0:
-		return c.identityAdvice(m, columns, m.Name+" has no replica identity, so publishing it would make its UPDATEs fail")
+		return c.identityAdvice(m, columns, m.Name+" has no replica identity, so publishing it would make its UPDATEs fail", "key")
 	case m.FullIdentity && m.HasVirtual:
-		return c.identityAdvice(m, columns, m.Name+" has a virtual column in its replica identity, so publishing it would make its UPDATEs fail")
+		return c.identityAdvice(m, columns, m.Name+" has a virtual column in its replica identity, so publishing it would make its UPDATEs fail", "key")
 	case len(outside) > 0:
-		return c.identityAdvice(m, columns, fmt.Sprintf("column %q is not in the replica identity of %s, so its old value is not sent", outside[0], m.Name))
+		return c.identityAdvice(m, columns, fmt.Sprintf("column %q is not in the replica identity of %s, so its old value is not sent", outside[0], m.Name), "key")
 	}
 	return nil
 }
 
 // identityAdvice finds a replica identity that holds the columns. Where virtual columns exist, FULL is the last
 // choice: a published table that has both cannot be written, and such a column may be added at any time.
-func (c *catalog) identityAdvice(m member, columns []string, problem string) error {
+func (c *catalog) identityAdvice(m member, columns []string, problem, setting string) error {
 	alter := "ALTER TABLE " + m.Name + " REPLICA IDENTITY "
 	extra := without(columns, m.PrimaryKey)
 	switch {
@@ -135,18 +157,11 @@ func (c *catalog) identityAdvice(m member, columns []string, problem string) err
 	case m.PrimaryKey == nil:
 		return errors.New(problem + ", and its virtual column rules out FULL: give it a primary key")
 	}
-	return fmt.Errorf("%s, and its virtual column rules out FULL: make %q NOT NULL and at most 256 characters long, or leave key out",
-		problem, without(extra, m.Indexable)[0])
+	return fmt.Errorf("%s, and its virtual column rules out FULL: make %q NOT NULL and at most 256 characters long, or leave %s out",
+		problem, without(extra, m.Indexable)[0], setting)
 }
 
 // without returns the names that are not among the others.
 func without(names, others []string) []string {
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(others, name) })
-}
-
-func keyColumns(t backend.Trigger) []string {
-	if t.Key == nil {
-		return nil
-	}
-	return t.Key.Names()
 }

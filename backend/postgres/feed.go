@@ -140,10 +140,10 @@ func (f *feed) dialReplication(ctx context.Context, c *catalog) (*pgconn.PgConn,
 	return conn, connectError(err)
 }
 
-func (f *feed) Verify(ctx context.Context) error {
+func (f *feed) Verify(ctx context.Context) (warnings []string, _ error) {
 	c, err := f.readCatalog(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	conn, err := f.dialReplication(ctx, c)
 	if err == nil {
@@ -155,7 +155,10 @@ func (f *feed) Verify(ctx context.Context) error {
 			problems = errors.Join(h.advice(), problems)
 		}
 	}
-	return errors.Join(problems, err)
+	if problems == nil { // else two pieces of advice might name different replica identities
+		warnings = f.warnings(c)
+	}
+	return warnings, errors.Join(problems, err)
 }
 
 func (f *feed) Follow(ctx context.Context, group string, after backend.Position) (backend.Stream, error) {

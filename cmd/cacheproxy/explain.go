@@ -111,5 +111,9 @@ func (t table) settings(r *policy.Rule) {
 	t.rowIf(r.Local > 0, "local", "%v", r.Local)
 	for _, trigger := range r.InvalidateOn {
 		t.row("invalidate_on", "table %s of source %s", trigger.Table, trigger.Source.Name)
+		t.rowIf(trigger.Columns != nil, "", "not for an UPDATE that keeps the key and [%s]", strings.Join(trigger.Columns, ", "))
+		if trigger.Lookup != nil {
+			t.row("", "lookup %s", strings.Join(strings.Fields(trigger.Lookup.SQL), " "))
+		}
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,16 +32,20 @@ type applier struct {
 	written mark
 }
 
-// run clears rules on a goroutine of their own, so that a long scan delays no single key.
+// run gives clears and lookups a goroutine each, so that neither a long scan nor a slow query delays a single key.
 func (a *applier) run(ctx context.Context) error {
 	var streamErr error
 	work, ctx := errgroup.WithContext(ctx)
 	work.Go(func() error { return a.clearRules(ctx) })
 	work.Go(func() error {
+		defer a.backlog.clears.close() // a lookup that fails asks for one
+		return a.runLookups(ctx)
+	})
+	work.Go(func() error {
 		if streamErr = a.invalidateKeys(ctx); !errors.Is(streamErr, backend.ErrReopen) {
 			return streamErr
 		}
-		a.backlog.close() // the clears go on, or none would ever finish while streams keep ending this way
+		a.backlog.lookups.close() // the lookups and clears go on, or none would ever finish while streams keep ending this way
 		return nil
 	})
 	return cmp.Or(work.Wait(), streamErr)
@@ -62,12 +68,13 @@ func (a *applier) invalidateKeys(ctx context.Context) error {
 
 func (a *applier) clearRules(ctx context.Context) error {
 	for {
-		rules, reached := a.backlog.awaitRules(ctx)
+		wanted, _ := a.backlog.clears.await(ctx)
+		rules := slices.Collect(maps.Values(wanted))
 		if rules == nil {
 			return ctx.Err()
 		}
 		began := time.Now()
-		if err := a.apply(ctx, func(t target) error { return t.clear(ctx, rules) }, func() { a.backlog.rulesCleared(reached) }); err != nil {
+		if err := a.apply(ctx, func(t target) error { return t.clear(ctx, rules) }, a.backlog.clears.done); err != nil {
 			return err
 		}
 		pause(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
@@ -76,15 +83,26 @@ func (a *applier) clearRules(ctx context.Context) error {
 
 // apply runs deletes for each target, then done, and then a checkpoint, until all succeed in a row.
 func (a *applier) apply(ctx context.Context, deletes func(target) error, done func()) error {
-	try := func() error {
-		for _, t := range *a.follower.targets.Load() {
-			if err := deletes(t); err != nil {
-				return err
-			}
+	return retry(ctx, func() error {
+		if err := a.eachTarget(deletes); err != nil {
+			return err
 		}
 		done()
 		return a.checkpoint()
+	})
+}
+
+func (a *applier) eachTarget(deletes func(target) error) error {
+	for _, t := range *a.follower.targets.Load() {
+		if err := deletes(t); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+// retry is for work on Redis.
+func retry(ctx context.Context, try func() error) error {
 	err := try()
 	giveUp := time.Now().Add(redisRetryLimit)
 	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && pause(ctx, redisRetryPause) {

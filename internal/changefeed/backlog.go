@@ -3,8 +3,7 @@ package changefeed
 import (
 	"cmp"
 	"context"
-	"maps"
-	"slices"
+	"fmt"
 	"sync"
 	"time"
 
@@ -13,38 +12,119 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
+// maxWaitingLookups bounds the lookups that wait for their turn. One more clears its rule.
+const maxWaitingLookups = 10_000
+
 // backlog is what a stream has given and Redis does not have yet.
 type backlog struct {
-	wake chan struct{} // signalled when a rule is added to wanted; closed when no more will be
+	clears  stage[*policy.Rule, *policy.Rule]
+	lookups stage[lookupID, backend.Change]
 
-	mu      sync.Mutex
-	wanted  map[*policy.Rule]bool // the rules for the next clear
-	deleted backend.Position      // single keys are deleted up to here
-	done    backend.Position      // single keys are deleted, and rules are cleared, up to here
-	// The commit time of the oldest change in each stage, or zero if it has none.
-	heldSince, deletingSince, wantedSince, clearingSince time.Time
+	mu      sync.Mutex       // guards the stages too
+	batches int              // that the stream has given
+	deleted backend.Position // keys and groups are deleted up to here
+	// The commit time of the oldest change that is not visible yet, and of the oldest key that is being deleted, or zero.
+	heldSince, deletingSince time.Time
+}
+
+// lookupID is the same for two lookups that find the same keys.
+type lookupID struct {
+	query  *policy.Query
+	values string
+}
+
+// origin is where in the stream some work came from. The zero origin is that of no work.
+type origin struct {
+	batch     int              // counts from 1
+	after     backend.Position // what the batch before it had reached
+	committed time.Time
+}
+
+func earlier(a, b origin) origin {
+	if a.batch == 0 || b.batch != 0 && b.batch < a.batch {
+		return b
+	}
+	return a
+}
+
+// stage is work that a goroutine of its own does, in rounds. What arrives during one round shares the next.
+type stage[K comparable, V any] struct {
+	mu   *sync.Mutex
+	wake chan struct{} // signalled when work is added; closed when no more will be
+
+	waiting                  map[K]V
+	waitingFrom, runningFrom origin // of the oldest work in each
 }
 
 func newBacklog() *backlog {
-	return &backlog{wake: make(chan struct{}, 1), wanted: map[*policy.Rule]bool{}}
+	b := new(backlog)
+	b.clears.init(&b.mu)
+	b.lookups.init(&b.mu)
+	return b
+}
+
+func (s *stage[K, V]) init(mu *sync.Mutex) {
+	s.mu, s.wake, s.waiting = mu, make(chan struct{}, 1), map[K]V{}
+}
+
+// add needs mu.
+func (s *stage[K, V]) add(id K, work V, from origin) {
+	s.waiting[id], s.waitingFrom = work, earlier(s.waitingFrom, from)
+	wake.Signal(s.wake)
+}
+
+// close says that nothing more will be added.
+func (s *stage[K, V]) close() { close(s.wake) }
+
+// await begins a round. It returns no work once ctx has ended, or after close.
+func (s *stage[K, V]) await(ctx context.Context) (work map[K]V, from origin) {
+	for len(work) == 0 {
+		select {
+		case _, open := <-s.wake:
+			if !open {
+				return nil, origin{}
+			}
+		case <-ctx.Done():
+			return nil, origin{}
+		}
+		s.mu.Lock()
+		work, from = s.waiting, s.waitingFrom
+		s.waiting, s.waitingFrom, s.runningFrom = map[K]V{}, origin{}, from
+		s.mu.Unlock()
+	}
+	return work, from
+}
+
+// done ends a round.
+func (s *stage[K, V]) done() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.runningFrom = origin{}
 }
 
 func (b *backlog) add(changes backend.Changes) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	b.batches++
 	b.heldSince = changes.HeldSince
 	for _, change := range changes.List {
-		if change.Key != nil {
+		from := origin{b.batches, b.deleted, change.Committed}
+		switch l := change.Lookup; {
+		case change.Key != nil:
 			b.deletingSince = cmp.Or(b.deletingSince, change.Committed)
-			continue
+		case l != nil && len(b.lookups.waiting) < maxWaitingLookups:
+			b.lookups.add(lookupID{l.Query, fmt.Sprintf("%#v", l.Values)}, change, from)
+		default:
+			b.clears.add(change.Rule, change.Rule, from)
 		}
-		b.wanted[change.Rule], b.wantedSince = true, cmp.Or(b.wantedSince, change.Committed)
-		wake.Signal(b.wake)
 	}
 }
 
-// close says that nothing more will be added.
-func (b *backlog) close() { close(b.wake) }
+func (b *backlog) addClear(rule *policy.Rule, from origin) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.clears.add(rule, rule, from)
+}
 
 func (b *backlog) keysDeleted(reached backend.Position) {
 	b.mu.Lock()
@@ -52,47 +132,26 @@ func (b *backlog) keysDeleted(reached backend.Position) {
 	b.deleted, b.deletingSince = reached, time.Time{}
 }
 
-// awaitRules returns the rules to clear, and the position that is done when they are. It returns none once ctx has ended, or after close.
-func (b *backlog) awaitRules(ctx context.Context) (rules []*policy.Rule, reached backend.Position) {
-	for rules == nil {
-		select {
-		case _, open := <-b.wake:
-			if !open {
-				return nil, ""
-			}
-		case <-ctx.Done():
-			return nil, ""
-		}
-		b.mu.Lock()
-		rules, reached = slices.Collect(maps.Keys(b.wanted)), b.deleted
-		b.clearingSince, b.wantedSince = b.wantedSince, time.Time{}
-		clear(b.wanted)
-		b.mu.Unlock()
-	}
-	return rules, reached
+// oldest needs mu.
+func (b *backlog) oldest() origin {
+	return earlier(earlier(b.clears.runningFrom, b.clears.waitingFrom), earlier(b.lookups.runningFrom, b.lookups.waitingFrom))
 }
 
-func (b *backlog) rulesCleared(reached backend.Position) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.done, b.clearingSince = cmp.Or(reached, b.done), time.Time{}
-}
-
-// position is how far Redis has everything. It is empty until that is known.
+// position is how far Redis has everything. It is empty if that is not known.
 func (b *backlog) position() backend.Position {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.wantedSince.IsZero() && b.clearingSince.IsZero() {
-		b.done = b.deleted
+	if oldest := b.oldest(); oldest.batch != 0 {
+		return oldest.after
 	}
-	return b.done
+	return b.deleted
 }
 
 // age is that of the oldest change.
 func (b *backlog) age() (age time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, since := range []time.Time{b.heldSince, b.deletingSince, b.wantedSince, b.clearingSince} {
+	for _, since := range []time.Time{b.heldSince, b.deletingSince, b.oldest().committed} {
 		if !since.IsZero() {
 			age = max(age, time.Since(since))
 		}

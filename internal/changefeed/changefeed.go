@@ -19,8 +19,10 @@ import (
 // Invalidator deletes cached keys by the rules of one configuration, also after a reload has replaced it.
 // Its methods return nil only once Redis has the deletes.
 type Invalidator interface {
-	// Invalidate deletes exactly these keys, with their negative entries, and voids their loads.
+	// Invalidate deletes these keys and their dependents, with their negative entries, and voids their loads.
 	Invalidate(ctx context.Context, db int, keys [][]byte) error
+	// InvalidateGroups does the same for every member of the groups.
+	InvalidateGroups(ctx context.Context, db int, groups []policy.Group) error
 	// Clear invalidates every key of the rules, and all that also_invalidate reaches from them.
 	Clear(ctx context.Context, rules []*policy.Rule) error
 }
@@ -52,7 +54,7 @@ func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 	inForce, before := target{cfg, all.invalidator()}, all.current
 	running := slices.AppendSeq(all.outgoing, maps.Values(before))
 	all.current, all.outgoing = map[string]*follower{}, nil
-	for name, feed := range sources.Feeds() {
+	for name := range sources.Feeds() {
 		settings, key := *cfg.Sources[name], markKey(cfg, name)
 		settings.MaxConcurrent = 0 // the one setting that a feed does not use
 		i := slices.IndexFunc(running, func(old *follower) bool { return old.mark.key == key })
@@ -60,7 +62,7 @@ func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 			all.current[name] = running[i]
 			running[i].targets.Store(&[]target{inForce})
 		} else {
-			all.current[name] = all.start(newFollower(all.env, settings, feed, key, inForce, before[name]))
+			all.current[name] = all.start(newFollower(all.env, settings, sources, key, inForce, before[name]))
 			if i >= 0 {
 				running[i].stop() // its successor needs the same stream
 			}

@@ -16,6 +16,8 @@ type anyFeed struct {
 	drain func()
 }
 
+func (s anyFeed) onPostgres() bool { return strings.HasPrefix(s.db.URL, "postgres") }
+
 // spares checks that the commits so far leave keys alone.
 func (s anyFeed) spares(keys ...string) {
 	s.t.Helper()
@@ -37,16 +39,7 @@ func (s anyFeed) outdates(sql, gone, spared string) {
 	s.spares(strings.Fields(spared)...)
 }
 
-func TestEveryFeedConforms_sqlVersions(t *testing.T) {
-	t.Parallel()
-	run := func(t *testing.T, newScene func(*testing.T) anyFeed) {
-		for name, scenario := range feedConformance {
-			t.Run(name, func(t *testing.T) {
-				t.Parallel()
-				scenario(t, newScene(t))
-			})
-		}
-	}
+func eachDatabase(t *testing.T, run func(t *testing.T, newScene func(*testing.T) anyFeed)) {
 	t.Run("postgres", func(t *testing.T) {
 		t.Parallel()
 		run(t, func(t *testing.T) anyFeed {
@@ -61,7 +54,23 @@ func TestEveryFeedConforms_sqlVersions(t *testing.T) {
 	})
 }
 
-var feedConformance = map[string]func(*testing.T, anyFeed){
+func TestEveryFeedConforms_sqlVersions(t *testing.T) {
+	t.Parallel()
+	eachDatabase(t, func(t *testing.T, newScene func(*testing.T) anyFeed) {
+		for _, scenarios := range []feedScenarios{feedConformance, entryConformance} {
+			for name, scenario := range scenarios {
+				t.Run(name, func(t *testing.T) {
+					t.Parallel()
+					scenario(t, newScene(t))
+				})
+			}
+		}
+	})
+}
+
+type feedScenarios map[string]func(*testing.T, anyFeed)
+
+var feedConformance = feedScenarios{
 	"every kind of change": func(t *testing.T, s anyFeed) {
 		if got := s.check(s.config(feedUsers)); got != "ok" {
 			t.Errorf("check says %s", got)
@@ -95,7 +104,7 @@ var feedConformance = map[string]func(*testing.T, anyFeed){
 		s.outdates("UPDATE users SET name = 'Eve'", "user:1", "")
 	},
 	"a large transaction": func(t *testing.T, s anyFeed) {
-		const rows = 20_000
+		const rows = 40_000
 		s.start(feedUsers)
 		s.drain()
 		s.store.OnPrimaries(t, fmt.Sprintf("DEBUG POPULATE %d user", rows+3))

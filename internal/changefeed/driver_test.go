@@ -40,9 +40,13 @@ func (c *channelFeed) Next(ctx context.Context) (backend.Changes, error) {
 	}
 }
 
-func (c *channelFeed) Confirm(p backend.Position) { c.confirmed <- p }
-func (*channelFeed) Verify(context.Context) error { return nil }
-func (*channelFeed) Close()                       {}
+func (c *channelFeed) Confirm(p backend.Position)             { c.confirmed <- p }
+func (*channelFeed) Verify(context.Context) ([]string, error) { return nil, nil }
+func (*channelFeed) Close()                                   {}
+
+func (*channelFeed) Unfollowed(context.Context, policy.Query, []string) ([]string, error) {
+	return nil, nil
+}
 
 type noFeed struct{ postgres.Driver }
 

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
@@ -22,60 +21,15 @@ func (s *feedScene) dropSlots() {
 	s.exec("SELECT pg_drop_replication_slot(slot_name)" + feedSlots)
 }
 
-func TestFeedIsTakenOverFromAFollowerThatFails_sqlVersions(t *testing.T) {
-	failures := map[string]func(s *feedScene) (fail func()){
-		"killed before its deletes arrive": func(s *feedScene) func() {
-			config, link := s.through("1m")
-			first := proxytest.StartProcess(s.t, config)
-			return func() {
-				link.HoldRequests()
-				s.exec("UPDATE users SET name = 'Eve' WHERE id = 1")
-				link.AwaitHeld("")
-				first.Kill()
-			}
-		},
-		"vanished with its connections open": func(s *feedScene) func() {
-			link := testenv.NewLink(s.t, s.db.Addr)
-			s.startWith(strings.Replace(s.config(feedUsers), s.db.Addr, link.Addr, 1))
-			return func() {
-				s.t.Cleanup(link.HoldRequests())
-				s.t.Cleanup(link.HoldReplies())
-				s.exec("UPDATE users SET name = 'Eve' WHERE id = 1")
-			}
-		},
-		"cut off from Redis": func(s *feedScene) func() {
-			config, link := s.through("4s")
-			s.startWith(config)
-			return func() {
-				link.Refuse(true)
-				link.Cut()
-				s.exec("UPDATE users SET name = 'Eve' WHERE id = 1")
-			}
-		},
-	}
-	for name, startFirst := range failures {
-		t.Run(name, func(t *testing.T) {
-			s := feedNew(t)
-			fail := startFirst(s)
-			s.await("SELECT bool_or(active)" + feedSlots)
-			s.tick()
-			s.drain()
-			second := s.start(feedUsers)
-			c := second.Dial()
-			c.Must("MGET user:1 user:2", "[Ada Bob]")
-			if feedFollows(second) {
-				t.Fatal("both proxies follow")
-			}
-			began := time.Now()
-			fail()
-			feedAwaitReply(t, c, "GET user:1", "Eve")
-			t.Logf("taken over in %v", time.Since(began))
-			if !feedFollows(second) {
-				t.Error("the second proxy does not follow")
-			}
-			s.kept("user:2")
-		})
-	}
+func TestFeedIsTakenOverFromAFollowerThatIsCutOffFromRedis(t *testing.T) {
+	s := feedNew(t)
+	config, link := s.through("4s")
+	s.startWith(config)
+	anyFeed{s, s.drain}.takeOver(func() {
+		link.Refuse(true)
+		link.Cut()
+		s.exec("UPDATE users SET name = 'Eve' WHERE id = 1")
+	})
 }
 
 func TestFeedKeepsItsSlotAndConfirmsNothingWhileRedisIsSlow_sqlVersions(t *testing.T) {

@@ -2,7 +2,6 @@ package changefeed_test
 
 import (
 	"crypto/rand"
-	"fmt"
 	"strings"
 	"testing"
 
@@ -167,18 +166,6 @@ func TestFeedClearsTheRuleOnceAKeyColumnLeavesTheReplicaIdentity_sqlVersions(t *
 	s.put("name:Ada")
 	s.exec("ALTER TABLE users REPLICA IDENTITY DEFAULT; UPDATE users SET name = 'Eve' WHERE id = 1")
 	s.awaitGone("name:Ada")
-}
-
-func TestFeedDeletesEveryKeyOfALargeTransaction_sqlVersions(t *testing.T) {
-	const rows = 40_000
-	s := feedNew(t)
-	s.start(feedUsers)
-	s.store.OnPrimaries(t, fmt.Sprintf("DEBUG POPULATE %d user", rows+3))
-	s.exec(fmt.Sprintf("INSERT INTO users SELECT generate_series(3, %d), 'x'", rows+2))
-	s.kept("user:0", "user:1", "user:2")
-	if left := s.store.Direct.Keys(t.Context(), "user:*").Val(); len(left) != 3 {
-		t.Errorf("%d keys are left, want 3", len(left))
-	}
 }
 
 // alibaba/canal#2682

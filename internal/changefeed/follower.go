@@ -10,6 +10,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -20,8 +22,10 @@ const retryPause = 500 * time.Millisecond
 type follower struct {
 	settings policy.Source
 	feed     backend.Feed
+	sources  *source.Set // of the feed's configuration, for its lookups
 	mark     markStore
 	log      *slog.Logger
+	warnings stats.Throttle
 	status   *status
 
 	targets atomic.Pointer[[]target] // the first is the configuration that the mark's key stands for
@@ -37,13 +41,14 @@ type follower struct {
 }
 
 // newFollower takes the source's follower from before a reload, or nil.
-func newFollower(env feature.Env, settings policy.Source, feed backend.Feed, markKey string, first target, before *follower) *follower {
+func newFollower(env feature.Env, settings policy.Source, sources *source.Set, markKey string, first target, before *follower) *follower {
 	problem := errors.New("starting; on PostgreSQL, a new slot waits for the transactions that are running")
 	if before != nil {
 		problem = before.status.lastProblem() // a reload must not make a ready proxy unready
 	}
 	f := &follower{
-		settings: settings, feed: feed, mark: markStore{env.Redis, first.config.Redis.DB, markKey}, log: env.Log.With("source", settings.Name), group: rand.Text(),
+		settings: settings, feed: sources.Feeds()[settings.Name], sources: sources, mark: markStore{env.Redis, first.config.Redis.DB, markKey},
+		log: env.Log.With("source", settings.Name), group: rand.Text(),
 		status: &status{markKey: markKey, problem: problem, heard: time.Now(), caughtUp: time.Now()},
 	}
 	f.targets.Store(&[]target{first})
@@ -100,8 +105,12 @@ func (f *follower) follow(ctx context.Context) error {
 		return err
 	}
 	f.log.Info("this proxy now follows the source's changes")
-	if err := f.feed.Verify(ctx); err != nil {
+	warnings, err := f.feed.Verify(ctx)
+	if err != nil {
 		f.log.Warn("the feed is followed, but could not be created as things are now", "error", err)
+	}
+	for _, warning := range warnings {
+		f.log.Warn("the feed invalidates more than it should", "cause", warning)
 	}
 	a := &applier{follower: f, stream: stream, backlog: newBacklog(), written: claimed}
 	f.status.setBacklog(a.backlog)

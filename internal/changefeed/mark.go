@@ -5,6 +5,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 	"time"
@@ -54,11 +55,22 @@ func markKey(cfg *policy.Config, source string) string {
 		fmt.Fprintf(digest, "%d %q %q %q %t %q\n", r.DB, r.Prefix, r.Params, r.Kind, r.LateFillTTL > 0, r.AlsoInvalidate)
 		for _, t := range r.InvalidateOn {
 			if t.Source.Name == source {
-				fmt.Fprintf(digest, "%q %v\n", t.Table, t.Key)
+				describeTrigger(digest, t)
 			}
 		}
 	}
 	return fmt.Sprintf("%sfeed:%x", command.ReservedPrefix, digest.Sum(nil)[:8])
+}
+
+// describeTrigger leaves out the settings that are not used, so that a new one changes no mark's key.
+func describeTrigger(out io.Writer, t policy.Trigger) {
+	fmt.Fprintf(out, "%q %v\n", t.Table, t.Key)
+	if t.Columns != nil {
+		fmt.Fprintf(out, "columns %q\n", slices.Sorted(slices.Values(t.Columns)))
+	}
+	if t.Lookup != nil {
+		fmt.Fprintf(out, "lookup %q\n", t.Lookup.SQL)
+	}
 }
 
 // markStore is where one mark lies.

@@ -40,7 +40,11 @@ func (s anyFeed) logEnd() (file string, offset int) {
 	if testenv.IsMySQL() {
 		into = append(into, &unused)
 	}
-	if err := s.db.DB.QueryRow(byServer("SHOW MASTER STATUS", "SHOW BINARY LOG STATUS")).Scan(into...); err != nil {
+	show := "SHOW MASTER STATUS"
+	if testenv.IsMySQL() && !strings.HasPrefix(s.text("SELECT VERSION()"), "8.0.") {
+		show = "SHOW BINARY LOG STATUS"
+	}
+	if err := s.db.DB.QueryRow(show).Scan(into...); err != nil {
 		s.t.Fatal(err)
 	}
 	return file, offset
@@ -80,7 +84,10 @@ func TestBinlogIsReadInEveryForm_sqlVersions(t *testing.T) {
 			s.outdates(byServer("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10", "SET binlog_transaction_compression = ON")+
 				"; UPDATE users SET name = 'Eve', doc = JSON_OBJECT('a', 1, 'b', REPEAT('x', 5000)) WHERE id = 1;"+
 				byServer("SET GLOBAL log_bin_compress = OFF", "DO 0"), "user:1 name:Di name:Eve", "user:2 name:Bob")
-			if testenv.IsMySQL() {
+			if !testenv.IsMySQL() { // it has a kind of event for each kind of change
+				s.outdates("SET GLOBAL log_bin_compress = ON; INSERT INTO users VALUES (7, 'Hal', JSON_ARRAY(REPEAT('x', 500)))", "user:7 name:Hal", "user:2")
+				s.outdates("DELETE FROM users WHERE id = 7; SET GLOBAL log_bin_compress = OFF", "user:7 name:Hal", "user:2")
+			} else {
 				if s.text("SELECT COUNT(*) FROM performance_schema.binary_log_transaction_compression_stats WHERE compression_type = 'ZSTD'") != "1" {
 					s.t.Error("nothing was compressed")
 				}
@@ -92,6 +99,35 @@ func TestBinlogIsReadInEveryForm_sqlVersions(t *testing.T) {
 			s.outdates("XA START 'x'; UPDATE users SET name = 'Gus' WHERE id = 1; XA END 'x'; XA PREPARE 'x'", "", "user:2")
 			s.outdates("XA COMMIT 'x'", "user:1 name:Gus", "user:2")
 			s.outdates("BEGIN; SAVEPOINT a; DELETE FROM users WHERE id = 1; COMMIT; CREATE TABLE users_2 (n int); ANALYZE TABLE users", "user:1", "user:2")
+		},
+		"columns in short images": func(_ *testing.T, s anyFeed, _ *testenv.MariaDB) {
+			s.exec("ALTER TABLE users ADD views int DEFAULT 0, ADD doc json, ADD n int DEFAULT 0, ADD twice int AS (n * 2) VIRTUAL; UPDATE users SET doc = JSON_OBJECT('a', 1, 'b', REPEAT('x', 99))")
+			s.start(`
+  - {prefix: "user:", invalidate_on: [{source: shop, table: users, key: "user:<id>", columns: [NAME, doc]}]}
+  - {prefix: "twice:", invalidate_on: [{source: shop, table: users, key: "twice:<twice>"}]}
+  - {prefix: "n:", invalidate_on: [{source: shop, table: users, key: "n:<id>", columns: [twice]}]}`)
+			for i, image := range []string{"FULL", "MINIMAL", "NOBLOB"} {
+				update := "SET binlog_row_image = " + image + "; UPDATE users SET %s WHERE id = 1"
+				s.outdates(fmt.Sprintf(update, "views = views + 1"), "", "user:1")
+				s.outdates(fmt.Sprintf(update, "name = CONCAT(name, '+')"), "user:1", "user:2")
+				s.outdates(fmt.Sprintf(update, "doc = JSON_SET(doc, '$.a', views + 1)"), "user:1", "user:2")
+				s.outdates(fmt.Sprintf(update, "n = n + 1"), fmt.Sprintf("n:1 twice:%d twice:%d", 2*i, 2*i+2), "user:1 n:2")
+			}
+			if testenv.IsMySQL() {
+				s.outdates("SET binlog_row_value_options = PARTIAL_JSON; UPDATE users SET doc = JSON_SET(doc, '$.a', 9) WHERE id = 1", "user:1", "user:2 n:1")
+			}
+		},
+		"rows that are larger than the read-ahead": func(_ *testing.T, s anyFeed, _ *testenv.MariaDB) {
+			s.exec("ALTER TABLE users ADD photo longblob")
+			s.start(feedUsers)
+			s.outdates("UPDATE users SET photo = REPEAT('x', 5000000)", "user:1 user:2", "user:3")
+		},
+		"hidden columns": func(_ *testing.T, s anyFeed, _ *testenv.MariaDB) {
+			s.exec(byServer("SET system_versioning_alter_history = KEEP; ALTER TABLE users ADD SYSTEM VERSIONING, ADD UNIQUE (name)", "CREATE INDEX lowered ON users ((id + 1))") +
+				"; ALTER TABLE users ADD secret int INVISIBLE; ALTER TABLE users ADD nick varchar(9) DEFAULT 'a'")
+			s.start(`
+  - {prefix: "nick:", invalidate_on: [{source: shop, table: users, key: "nick:<nick>"}]}`)
+			s.outdates("UPDATE users SET nick = 'b' WHERE id = 1", "nick:a nick:b", "nick:c")
 		},
 		"tables": func(_ *testing.T, s anyFeed, _ *testenv.MariaDB) {
 			s.exec("CREATE TABLE fresh (age int, name text, id int PRIMARY KEY) ENGINE = MyISAM; INSERT INTO fresh VALUES (2, 'ADA', 1)")

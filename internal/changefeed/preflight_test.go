@@ -1,6 +1,7 @@
 package changefeed_test
 
 import (
+	"cmp"
 	"strings"
 	"testing"
 
@@ -10,16 +11,24 @@ import (
 )
 
 // check returns what cacheproxy check says of the feed.
-func (s *feedScene) check(config string) string {
+func (s *feedScene) check(config string) string { return s.checkOf("feed shop", config) }
+
+// checkOf returns the errors and warnings whose names start with name, one to a line.
+func (s *feedScene) checkOf(name, config string) string {
 	s.t.Helper()
+	verdict, lines := "nothing", []string(nil)
 	for _, finding := range proxy.Check(s.t.Context(), proxytest.Config(s.t, config), proxy.Options{}) {
-		if finding.Name == "feed shop" && finding.Err != nil {
-			return finding.Err.Error()
-		} else if finding.Name == "feed shop" {
-			return "ok"
+		switch {
+		case !strings.HasPrefix(finding.Name, name):
+		case finding.Err != nil:
+			lines = append(lines, finding.Err.Error())
+		case finding.Warning != "":
+			lines = append(lines, "warning: "+finding.Warning)
+		default:
+			verdict = "ok"
 		}
 	}
-	return "nothing"
+	return cmp.Or(strings.Join(lines, "\n"), verdict)
 }
 
 func (s *feedScene) createdNothing() {

@@ -23,23 +23,29 @@ func (t target) counterpart(rule *policy.Rule) *policy.Rule {
 	return nil
 }
 
-// invalidate takes the changes' keys and their dependents, each once.
+// invalidate takes the changes' keys and groups, and their dependents.
 func (t target) invalidate(ctx context.Context, changes []backend.Change) error {
-	type ruleKey struct {
-		rule *policy.Rule
-		key  string
-	}
-	byDB, seen := map[int][][]byte{}, map[ruleKey]bool{}
+	keys, groups := map[int][][]byte{}, map[int][]policy.Group{}
+	var from, r *policy.Rule
 	for _, change := range changes {
-		r, key := t.counterpart(change.Rule), change.Key
-		// A row's text may spell a key that is another rule's, or no cache at all.
-		if id := (ruleKey{r, string(key)}); r != nil && key != nil && !seen[id] && t.config.Match(r.DB, key) == r {
-			seen[id] = true
-			byDB[r.DB] = append(append(byDB[r.DB], key), t.config.Dependents(r, key)...)
+		if change.Rule != from {
+			from, r = change.Rule, t.counterpart(change.Rule)
+		}
+		switch {
+		case r == nil || change.Key == nil:
+		case change.Group:
+			groups[r.DB] = append(groups[r.DB], policy.Group{Rule: r, Start: string(change.Key)})
+		case t.config.Match(r.DB, change.Key) == r: // A row's text may spell a key that is another rule's, or no cache at all.
+			keys[r.DB] = append(keys[r.DB], change.Key)
 		}
 	}
-	for db, keys := range byDB {
-		if err := t.invalidator.Invalidate(ctx, db, keys); err != nil {
+	for db, list := range keys {
+		if err := t.invalidator.Invalidate(ctx, db, list); err != nil {
+			return err
+		}
+	}
+	for db, list := range groups {
+		if err := t.invalidator.InvalidateGroups(ctx, db, list); err != nil {
 			return err
 		}
 	}

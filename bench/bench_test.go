@@ -26,7 +26,7 @@ func buildProxy(t *testing.T) string {
 	return binary
 }
 
-func TestQuickRelayAndStampede(t *testing.T) {
+func TestQuickRelayAsideAndStampede(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("the benchmark needs Linux")
 	}
@@ -37,7 +37,7 @@ func TestQuickRelayAndStampede(t *testing.T) {
 		t.Fatal(err)
 	}
 	var o options
-	_, err := newParser(&o).Parse([]string{"relay", "stampede", "--quick", "--only", "^GET$|three proxies",
+	_, err := newParser(&o).Parse([]string{"relay", "aside", "stampede", "--quick", "--only", "^GET$|load of 500 ms|three proxies",
 		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts, "--binary", buildProxy(t)})
 	if err != nil {
 		t.Fatal(err)
@@ -48,7 +48,7 @@ func TestQuickRelayAndStampede(t *testing.T) {
 	}
 
 	for _, want := range []string{"| GET | direct |", "| noise |", "| cacheproxy |", "| a<b |", "| GET: allocations per command |",
-		"| stampede on three proxies: queries | 1 | 1 | met |"} {
+		"| a load of 500 ms: errors | 0 | at most 0 | met |", "| stampede on three proxies: queries | 1 | 1 | met |"} {
 		if !strings.Contains(out.String(), want) {
 			t.Errorf("the report lacks %q:\n%s", want, &out)
 		}

@@ -174,7 +174,7 @@ func (d *ruleDraft) cacheAside() {
 	if read(jitter, &d.Jitter, parseJitter) && d.Jitter.Percent > maxShortening {
 		jitter.failf("would cut the application's TTL by more than half: write %d%% or less", maxShortening)
 	}
-	read(d.from.get("hold"), &d.Hold, parseDurationOrZero)
+	d.LearnsHold = !read(d.from.get("hold"), &d.Hold, parseDurationOrZero)
 	read(d.from.get("nx_is_fill"), &d.NXIsFill, parseBool)
 	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
 	d.readRefreshAhead()
@@ -185,7 +185,7 @@ func (d *ruleDraft) cacheAside() {
 
 func (d *ruleDraft) readRefreshAhead() {
 	ahead := d.from.get("refresh_ahead")
-	read(ahead, &d.RefreshAhead, parseDurationOrZero)
+	d.LearnsRefresh = !read(ahead, &d.RefreshAhead, parseDurationOrZero) && d.Kind == CacheAside
 	if lo, _ := d.TTLRange(); lo >= minTTL && d.RefreshAhead >= lo {
 		ahead.failf("would refresh an entry as soon as it is stored: write less than %v, the shortest life that ttl and jitter give", lo)
 	}

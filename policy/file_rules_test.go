@@ -20,7 +20,7 @@ func TestACacheAsideRuleNeedsOnlyAPrefix(t *testing.T) {
 	for _, rule := range []string{"prefix: a", "prefix: a, bypass: false"} {
 		c := mustParse(t, asideRules(rule))
 		equal(t, c.Match(0, []byte("a:any thing")), &Rule{
-			Name: "a*", Line: 1, Prefix: "a", Kind: CacheAside, Jitter: Jitter{Percent: 10}, Hold: 300 * time.Millisecond,
+			Name: "a*", Line: 1, Prefix: "a", Kind: CacheAside, Jitter: Jitter{Percent: 10}, Hold: 300 * time.Millisecond, LearnsHold: true, LearnsRefresh: true,
 		})
 	}
 }

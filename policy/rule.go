@@ -24,9 +24,11 @@ type Rule struct {
 	OnWrite      OnWrite       // ReadThrough
 	Audit        time.Duration // ReadThrough: how often the fleet compares one cached key with the source; 0: never
 
-	Hold        time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
-	LateFillTTL time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other
-	NXIsFill    bool          // CacheAside: no locks live here, so an NX write is a fill
+	Hold          time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
+	LearnsHold    bool          // CacheAside: hold is not set, so Hold counts only until a load time has been learned
+	LearnsRefresh bool          // CacheAside: refresh_ahead is not set
+	LateFillTTL   time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other
+	NXIsFill      bool          // CacheAside: no locks live here, so an NX write is a fill
 
 	AlsoInvalidate []KeyTemplate // the placeholders are names from Params
 	InvalidateOn   []Trigger

@@ -4,7 +4,7 @@ import "strings"
 
 // exampleArguments completes each command that the proxy asks about. KEY stands for the key or channel.
 var exampleArguments = map[string]string{
-	"GET": "KEY", "SET": "KEY v", "SETNX": "KEY v", "INCRBY": "KEY 1", "DECRBY": "KEY 1",
+	"GET": "KEY", "SET": "KEY v", "SETNX": "KEY v", "SETRANGE": "KEY 0 v", "INCRBY": "KEY 1", "DECRBY": "KEY 1",
 	"DEL": "KEY", "UNLINK": "KEY", "EXISTS": "KEY", "TYPE": "KEY", "RENAME": "KEY KEY",
 	"PTTL": "KEY", "PEXPIRE": "KEY 1", "PEXPIREAT": "KEY 1", "PEXPIRETIME": "KEY",
 	"LINDEX": "KEY 0", "LLEN": "KEY", "LSET": "KEY 0 v", "LTRIM": "KEY 0 0", "RPUSH": "KEY v",

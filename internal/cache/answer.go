@@ -1,15 +1,12 @@
 package cache
 
 import (
-	"bytes"
 	"slices"
 
 	"github.com/tidwall/redcon"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -124,63 +121,4 @@ func (r *rule) readScratch(who *requester, args [][]byte, out *readthrough.Outco
 	redis := r.set.redis
 	replies := redis.Do(redis.OwnIdentity(r.DB, who.identity.Protocol), resp.AppendCommand(nil, args...), resp.Command("EXISTS", scratch))
 	return replies[0], !looksAbsent(replies[1])
-}
-
-// lineUp starts the hold for a command's missing cache-aside keys, or returns nil. It runs in the hook, and so in the order in which Redis answered.
-func lineUp(call feature.Call, lookups []*lookup) (hold *aside.Hold) {
-	for _, l := range lookups {
-		if l.rule.aside == nil || !l.absent {
-			continue
-		}
-		// What is read under WATCH or tracking must be what Redis saw being read.
-		if l.rule.Hold > 0 && call.State() == 0 {
-			if hold == nil {
-				hold = aside.NewHold(call.Peer().ID, call.Peer().Gone, call.Hold(), len(lookups))
-			}
-			l.waiter = l.rule.aside.LineUp(hold, l.key)
-		}
-		l.rule.Stats.Misses.Inc()
-	}
-	return hold
-}
-
-// answerAside returns the answer for a cache-aside key once any hold on it has ended.
-func (l *lookup) answerAside(who *requester) []byte {
-	r := l.rule
-	defer r.groups.Expect(l.key) //nolint:errcheck // The fill enters its key too.
-	args, _ := resp.Args(l.request, nil)
-	spec := r.set.redis.Commands().Lookup(args)
-	if !l.absent {
-		// A GETEX with a TTL has just renewed the entry.
-		if spec.Is(command.Write) && len(args) > 2 || !r.aside.GivesEarlyNil(l.key) {
-			return l.reply
-		}
-		switch null := resp.Null(who.identity.Protocol); spec.Op() {
-		case command.GetHash:
-			return append(l.reply[:1], "0\r\n"...)
-		case command.GetFields:
-			return append(redcon.AppendArray(nil, len(args)-2), bytes.Repeat(null, len(args)-2)...)
-		default:
-			return null
-		}
-	}
-	filled := r.aside.Conclude(l.waiter, l.key, func() []byte {
-		reply := r.set.redis.Do(*who.identity, l.request)[0]
-		if resp.IsError(reply) {
-			return nil
-		}
-		if spec.Op() == command.GetValues {
-			reply = resp.Contents(reply)
-		} else if spec.Is(command.Write) {
-			r.aside.NoteLate(aside.LateExtend, l.key)
-		}
-		if bytes.Equal(reply, l.reply) {
-			return nil
-		}
-		return reply
-	})
-	if filled != nil {
-		return filled
-	}
-	return l.reply
 }

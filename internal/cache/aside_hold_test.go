@@ -33,7 +33,10 @@ func TestEveryReadIsHeldForTheFirstReadersFill(t *testing.T) {
 			far.Expect(r.present)
 		}
 		w.counted(asideLoads, len(asideReads))
-		w.counted(asideFilled, 2*len(asideReads))
+		w.counted("cacheproxy_coalesced_total", 2*len(asideReads))
+		if w.sum(asideFilled) == 0 {
+			t.Error("no hold was counted as filled")
+		}
 		w.counted(asideLapsed, 0)
 	})
 }
@@ -49,8 +52,8 @@ func TestAFillFromAnywhereEndsTheHold(t *testing.T) {
 			reader := w.reader(w.a, "GET "+key)
 			asideSend(t, w.dial(w.b), fill, key)
 			reader.Expect("v")
-			if w.life(asideCompanion(key)) > 0 {
-				t.Errorf("%s left the lease in Redis", fill)
+			if w.life(asideRecord(key)) > time.Second {
+				t.Errorf("%s left its nil outstanding", fill)
 			}
 		}
 		w.lease(w.a, "c:k")
@@ -96,9 +99,6 @@ func TestTheHoldersConnectionHasOneFreeRepeat(t *testing.T) {
 			asideSend(t, c, between, key)
 			c.Must("GET "+key, "nil")
 			// These are other callers on a shared connection, and the fill comes behind them.
-			w.miss(w.a, c, "GET "+key, "GET "+key)
-			c.Must("PING", "nil")
-			c.Expect("nil", "PONG")
 			w.miss(w.a, c, "GET "+key, "GET "+key)
 			c.Pipeline("SET " + key + " v")
 			c.Expect("v", "v", "OK")
@@ -147,7 +147,8 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 		w.lease(w.a, "c:k")
 		readers := []*proxytest.Conn{w.reader(w.a, "GET c:k"), w.reader(w.b, "GET c:k")}
 		// The lease is an hour old, though its readers have only just come.
-		w.direct(fmt.Sprint("PEXPIRE ", asideCompanion("c:k"), " ", (10*time.Hour + 200*time.Millisecond).Milliseconds()))
+		w.overlap("c:k")
+		w.age("c:k", time.Hour)
 		for _, reader := range readers {
 			reader.Expect("nil")
 		}
@@ -156,7 +157,10 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 		}
 
 		// A fill ends the rest.
-		asideSend(t, w.dial(w.a), "SET $ v;DEL $", "c:k")
+		asideSend(t, w.dial(w.a), "SET $ v", "c:k")
+		w.direct("DEL c:k")
+		w.lease(w.b, "c:k").Must("SET c:k v", "OK")
+		w.direct("DEL c:k")
 		holder := w.lease(w.a, "c:k")
 		reader := w.reader(w.b, "GET c:k")
 		holder.Must("SET c:k new", "OK")
@@ -164,25 +168,19 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 	})
 }
 
-func TestADeleteHandsTheLeaseToOneWaitingReader(t *testing.T) {
-	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
-		w.lease(w.a, "c:k")
-		first, second := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
-		w.dial(w.a).Must("DEL c:k", "0")
-		first.Expect("nil")
-		first.Must("SET c:k v", "OK")
-		second.Expect("v")
-	})
-}
-
-func TestAReaderThatHasLeftGetsNoLease(t *testing.T) {
+func TestAfterADeleteOneWaitingReaderGetsTheNextLease(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
 		holder := w.lease(w.a, "c:k")
-		leaver, stayer := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
+		leaver, first, second := w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k"), w.reader(w.b, "GET c:k")
+		w.dial(w.a).Must("DEL c:k", "0")
 		_ = leaver.Close()
-		testenv.Eventually(t, "its hold to end", func() bool { return w.b.Metric(asideLoads) == 1 })
-		holder.Must("DEL c:k", "0")
-		stayer.Expect("nil")
+		testenv.Eventually(t, "the nil of the reader who left to end", func() bool {
+			return w.b.Metric(asideLoads) == 1 && strings.Count(w.Direct.Get(t.Context(), asideRecord("c:k")).Val(), `"conn"`) == 1
+		})
+		holder.Must("SET c:k old", "OK")
+		first.Expect("nil")
+		first.Must("SET c:k new", "OK")
+		second.Expect("new")
 	})
 }
 
@@ -202,10 +200,10 @@ func TestNoHoldInMultiOrUnderWatchOrTracking(t *testing.T) {
 }
 
 func TestHoldZeroHoldsNobodyAndStoresNothing(t *testing.T) {
-	asideRun(t, "hold: 0", func(t *testing.T, w *asideWorld) {
+	asideRun(t, "hold: 0, refresh_ahead: 0", func(t *testing.T, w *asideWorld) {
 		w.lease(w.a, "c:k")
 		w.lease(w.a, "c:k")
-		if w.life(asideCompanion("c:k")) > 0 {
+		if w.life(asideRecord("c:k")) > 0 {
 			t.Error("there is a lease")
 		}
 	})
@@ -243,33 +241,18 @@ func TestAHeldReadIsCheckedAgainstTheReadersRights(t *testing.T) {
 		reader.Expect("nil")
 
 		reader.Must("GET c:unread", "-NOPERM*")
-		if w.life(asideCompanion("c:unread")) > 0 {
+		if w.life(asideRecord("c:unread")) > 0 {
 			t.Error("a refused read took a lease")
 		}
 	})
 }
 
-func TestARuleWhoseLeasesLapseStopsHoldingUntilTheyAreFilledAgain(t *testing.T) {
-	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
-		holder, reader := w.dial(w.b), w.dial(w.a)
-		const paused = "cacheproxy_hold_paused"
-		for i := 0; w.a.Metric(paused) == 0; i++ {
-			if i == 100 {
-				t.Fatal("the rule still holds")
-			}
-			// Another proxy's lease, about to lapse.
-			key := fmt.Sprint("c:", i)
-			w.direct(fmt.Sprint("SET ", asideCompanion(key), " Atoken PX ", (10*time.Hour + 20*time.Millisecond).Milliseconds()))
-			reader.Must("GET "+key, "nil")
-		}
-		holder.Must("GET c:k", "nil")
-		reader.Must("GET c:k", "nil")
-		w.dial(w.a).Must("SET c:k v", "OK")
-		testenv.Eventually(t, "the rule to hold again", func() bool { return w.a.Metric(paused) == 0 })
-
-		holder.Must("GET c:next", "nil")
-		w.miss(w.a, reader, "GET c:next")
-		holder.Must("SET c:next v", "OK")
-		reader.Expect("v")
-	})
+func TestAMissDoesNotWaitOutAWritePause(t *testing.T) {
+	t.Parallel()
+	store := proxytest.Standalone(t)
+	c := proxytest.Start(t, store.Config+"rules: [{prefix: 'c:'}]").Dial()
+	store.OnPrimaries(t, "CLIENT PAUSE 3600000 WRITE")
+	c.Must("GET c:1", "nil")
+	c.Must("MGET c:2 c:3", "[nil nil]")
+	store.OnPrimaries(t, "CLIENT UNPAUSE")
 }

@@ -30,11 +30,15 @@ type asideWorld struct {
 }
 
 // asideRun runs a scenario in both protocols, and for a user who may not touch the proxy's own keys.
+// Sentinel differs in nothing that these rules depend on, so it has only one of the three.
 func asideRun(t *testing.T, settings string, scenario func(*testing.T, *asideWorld)) {
 	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		store.OnPrimaries(t, "ACL SETUSER app on >secret ~c:* ~other* +@all")
 		for name, greeting := range map[string]string{"RESP2": "PING", "RESP3": "HELLO 3", "confined": "AUTH app secret"} {
+			if store.Sentinels != nil && name != "RESP2" {
+				continue
+			}
 			t.Run(name, func(t *testing.T) {
 				store.OnPrimaries(t, "FLUSHALL")
 				config := store.Config + fmt.Sprintf("rules: [{prefix: 'c:', %s}]", settings)
@@ -108,7 +112,30 @@ func (w *asideWorld) lives(key string, lo, hi time.Duration) {
 	}
 }
 
-func asideCompanion(key string) string { return command.Companion("", []byte(key)) }
+func asideRecord(key string) string { return command.Companion("nils", []byte(key)) }
+
+// age makes a key's record older, since its TTL is its clock.
+func (w *asideWorld) age(key string, by time.Duration) {
+	w.t.Helper()
+	const script = "return redis.call('PEXPIRE', KEYS[1], redis.call('PTTL', KEYS[1]) - ARGV[1])"
+	if err := w.Direct.Eval(w.t.Context(), script, []string{asideRecord(key)}, by.Milliseconds()).Err(); err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+// recorded waits until a key's record holds a text.
+func (w *asideWorld) recorded(key, text string) {
+	w.t.Helper()
+	testenv.Eventually(w.t, "the record to hold "+text, func() bool {
+		return strings.Contains(w.Direct.Get(w.t.Context(), asideRecord(key)).Val(), text)
+	})
+}
+
+// overlap waits until Redis has been told that two connections want key.
+func (w *asideWorld) overlap(key string) {
+	w.t.Helper()
+	w.recorded(key, `"overlapped":true`)
+}
 
 func asideFor(commands, key string) string { return strings.ReplaceAll(commands, "$", key) }
 

@@ -33,6 +33,7 @@ type Cache struct {
 	statsOf  func(*policy.Rule) base.Stats
 	tasks    *feature.Tasks
 	recovery *invalidate.Recovery
+	memory   *aside.Memory
 	current  atomic.Pointer[ruleset]
 	copies   atomic.Pointer[local.Copies] // nil unless a rule has local
 }
@@ -63,6 +64,7 @@ type rule struct {
 func New(env feature.Env) *Cache {
 	c := &Cache{redis: env.Redis, acl: env.ACL, log: env.Log, statsOf: base.NewStats(env.Metrics), tasks: feature.NewTasks()}
 	c.recovery = invalidate.NewRecovery(env, c.tasks)
+	c.memory = aside.NewMemory(c.tasks)
 	local.RegisterMetrics(env.Metrics, c.copies.Load)
 	return c
 }
@@ -74,7 +76,7 @@ func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 	var due base.DueTable
 	for i, settings := range cfg.Rules {
 		if settings.Kind.Caches() {
-			s.rules[i], s.empty = s.newRule(settings, due.For(settings, time.Now), sources), false
+			s.rules[i], s.empty = s.newRule(settings, &due, sources), false
 		}
 	}
 	s.invalidator = c.recovery.Configure(cfg, s.indexes, s)
@@ -90,19 +92,36 @@ func (c *Cache) Configure(cfg *policy.Config, sources *source.Set) {
 
 var valueTypes = map[policy.Shape]command.Type{policy.Hash: command.Hash, policy.ZSet: command.SortedSet}
 
-func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTimes, sources *source.Set) *rule {
+func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTable, sources *source.Set) *rule {
 	r := &rule{set: s, groups: s.indexes.Of(settings), Runtime: &base.Runtime{
-		Rule: settings, Stats: s.statsOf(settings), Due: due,
+		Rule: settings, Stats: s.statsOf(settings),
 		Tasks: s.tasks, Log: s.log, Now: time.Now, Random: base.SystemRandom{Rule: settings},
 	}}
 	r.getHook, r.readHook = readHook{rule: r, exact: true}, readHook{rule: r}
 	if r.Kind == policy.CacheAside {
-		r.aside = aside.New(r.Runtime, aside.RedisStore{DB: s.db(r.DB), Rule: settings})
+		r.aside = aside.New(r.Runtime, aside.RedisStore{DB: s.db(r.DB), Rule: settings}, s.memory, s.current.Load().asideRuleLike(settings))
+		if r.groups != nil {
+			r.aside.Expect = r.groups.Expect
+		}
 		return r
 	}
+	r.Due = due.For(settings, time.Now)
 	r.valueType = cmp.Or(valueTypes[r.Load.As], command.String)
 	r.through = readthrough.New(r.Runtime, r.groups.Track(readthrough.RedisStore{DB: s.db(r.DB), Type: r.valueType}), sources.Loader(settings), r.distrusted)
 	return r
+}
+
+// asideRuleLike returns the cache-aside rule for the same keys as settings, or nil. s may be nil.
+func (s *ruleset) asideRuleLike(settings *policy.Rule) *aside.Rule {
+	if s == nil {
+		return nil
+	}
+	for _, r := range s.rules {
+		if r != nil && r.DB == settings.DB && r.Prefix == settings.Prefix && r.Name == settings.Name {
+			return r.aside
+		}
+	}
+	return nil
 }
 
 func (c *Cache) setCopies(copies *local.Copies) {
@@ -189,7 +208,7 @@ func (r *rule) forget(key []byte) {
 		copies.Drop(key)
 	}
 	r.Due.Forget(key)
-	if r.Hold > 0 {
+	if r.aside != nil {
 		r.aside.Wake(key)
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// getex is a read that also sets a TTL. A cache-aside rule jitters it; a read-through rule only lets it shorten the entry's life.
+// getex is a read that also sets a TTL. A cache-aside rule jitters it only as a part of a fill; a read-through rule only lets it shorten the entry's life.
 func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 	if len(cmd.Args) < 2 {
 		return false
@@ -21,8 +21,11 @@ func (s *ruleset) getex(c feature.Client, cmd *feature.Command) bool {
 	if t.rule.through != nil {
 		p.shortenAfter(t)
 	} else if rest, ok := cmd.Spec.WithoutExpiry(cmd.Args); ok && len(rest) < len(cmd.Args) {
-		if e, timed := cmd.Spec.Expiry(cmd.Args); timed && !t.rule.aside.MayBeLock(t.key) {
-			p.jitter(t, e)
+		if e, timed := cmd.Spec.Expiry(cmd.Args); timed {
+			life, _ := e.Life(cmd.Args)
+			if t.rule.aside.NoteWrite(p.clientID, p.arrived, t.key, aside.Renews, life).Jitters() {
+				p.jitter(t, e)
+			}
 		}
 		p.noteLate(t, aside.LateExtend)
 	}

@@ -66,21 +66,24 @@ func (p *plan) guardScript(c feature.Client, t target) {
 
 // guarded returns the write as it is sent outside a client's transaction.
 func (p *plan) guarded(raw []byte) [][]byte {
-	if p.guards == nil {
-		return [][]byte{raw}
+	if p.guards == nil && !p.fills.atomic {
+		return append([][]byte{raw}, p.fills.commands()...)
 	}
-	return slices.Concat([][]byte{multiCommand, raw}, p.guards, [][]byte{execCommand})
+	return slices.Concat([][]byte{multiCommand, raw}, p.guards, p.fills.commands(), [][]byte{execCommand})
 }
 
 // unwrap takes the replies to guarded apart. whole is false if the guards did not run with the write.
 func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bool) {
-	if p.guards == nil {
+	if p.guards == nil && !p.fills.atomic {
+		p.fills.take(replies[1:])
 		return replies[0], nil, true
 	}
 	queued, exec := replies[1], replies[len(replies)-1]
 	switch results := resp.Elements(exec); {
 	case len(results) > 0:
-		return results[0], results[1:], resp.FirstError(results[1:]) == nil
+		guards = results[1:][:len(p.guards)]
+		p.fills.take(results[1+len(guards):])
+		return results[0], guards, resp.FirstError(guards) == nil
 	case resp.IsError(replies[0]) || resp.IsError(queued):
 		// Without MULTI the write ran on its own; or else it was refused.
 		return queued, nil, false
@@ -94,18 +97,23 @@ func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bo
 }
 
 // The topics of the questions that a write asks about what the proxy would add on the client's connection.
-const mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline = "void ", "guard ", "compare ", "written ", "deadline "
+const mayVoid, mayGuard, mayCompare, mayKeepRecord, mayReadDeadline = "void ", "guard ", "compare ", "record ", "deadline "
 
 // allows reports whether who may run commands like these on the rule's keys, by Redis's recent answer on the topic.
 // own is the client's own command, whose refusal is not remembered.
 func (r *rule) allows(who *upstream.Identity, topic string, own []byte, commands ...[]byte) bool {
-	return r.set.acl.Recall(who, topic+r.Name, func() (plain, extra [][]byte) { return [][]byte{own}, commands }) == acl.Allowed
+	return r.allowsAll(who, topic, own, func() [][]byte { return commands })
+}
+
+// allowsAll is allows for commands that are not worth building while the answer is remembered.
+func (r *rule) allowsAll(who *upstream.Identity, topic string, own []byte, commands func() [][]byte) bool {
+	return r.set.acl.Recall(who, topic+r.Name, func() (plain, extra [][]byte) { return [][]byte{own}, commands() }) == acl.Allowed
 }
 
 // forgetRights is for when Redis has refused what it had allowed.
 func (p *plan) forgetRights() {
 	for _, t := range p.targets {
-		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayMarkWritten, mayReadDeadline, mayIndex} {
+		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayKeepRecord, mayReadDeadline, mayIndex} {
 			p.set.acl.Forget(p.identity, topic+t.rule.Name)
 		}
 	}

@@ -96,7 +96,7 @@ func (s *ruleset) mgetLocally(c feature.Client, cmd *feature.Command, copies *lo
 		return true
 	}
 
-	hook := &mgetHook{s, make([]*local.Ticket, len(keys))}
+	hook := &mgetHook{ruleset: s, tickets: make([]*local.Ticket, len(keys))}
 	request := feature.Request{Raw: bytes.Clone(cmd.Raw), Hook: hook, Note: cmd.Raw, Key: feature.AnyKey}
 	for i, r := range rules {
 		if values[i] == nil {

@@ -17,6 +17,7 @@ var existsWord = []byte("EXISTS")
 type mgetHook struct {
 	*ruleset
 	tickets []*local.Ticket
+	due     int // indexes the argument whose cache-aside hit may become an early nil; 0 for none
 }
 
 func (h *mgetHook) Replied(call feature.Call, replies []byte) []byte {
@@ -36,8 +37,14 @@ func (h *mgetHook) Replied(call feature.Call, replies []byte) []byte {
 			pttl, pttls = resp.Cut(pttls)
 			r.keepCopy(ticket, absent, value, pttl)
 		}
-		if r == nil || r.through != nil && r.valueType != command.String || !absent && r.hit(call, key) {
+		if r == nil || r.through != nil && r.valueType != command.String {
 			continue
+		}
+		if !absent {
+			r.hit(call, key)
+			if h.due != i+1 {
+				continue
+			}
 		}
 		// MGET, so that a user who may run nothing else can read it again.
 		request := resp.AppendCommand(nil, args[0], key)

@@ -191,32 +191,3 @@ func (in input) mend(who *requester, args [][]byte, reply []byte) []byte {
 	}
 	return reply
 }
-
-// noteMisses returns what counts a transaction's cache-aside misses for late_fill_ttl, or nil if no rule needs that.
-func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte, [][]byte) []byte {
-	watched := map[int]target{}
-	for at := range cmd.Spec.Keys(cmd.Args) {
-		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.LateFillTTL > 0 && r.covers(cmd.Spec) {
-			watched[at-1] = target{rule: r, key: bytes.Clone(cmd.Args[at])}
-		}
-	}
-	if len(watched) == 0 {
-		return nil
-	}
-	many := cmd.Spec.Op() == command.GetValues
-	return func(reply []byte, _ [][]byte) []byte {
-		if reply == nil || resp.IsError(reply) {
-			return reply
-		}
-		values := [][]byte{reply}
-		if many {
-			values = resp.Elements(reply)
-		}
-		for i, t := range watched {
-			if looksAbsent(values[i]) {
-				t.rule.aside.ExpectFill(t.key)
-			}
-		}
-		return reply
-	}
-}

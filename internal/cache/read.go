@@ -2,10 +2,10 @@ package cache
 
 import (
 	"bytes"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -29,20 +29,28 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 			}
 		}
 	}
-	if first != nil && (keys > 1 || first.groups.HasSpellings()) {
+	if first == nil {
+		return false
+	}
+	if keys > 1 || first.groups.HasSpellings() {
 		awaitSpellings(c)
 	}
+	due := 0
+	if first.aside != nil && first.aside.Samples(cmd.Draw) {
+		due = s.noteRead(c, cmd)
+	}
 	switch {
-	case first == nil:
-		return false
 	case c.State()&feature.InMulti != 0:
 		s.queueRead(c, cmd)
-	case first.Local > 0 && first.readLocally(c, cmd, key):
+	case due > 0 && spec.Op() != command.GetValues:
+		hook := &readHook{rule: first, exact: spec.Op() == command.GetValue, due: true}
+		c.Send(feature.Request{Raw: cmd.Raw, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)})
+	case due == 0 && first.Local > 0 && first.readLocally(c, cmd, key):
 		return true
 	case spec.Op() == command.GetValue:
 		c.Send(feature.Request{Filter: &first.getHook, Key: feature.KeyOf(key)})
 	case spec.Op() == command.GetValues:
-		request := feature.Request{Raw: cmd.Raw, Hook: &mgetHook{ruleset: s}, Note: cmd.Raw, Key: feature.AnyKey}
+		request := feature.Request{Raw: cmd.Raw, Hook: &mgetHook{ruleset: s, due: due}, Note: cmd.Raw, Key: feature.AnyKey}
 		if keys == 1 {
 			request.Key = feature.KeyOf(key)
 		}
@@ -76,6 +84,7 @@ func (r *rule) covers(spec *command.Spec) bool {
 type readHook struct {
 	*rule
 	exact  bool // only nil means that the key is not there, as for GET
+	due    bool // a cache-aside hit may become an early nil
 	ticket *local.Ticket
 }
 
@@ -103,8 +112,11 @@ func (h *readHook) Replied(call feature.Call, replies []byte) []byte {
 	if h.ticket != nil {
 		h.keepCopy(h.ticket, absent, reply, pttl)
 	}
-	if !absent && h.hit(call, key) {
-		return reply
+	if !absent {
+		h.hit(call, key)
+		if !h.due {
+			return reply
+		}
 	}
 	l := &lookup{rule: h.rule, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: h.ticket}
 	h.set.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
@@ -120,14 +132,12 @@ func (s *ruleset) onlyKey(request []byte) []byte {
 	return nil
 }
 
-// hit counts a read that found its key, and reports whether its reply can go to the client at once.
-func (r *rule) hit(call feature.Call, key []byte) bool {
+// hit counts a read that found its key.
+func (r *rule) hit(call feature.Call, key []byte) {
 	r.Stats.Hits.Add(call.Peer().ID, 1)
 	if r.through != nil {
 		r.through.RefreshIfDue(key)
-		return true
 	}
-	return call.State() != 0 || !r.Due.Reached(key)
 }
 
 var emptyString = []byte("$0\r\n")
@@ -156,7 +166,6 @@ type lookup struct {
 	request []byte        // a read of this key alone
 	reply   []byte        // what Redis answered
 	absent  bool          // false for a cache-aside hit that is due for a refresh
-	waiter  *aside.Waiter // nil unless it is held
 	ticket  *local.Ticket // for a copy of a negative answer; may be nil
 }
 
@@ -177,26 +186,24 @@ func newRequester(clientID int, identity *upstream.Identity, state feature.State
 
 // finishLater answers the lookups side by side, and finishes call with what join makes of the answers.
 func (s *ruleset) finishLater(call feature.Call, lookups []*lookup, join func(answers [][]byte) []byte) {
+	answers := make([][]byte, len(lookups))
+	if !slices.ContainsFunc(lookups, func(l *lookup) bool { return l.rule.through != nil }) {
+		answerAside(call, lookups, answers, func() { call.Finish(join(answers)) })
+		return
+	}
 	// The reader arrives now, when Redis has run all that its connection sent before the read.
 	who := newRequester(call.Peer().ID, call.Identity(), call.State())
-	hold := lineUp(call, lookups)
+	asideAnswered := make(chan struct{})
+	answerAside(call, lookups, answers, func() { close(asideAnswered) })
 	s.tasks.Go(func() {
-		answers := make([][]byte, len(lookups))
 		err := each(len(lookups), func(i int) error {
-			if l := lookups[i]; l.rule.through != nil {
-				answers[i] = l.answerThrough(who)
+			if lookups[i].rule.through == nil {
+				return nil
 			}
+			answers[i] = lookups[i].answerThrough(who)
 			return resp.Err(answers[i])
 		})
-		if hold != nil {
-			hold.Wait()
-		}
-		_ = each(len(lookups), func(i int) error {
-			if l := lookups[i]; l.rule.through == nil {
-				answers[i] = l.answerAside(who)
-			}
-			return nil
-		})
+		<-asideAnswered
 		if err != nil {
 			call.Finish(append(resp.Error(err), who.notices...))
 		} else {

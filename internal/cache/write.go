@@ -38,6 +38,9 @@ type plan struct {
 	// guards run in one transaction with the write.
 	guards    [][]byte
 	unguarded bool // the client may not run them
+	// fills and taints keep the records of cache-aside keys. The taints are among before.
+	fills  fills
+	taints [][]byte
 	// elsewhere is more work for the proxy's own connection, once the write has run.
 	elsewhere []func() error
 	// finish, if set, makes the client's reply. It may block.
@@ -103,7 +106,7 @@ func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
 		c.Reply(p.runNow(c, raw))
 	default:
-		commands := slices.Concat(p.before, [][]byte{raw}, p.after)
+		commands := slices.Concat(p.before, p.guarded(raw), p.after)
 		request := feature.Request{Raw: bytes.Join(commands, nil), Extra: len(commands) - 1, Hook: p, Writes: feature.AnyKey}
 		if len(p.targets) == 1 {
 			request.Writes = feature.KeyOf(p.targets[0].key)
@@ -151,20 +154,21 @@ func (p *plan) rewrite(args [][]byte) { p.args, p.changed = args, true }
 // Replied is the hook for a write that was pipelined between before and after.
 func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 	all := resp.Split(replies)
-	reply, clean := all[len(p.before)], p.clean(all)
-	p.readDeadlines(all)
-	if clean && !p.related.pending() {
+	reply, _, whole := p.unwrap(all[len(p.before) : len(all)-len(p.after)])
+	p.readProbes(all)
+	rest := p.repair
+	if p.clean(all) && (whole || resp.IsError(reply)) {
+		rest = nil
+	}
+	if rest == nil && !p.related.pending() && (resp.IsError(reply) || p.fills.settled()) {
 		if !resp.IsError(reply) {
 			p.record()
+			p.fills.finish(p.set.db(p.identity.DB))
 		}
 		p.forget()
 		return reply
 	}
 	reply = bytes.Clone(reply)
-	rest := p.repair
-	if clean {
-		rest = nil
-	}
 	p.set.tasks.Go(func() { call.Finish(p.conclude(reply, nil, rest)) })
 	return nil
 }
@@ -178,7 +182,7 @@ func (p *plan) clean(all [][]byte) bool {
 // client's rights have just changed. Deleting a cached value is always safe.
 func (p *plan) repair() error {
 	p.forgetRights()
-	var commands [][]byte
+	commands := slices.Clone(p.taints)
 	for _, t := range p.targets {
 		if t.rule.through != nil {
 			commands = append(commands, store.Unlink(t.key)...)
@@ -188,8 +192,9 @@ func (p *plan) repair() error {
 	return err
 }
 
-// readDeadlines takes replies that start with those to before.
-func (p *plan) readDeadlines(replies [][]byte) {
+// readProbes takes replies that start with those to before.
+func (p *plan) readProbes(replies [][]byte) {
+	p.fills.readProbes(replies)
 	for i, t := range p.targets {
 		if t.probe > 0 {
 			p.targets[i].deadline, _ = resp.Int(replies[t.probe-1])
@@ -209,7 +214,7 @@ func (p *plan) record() {
 func (p *plan) runBefore() error {
 	replies, err := p.set.db(p.identity.DB).Do(p.before...)
 	if err == nil {
-		p.readDeadlines(replies)
+		p.readProbes(replies)
 	}
 	return err
 }
@@ -227,6 +232,9 @@ func (p *plan) conclude(reply []byte, guards [][]byte, rest func() error) []byte
 		return reply
 	}
 	p.record()
+	if !lost && !resp.IsError(reply) {
+		p.fills.finish(p.set.db(p.identity.DB))
+	}
 	var err error
 	for _, work := range append([]func() error{rest}, p.elsewhere...) {
 		if work != nil && err == nil {
@@ -301,10 +309,10 @@ func (p *plan) runNow(c feature.Client, raw []byte) []byte {
 
 	all := do(slices.Concat(before, p.guarded(raw), after)...)
 	if before != nil {
-		p.readDeadlines(all)
+		p.readProbes(all)
 	}
 	reply, guards, whole := p.unwrap(all[len(before) : len(all)-len(after)])
-	if !whole || rest == nil && !p.clean(all) {
+	if !whole && p.guards != nil || rest == nil && !p.clean(all) {
 		rest = p.repair
 	}
 	if !whole && resp.HasCode(reply, "OOM") && p.spec.Is(command.Script) {

@@ -7,7 +7,6 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
-	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -18,55 +17,72 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 	r := t.rule
 	e, timed := p.spec.Expiry(p.args)
 	timed = timed && op != command.ExpireFields
-	if timed && e.Absolute() {
-		r.aside.NoteFixedDeadline()
-	}
-	conditional := p.spec.IfAbsent(p.args)
-	// A lock looks like a fill, and shortening its TTL would let a second owner in.
-	mayBeLock := conditional && !r.NXIsFill || p.spec.MayRenew(p.args) && r.aside.MayBeLock(t.key)
-	deletes := op == command.Delete || op == command.MayDelete || timed && e.Deletes(p.args)
-
-	if op == command.Expire || op == command.Persist {
-		if timed && !mayBeLock {
-			p.jitter(t, e)
+	var given, life time.Duration
+	if timed {
+		given, _ = e.Life(p.args)
+		if e.Absolute() {
+			r.aside.NoteFixedDeadline()
 		}
+	}
+	deletes := op == command.Delete || op == command.MayDelete || timed && e.Deletes(p.args)
+	effect := p.effectOn(t, op, deletes)
+	write := r.aside.NoteWrite(p.clientID, p.arrived, t.key, effect, given)
+	if timed && write.Jitters() {
+		life = p.jitter(t, e)
+	}
+	if op == command.Expire || op == command.Persist {
 		p.noteLate(t, aside.LateExtend)
 		return false
 	}
+	c.Keys().MarkWritten(feature.KeyOf(t.key), write.Fills)
 
-	c.Keys().MarkWritten(feature.KeyOf(t.key), !deletes && r.aside.IsHolder(t.key, p.clientID))
-	fills := op == command.Replace || op == command.SetFields
-	if fills {
-		r.aside.NoteStored(t.key, mayBeLock)
-	}
-	var life time.Duration
 	switch {
 	case deletes:
 		p.noteLate(t, aside.LateDelete)
-	case mayBeLock:
-	case !fills:
+	case effect == aside.Locks:
+	case op != command.Replace && op != command.SetFields:
 		p.noteLate(t, aside.LateExtend)
 	default:
-		if timed {
-			life = p.jitter(t, e)
-		} else if r.TTL > 0 {
+		if !timed && r.TTL > 0 {
 			p.supplyTTL(t)
 		}
-		if conditional && r.RefreshAhead > 0 {
+		if p.spec.IfAbsent(p.args) {
 			p.answerEarlyNil(t)
 		}
 		p.noteLate(t, aside.LateFill)
 	}
-	switch {
-	case r.RefreshAhead > 0 && !deletes && (life < 2*r.RefreshAhead || r.LateFillTTL > 0):
-		// Only Redis knows whether the entry is left near its end.
-		written := aside.WrittenCommand(r.Rule, t.key)
-		p.after = append(p.after, written)
-		p.onOwn = p.onOwn || !r.allows(p.identity, mayMarkWritten, p.original, written)
-	case r.RefreshAhead > 0 || r.Hold > 0:
-		p.after = append(p.after, resp.Command("DEL", store.Companion(t.key)))
+	switch effect {
+	case aside.Deletes:
+		p.addTaint(t, write)
+	case aside.Stores, aside.Locks, aside.Runs:
+		f := fill{key: t.key, write: write}
+		if life > 0 && !e.Absolute() {
+			f.given, f.jittered = given, life
+		}
+		p.addFill(c, t, f, effect)
+	default:
 	}
 	return true
+}
+
+func (p *plan) effectOn(t target, op command.Op, deletes bool) aside.Effect {
+	stores, renews := op == command.Replace || op == command.SetFields, p.spec.MayRenew(p.args)
+	switch {
+	case deletes:
+		return aside.Deletes
+	// A lock looks like a fill, and shortening its TTL would let a second owner in.
+	case stores && (p.spec.IfAbsent(p.args) && !t.rule.NXIsFill || renews && t.rule.aside.MayBeLock(t.key)):
+		return aside.Locks
+	case renews || op == command.Persist:
+		return aside.Renews
+	case stores:
+		return aside.Stores
+	case op == command.RunScript:
+		return aside.Runs
+	case !p.spec.Is(command.Grows):
+		return aside.Deletes // It removes a part of the value, as HDEL does.
+	}
+	return aside.Changes
 }
 
 // jitter shortens the TTL that the command gives, and returns it. It returns 0 if that is no life at all.

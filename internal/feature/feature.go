@@ -5,6 +5,7 @@ package feature
 import (
 	"hash/maphash"
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -75,10 +76,12 @@ const (
 	Tracking
 )
 
-// Peer identifies a client. It never changes.
+// Peer identifies a client.
 type Peer struct {
-	ID   int             // no other client has it
-	Gone <-chan struct{} // closed when the client has left or is being disconnected
+	ID      int             // no other client has it
+	Gone    <-chan struct{} // closed when the client has left or is being disconnected
+	Address netip.Addr      // the zero value for a Unix socket
+	Library string          // what the client has said with CLIENT SETINFO, even if Redis is too old to take it
 }
 
 // Client is a client's connection. Any goroutine may call Peer. The other methods are for the one that runs Handle.
@@ -177,6 +180,8 @@ type Call interface {
 type HoldSignals struct {
 	Delaying  <-chan struct{} // another reply is ready, and waits
 	Overtaken <-chan struct{} // the client has written the key, and this read must not see that
+	// Multiplexed reports whether a reply that waits is to a later pipeline, and so is another caller's.
+	Multiplexed func() bool
 }
 
 // Step is a command in a transaction. Its functions may be nil and may block.

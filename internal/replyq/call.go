@@ -131,7 +131,7 @@ func (call *Call) finishLocked(reply []byte) {
 func (call *Call) Hold() feature.HoldSignals { return call.q.Keys.hold(call) }
 
 // Peer implements feature.Call.
-func (call *Call) Peer() feature.Peer { return feature.Peer{ID: call.q.ClientID, Gone: call.q.gone} }
+func (call *Call) Peer() feature.Peer { return call.q.Peer() }
 
 // Identity implements feature.Call.
 func (call *Call) Identity() *upstream.Identity { return call.identity }

@@ -6,6 +6,7 @@
 package replyq
 
 import (
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -49,6 +50,7 @@ type Route interface {
 // Config connects a Queue with its client.
 type Config struct {
 	ClientID int
+	Address  netip.Addr
 	Client   feature.Client
 	Command  *feature.Command // the one that is being dispatched
 	Output   Output
@@ -79,8 +81,9 @@ type Queue struct {
 	current *Call // the place of the current command's reply, once it has one
 	muted   bool  // the current command's reply is dropped
 
-	gone  chan struct{}
-	phase atomic.Int32 // changes under Mutex
+	library atomic.Pointer[string]
+	gone    chan struct{}
+	phase   atomic.Int32 // changes under Mutex
 
 	// Mutex guards the rest, and the parts above where they say so. It is never held while sending to Redis.
 	Mutex   sync.Mutex
@@ -336,8 +339,17 @@ func (q *Queue) Patient() bool {
 // Bulky is set when the client's replies are too large for a shared connection. The dispatcher clears it.
 func (q *Queue) Bulky() *atomic.Bool { return &q.window.bulky }
 
-// Gone is closed when the client has left or is being disconnected.
-func (q *Queue) Gone() <-chan struct{} { return q.gone }
+// Peer describes the client. Any goroutine may call it.
+func (q *Queue) Peer() feature.Peer {
+	peer := feature.Peer{ID: q.ClientID, Gone: q.gone, Address: q.Address}
+	if library := q.library.Load(); library != nil {
+		peer.Library = *library
+	}
+	return peer
+}
+
+// SetLibrary records what the client calls its library.
+func (q *Queue) SetLibrary(name string) { q.library.Store(&name) }
 
 // Stopped reports whether the client is being disconnected. Any goroutine may ask.
 func (q *Queue) Stopped() bool { return q.phase.Load() != open }

@@ -42,8 +42,9 @@ func newClient(s *Server, conn net.Conn, id int) *client {
 	c.cmd.Draw = rand.Uint64()
 	c.admission.c, c.tx.c, c.pubsub.c = c, c, c
 	c.route = route{c: c, identity: anonymous, widest: wideRead / 2}
+	address, _ := conn.RemoteAddr().(*net.TCPAddr)
 	c.replies = replyq.New(replyq.Config{
-		ClientID: id, Client: c, Command: &c.cmd, Output: &c.out, Route: &c.route, Budget: &s.budget,
+		ClientID: id, Address: address.AddrPort().Addr().Unmap(), Client: c, Command: &c.cmd, Output: &c.out, Route: &c.route, Budget: &s.budget,
 		Disconnect: c.disconnect, Evicted: c.evicted,
 	})
 	c.out.Init(&c.replies.Mutex, c.replies.Wrote)
@@ -104,7 +105,7 @@ func (c *client) replyAndStop(reply []byte) {
 }
 
 // Peer implements feature.Client.
-func (c *client) Peer() feature.Peer { return feature.Peer{ID: c.id, Gone: c.replies.Gone()} }
+func (c *client) Peer() feature.Peer { return c.replies.Peer() }
 
 // Identity implements feature.Client.
 func (c *client) Identity() *upstream.Identity {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/ratelimit"
@@ -32,6 +33,7 @@ func needs(cfg *policy.Config, rule *policy.Rule) (commands []string) {
 	default:
 	}
 	add(rule.Kind.Caches(), "EVALSHA GET SET DEL PTTL PEXPIRE")
+	add(aside.KeepsRecords(rule), "EXISTS SETRANGE MULTI EXEC")
 	add(rule.LateFillTTL > 0, "TIME HGET HSET HINCRBY")
 	add(len(rule.InvalidateOn) > 0, "SCAN EXISTS HMGET HSET HINCRBY")
 	add(group.Indexed(cfg, rule), group.Needs)

@@ -2,256 +2,255 @@ package aside
 
 import (
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
-
-// maxDelay is how long another command's reply may wait behind a held one. It
-// may be what the filler, or the renewal of a lock, is waiting for.
-const maxDelay = 50 * time.Millisecond
-
-// verdict is how a reader's wait for one key stands.
-type verdict uint8
 
 const (
-	undecided verdict = iota
-	mustFill          // the reader has the lease
-	passes            // the reader gets its nil, and was not held
-	filled            // the key is there now
-	held              // the reader waits; another verdict follows
-	lapsed            // the fill did not come in time
+	// releaseGrace is how long a reader who can wait no longer still waits for its nil to be entered in Redis.
+	releaseGrace = 50 * time.Millisecond
+	// maxRounds is how often a key may vanish between its fill and a reader's second read.
+	maxRounds = 3
 )
 
-// Hold is one command's wait for its missing keys. One goroutine uses it at a time.
-type Hold struct {
-	clientID  int
-	gone      <-chan struct{}
-	signals   feature.HoldSignals
-	decisions chan decision
-	pending   int
-	limit     time.Duration
-	hurried   bool // it ended for the sake of a reply behind it
-	leased    bool // it ended because the reader must fill one of its keys
+// Read is a client's command that has missed cache-aside keys. One goroutine uses it at a time.
+type Read interface {
+	Peer() feature.Peer
+	// Signals is called at most once.
+	Signals() feature.HoldSignals
+	// Repeat reads the keys at these places again, and returns the places for which there is still no value.
+	// That is all of them if overtaken is closed by the end. final is set unless their keys have vanished again.
+	Repeat(places []int, overtaken <-chan struct{}) (absent []int, final bool)
+	// Finish answers the client, with nil for each key that Repeat has not found.
+	Finish()
 }
 
-// Waiter is one key of a Hold.
-type Waiter struct {
-	hold    *Hold
-	verdict verdict // belongs to the hold's goroutine
-	told    bool    // that it is held; belongs to the queue
+// Miss is one key of a Read.
+type Miss struct {
+	Rule *Rule
+	Key  []byte // must not change
 }
 
-type decision struct {
-	waiter  *Waiter
-	verdict verdict
+// hold is a Read's wait for its missing keys.
+type hold struct {
+	read    Read
+	misses  []Miss
+	peer    feature.Peer
+	client  *client
+	arrived time.Time
+	fills   int64 // that the client had sent by then
+	signals func() feature.HoldSignals
+
+	mu      sync.Mutex
+	round   int
+	pending int
+	cached  []int     // the places of the keys that are there now
+	held    []*waiter // in this round
+	settled chan struct{}
+	wasHeld bool
+	leaving bool // nobody may be held any more
 }
 
-// NewHold returns a hold for up to so many keys of the client with that clientID. gone is closed when the client leaves.
-func NewHold(clientID int, gone <-chan struct{}, signals feature.HoldSignals, keys int) *Hold {
-	return &Hold{clientID: clientID, gone: gone, signals: signals, decisions: make(chan decision, 2*keys)}
+// waiter is one key of a hold.
+type waiter struct {
+	hold  *hold
+	place int
+	shape shapeID
+
+	// queues.mu guards these.
+	queue   *queue
+	mode    Mode
+	held    bool
+	settled bool
 }
 
-func (w *Waiter) decide(v verdict) { w.hold.decisions <- decision{w, v} }
-
-// Wait returns when every key is decided, or the hold must end.
-func (h *Hold) Wait() {
-	limit := time.After(h.limit)
-	var hurry <-chan time.Time
-	for delaying := h.signals.Delaying; h.pending > 0 && !h.leased; {
-		select {
-		case d := <-h.decisions:
-			d.waiter.verdict = d.verdict
-			if d.verdict != held {
-				h.pending--
-			}
-			// Waiting for other keys could mean waiting for a caller that waits for this one.
-			h.leased = d.verdict == mustFill
-		case <-delaying:
-			delaying, hurry = nil, time.After(maxDelay)
-		case <-hurry:
-			h.hurried = true
-			return
-		case <-limit:
-			h.hurried = hurry != nil
-			return
-		case <-h.signals.Overtaken:
-			return
-		case <-h.gone:
-			return
-		}
+// Follow sees a Read through to its Finish. It does not block, and must be called in the order in which Redis answered.
+// With final, the reply must stand as Redis gave it, so the nils are only recorded.
+func Follow(read Read, misses []Miss, final bool) {
+	peer, first := read.Peer(), misses[0].Rule
+	h := &hold{read: read, misses: misses, peer: peer, client: first.memory.client(peer), arrived: first.Now()}
+	h.signals, h.fills = sync.OnceValue(read.Signals), h.client.fills.Load()
+	mode := Waits
+	if final {
+		mode = IsNil
 	}
-}
-
-// Conclude returns the answer to a miss once its hold has ended, or nil if the reader is to get its nil.
-// w is nil for a reader that was not lined up. readAgain returns nil if the key is still absent.
-func (r *Rule) Conclude(w *Waiter, key []byte, readAgain func() []byte) []byte {
-	if w != nil {
-		// The reply that hurried a hold may be the fill's own, which the queue has yet to see.
-		if w.verdict == filled || w.hold.hurried && (w.verdict == held || w.verdict == undecided) {
-			if reply := readAgain(); reply != nil && !wake.Happened(w.hold.signals.Overtaken) {
-				r.Stats.HoldsFilled.Inc()
-				r.Stats.Coalesced.Inc()
-				return reply
-			}
-		}
-		if w.verdict == lapsed || w.verdict == held && !w.hold.leased {
-			r.Stats.HoldsLapsed.Inc()
-		}
-	}
-	r.ExpectFill(key)
-	return nil
-}
-
-const (
-	// holdPoll is how often a fill through another proxy is looked for.
-	holdPoll = 10 * time.Millisecond
-	// A rule stops holding while most of its recent contested leases have lapsed.
-	lapseWeight, pauseAbove = 1.0 / 16, 0.75
-)
-
-// queue is one key's readers on this proxy, in the order in which Redis answered them. The first gets the lease: on a shared
-// connection, a later one's nil would be stuck behind the held replies. One goroutine serves it, and Rule.mu guards its fields.
-type queue struct {
-	waiters  []*Waiter
-	wake     chan struct{}
-	holder   int  // the clientID that has the lease, or 0
-	repeated bool // the holder has had its one free repeat
-}
-
-// LineUp adds a missing key to a hold. It does not block, and must be called in the order in which Redis answered.
-func (r *Rule) LineUp(h *Hold, key []byte) *Waiter {
-	w := &Waiter{hold: h}
-	h.pending, h.limit = h.pending+1, max(h.limit, r.Hold)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	name := string(key)
-	q := r.queues[name]
-	if q == nil {
-		q = &queue{wake: make(chan struct{}, 1)}
-		r.queues[name] = q
-		r.Tasks.Go(func() { r.serve([]byte(name), q) })
-	}
-	q.waiters = append(q.waiters, w)
-	wake.Signal(q.wake)
-	return w
-}
-
-// Wake has key's queue look at Redis again, after a write through this proxy.
-func (r *Rule) Wake(key []byte) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if q := r.queues[string(key)]; q != nil {
-		wake.Signal(q.wake)
-	}
-}
-
-// IsHolder reports whether clientID was told to fill key.
-func (r *Rule) IsHolder(key []byte, clientID int) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	q := r.queues[string(key)]
-	return q != nil && q.holder == clientID
-}
-
-// serve runs a queue until its key is filled or its lease lapses, and nobody is left in it.
-func (r *Rule) serve(key []byte, q *queue) {
-	var deadline, leasedAt time.Time
-	contested := false
-	for waiting := true; ; {
-		pause := deadline.Sub(r.Now())
-		if waiting {
-			pause = min(pause, holdPoll)
-		}
-		select {
-		case <-q.wake:
-		case <-time.After(pause):
-		case <-r.Tasks.Context().Done():
-			deadline = time.Time{}
-		}
-
-		r.mu.Lock()
-		q.waiters = slices.DeleteFunc(q.waiters, func(w *Waiter) bool { return wake.Happened(w.hold.gone) })
-		// What Redis says next may be older than the miss of a reader who comes meanwhile.
-		asking := len(q.waiters)
-		r.mu.Unlock()
-
-		var answer Answer
-		if asking > 0 {
-			answer = r.ask(Miss, key)
-			deadline = r.Now().Add(answer.Left)
-		} else if contested || r.Now().Before(deadline) {
-			answer = r.ask(Present, key)
-		}
-		over := answer.Cached || !r.Now().Before(deadline)
-		if answer.Cached && !leasedAt.IsZero() {
-			r.Stats.LoadTime.Observe(r.Now().Sub(leasedAt).Seconds())
-		}
-
-		r.mu.Lock()
-		if answer.Granted {
-			q.holder, q.repeated, leasedAt = q.waiters[0].hold.clientID, false, r.Now()
-			q.waiters[0].decide(mustFill)
-			q.waiters, asking = q.waiters[1:], asking-1
-		}
-		if over {
-			r.endLease(q.waiters[:asking], answer.Cached, contested)
-			q.waiters, q.holder = q.waiters[asking:], 0
-			deadline, leasedAt, contested = time.Time{}, time.Time{}, false
+	// One more than there are keys, so that the hold does not end before all are lined up.
+	h.pending = len(misses) + 1
+	waiters := make([]waiter, len(misses))
+	for place, miss := range misses {
+		r, w := miss.Rule, &waiters[place]
+		*w = waiter{hold: h, place: place, shape: shapeOf(miss.Key), mode: mode}
+		r.Stats.Misses.Inc()
+		if e, follow := r.noteMiss(w.shape, h.arrived); follow {
+			r.queues.add(w, r.terms(&e))
 		} else {
-			contested = r.holdOrPass(q) || contested
+			h.settle(w, verdict{})
 		}
-		waiting = len(q.waiters) > 0
-		if over && !waiting {
-			delete(r.queues, string(key))
-			r.mu.Unlock()
-			return
-		}
-		r.mu.Unlock()
+	}
+	h.countDown()
+}
+
+// Record returns once the nils that a client is about to get are in their keys' records.
+func Record(peer feature.Peer, misses []Miss) {
+	if len(misses) > 0 {
+		read := recordedRead{peer: peer, done: make(chan struct{})}
+		Follow(read, misses, true)
+		<-read.done
 	}
 }
 
-// holdOrPass lets go of the readers that must not be held. It reports whether any but the holder wanted the key.
-func (r *Rule) holdOrPass(q *queue) (contested bool) {
-	q.waiters = slices.DeleteFunc(q.waiters, func(w *Waiter) bool {
-		// The holder may do GET, lock, GET. Later reads on its connection are other callers, from a pool or a multiplexer.
-		repeats := w.hold.clientID == q.holder && !q.repeated
-		q.repeated, contested = q.repeated || repeats, contested || !repeats
-		if repeats || r.lapses > pauseAbove {
-			w.decide(passes)
-			return true
-		}
-		if !w.told {
-			w.told = true
-			w.decide(held)
-		}
-		return false
-	})
-	return contested
+// recordedRead is a Read whose reply is final, and so is neither held nor repeated.
+type recordedRead struct {
+	Read
+	peer feature.Peer
+	done chan struct{}
 }
 
-func (r *Rule) endLease(waiters []*Waiter, wasFilled, contested bool) {
-	for _, w := range waiters {
-		switch {
-		case wasFilled:
-			w.decide(filled)
-		case w.told:
-			w.decide(lapsed)
-		default:
-			w.decide(passes)
-		}
+func (r recordedRead) Peer() feature.Peer { return r.peer }
+func (r recordedRead) Finish()            { close(r.done) }
+
+// verdict is how a reader's wait for one key has ended.
+type verdict struct {
+	cached bool          // the key is there now; else the reader gets nil
+	leased bool          // others will wait for this reader's fill
+	window time.Duration // for which the nil is outstanding; 0 if it was not recorded
+}
+
+func (h *hold) settle(w *waiter, v verdict) {
+	miss := h.misses[w.place]
+	if v.cached {
+		h.mu.Lock()
+		h.cached = append(h.cached, w.place)
+		h.mu.Unlock()
+	} else {
+		miss.Rule.noteNil(h.peer.ID, h.client, miss.Key, v.window)
 	}
-	if !contested {
+	if v.leased && len(h.misses) > 1 {
+		// Waiting for other keys could mean waiting for a caller that waits for this one.
+		h.leave()
+	}
+	h.countDown()
+}
+
+func (h *hold) countDown() {
+	h.mu.Lock()
+	h.pending--
+	if h.pending > 0 {
+		h.mu.Unlock()
 		return
 	}
-	lapse, paused := 1.0, 0.0
-	if wasFilled {
-		lapse = 0
+	if h.settled != nil {
+		close(h.settled)
 	}
-	r.lapses += lapseWeight * (lapse - r.lapses)
-	if r.lapses > pauseAbove {
-		paused = 1
+	cached := h.cached
+	h.cached, h.held, h.settled = nil, nil, nil
+	h.mu.Unlock()
+	if cached == nil {
+		h.read.Finish()
+	} else {
+		h.misses[0].Rule.Tasks.Go(func() { h.repeat(cached) })
 	}
-	r.Stats.HoldPaused.Set(paused)
+}
+
+// repeat reads the keys that have been filled. One that has vanished again is a new miss.
+func (h *hold) repeat(places []int) {
+	absent, final := h.read.Repeat(places, h.signals().Overtaken)
+	h.mu.Lock()
+	h.round++
+	h.pending = len(absent) + 1
+	lastRound, wasHeld := h.round == maxRounds, h.wasHeld
+	h.mu.Unlock()
+
+	vanished := make(map[int]bool, len(absent))
+	for _, place := range absent {
+		vanished[place] = true
+		miss := h.misses[place]
+		w := &waiter{hold: h, place: place, shape: shapeOf(miss.Key), mode: Waits}
+		if final || lastRound {
+			w.mode = IsNil
+		}
+		e := miss.Rule.shapes.get(w.shape)
+		miss.Rule.queues.add(w, miss.Rule.terms(&e))
+	}
+	for _, place := range places {
+		if stats := &h.misses[place].Rule.Stats; !vanished[place] {
+			stats.Coalesced.Inc()
+			if wasHeld {
+				stats.HoldsFilled.Inc()
+			}
+		}
+	}
+	h.countDown()
+}
+
+// keep holds the reader for w's key until deadline at most, or reports that it cannot be held. It is called with queues.mu held.
+func (h *hold) keep(w *waiter, deadline time.Time) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.leaving {
+		return false
+	}
+	h.held, h.wasHeld = append(h.held, w), true
+	if h.settled == nil {
+		settled, signals, r := make(chan struct{}), h.signals(), h.misses[w.place].Rule
+		h.settled = settled
+		r.Tasks.Go(func() { h.watch(r, signals, settled, deadline) })
+	}
+	return true
+}
+
+// leave ends the wait for every key. It returns the waiters that were still being held.
+func (h *hold) leave() (released []*waiter) {
+	h.mu.Lock()
+	held := h.held
+	h.leaving = true
+	h.mu.Unlock()
+	for _, w := range held {
+		if h.misses[w.place].Rule.queues.release(w) {
+			released = append(released, w)
+		}
+	}
+	return released
+}
+
+// isHeld reports false once the wait is over for every key, even if the reply has yet to be given.
+func (h *hold) isHeld() bool {
+	h.mu.Lock()
+	held := h.held
+	h.mu.Unlock()
+	return slices.ContainsFunc(held, func(w *waiter) bool { return h.misses[w.place].Rule.queues.holds(w) })
+}
+
+// watch ends a hold that the client or its connection cannot bear any longer.
+func (h *hold) watch(r *Rule, signals feature.HoldSignals, settled <-chan struct{}, deadline time.Time) {
+	select {
+	case <-settled:
+	case <-signals.Overtaken:
+		h.leave()
+	case <-r.Tasks.Context().Done():
+		h.leave()
+	case <-h.peer.Gone:
+		// Who sets hold knows the clients, so a quick hang-up is more likely a cancelled request.
+		if waited := r.Now().Sub(h.arrived); waited >= defaultPatience || r.LearnsHold && waited >= shortestTimeout {
+			r.timeouts.noteHangUp(h.peer, waited, r.Now())
+		}
+		h.leave()
+	case <-signals.Delaying:
+		// The reply that waits may be that to the fill, which is no reason to distrust the connection.
+		if signals.Multiplexed() && h.client.fills.Load() == h.fills && h.isHeld() {
+			h.client.shared.Store(true)
+		}
+		h.leave()
+	case <-time.After(deadline.Sub(r.Now())):
+		released := h.leave()
+		select {
+		case <-settled:
+		case <-time.After(releaseGrace):
+			for _, w := range released {
+				h.misses[w.place].Rule.queues.giveNil(w)
+			}
+		}
+	}
 }

@@ -1,11 +1,8 @@
 package aside
 
 import (
-	"context"
-	_ "embed"
+	"fmt"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -13,62 +10,70 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Store keeps one rule's leases and records of outstanding misses. Each method sends its keys together.
+// Store keeps one rule's records of outstanding nils. Each method sends its keys together, and never twice.
 type Store interface {
-	// Ask puts one question about each key. token marks the leases that it grants.
-	Ask(ctx context.Context, question Question, token string, keys ...[]byte) []Answer
-	// NoteLate enters an event in the keys' records for late_fill_ttl.
+	// Ask enters readers in the records of the keys that they have missed.
+	Ask(questions []Question) []Answer
+	// Run returns the script's reply to each event.
+	Run(events ...Event) [][]byte
+	// NoteLate enters an event in the keys' counts for late_fill_ttl.
 	NoteLate(event LateEvent, keys ...[]byte) error
+	// Pause returns what the fleet knows of the application's pools, and SetPause replaces it.
+	Pause() Pause
+	SetPause(Pause)
 }
 
-// Question is what a Store can be asked about a key.
-type Question string
+// Mode is what a reader will take for an answer.
+type Mode string
 
-// The questions.
+// The modes.
 const (
-	Miss    Question = "miss"    // may this reader fill the absent key?
-	Present Question = "present" // is the key there?
-	Due     Question = "due"     // may this reader have an early nil?
-	Claim   Question = "claim"   // does this NX write answer an early nil?
+	Waits  Mode = "wait" // the value, the lease, or a hold
+	Passes Mode = "pass" // the value or nil, now
+	IsNil  Mode = "nil"  // nil, whatever is there by now
 )
 
-// Answer is a Store's. If neither Cached nor Granted is set, another reader has the lease.
+// Reader is one who has missed a key.
+type Reader struct {
+	Mode       Mode
+	Conn, Host ID
+}
+
+// Question is about one key. Only its last reader may be one who Waits.
+type Question struct {
+	Key     []byte
+	Terms   Terms
+	Readers []Reader
+	// First takes the key to have no record, which is cheaper. The answer is a lease for the one reader, or Unknown.
+	First bool
+}
+
+// State is how a missed key stands.
+type State string
+
+// The states. In Lapsed and Deleted every reader of the Question has got nil, and in Leased and Tainted all but one who Waits.
+const (
+	Unknown State = ""
+	Open    State = "open" // nobody has the lease, and there was no reader to take it
+	Cached  State = "cached"
+	Leased  State = "leased"
+	Tainted State = "tainted" // the loads that are running began before a delete, and their fills will be dropped
+	Lapsed  State = "lapsed"  // the lease is over, and nils are still outstanding
+	Deleted State = "deleted" // what is or will be stored may be older than a delete, so it is not worth waiting for
+)
+
+// Answer is a Store's.
 type Answer struct {
-	Err             error
-	Cached, Granted bool
-	Left            time.Duration // of the hold after a Miss, and of the entry after Due
+	Err          error
+	State        State
+	Granted      bool // the lease has just gone to the first reader
+	Holder, Host ID
+	Age, Left    time.Duration // of the lease
+	Overlapped   bool
+	Unanswered   int  // nils that have expired although another's fill had come
+	Full         bool // the record lists no more nils
+	Abandoned    bool // a holder's connection has closed, and no fill has come since
 }
-
-// LateEvent is something that matters to late_fill_ttl.
-type LateEvent string
-
-// The events.
-const (
-	LateMiss   LateEvent = "miss"
-	LateDelete LateEvent = "delete"
-	LateFill   LateEvent = "fill"
-	LateExtend LateEvent = "extend" // a new TTL for what is stored
-)
-
-const (
-	// LateKind is the kind of companion that holds a key's outstanding misses.
-	LateKind = "late"
-	// After a lease lapses, its key is not held for so many times the hold.
-	restFactor = 10
-	// slowestFill is how long after a miss its fill is still expected.
-	slowestFill = 30 * time.Second
-)
-
-var (
-	//go:embed hold.lua
-	holdLua string
-	//go:embed written.lua
-	writtenLua string
-	//go:embed late.lua
-	lateLua string
-
-	holdScript = redis.NewScript(holdLua)
-)
 
 // RedisStore is the Store of a running proxy.
 type RedisStore struct {
@@ -77,21 +82,63 @@ type RedisStore struct {
 }
 
 // Ask implements Store.
-func (s RedisStore) Ask(ctx context.Context, question Question, token string, keys ...[]byte) []Answer {
-	args := []any{string(question), token, s.Rule.Hold.Milliseconds(), (restFactor * s.Rule.Hold).Milliseconds(), s.Rule.RefreshAhead.Milliseconds()}
-	calls, answers := make([]store.Call, len(keys)), make([]Answer, len(keys))
-	for i, key := range keys {
-		calls[i] = store.Call{Keys: []string{string(key), store.Companion(key)}, Args: args}
+func (s RedisStore) Ask(questions []Question) []Answer {
+	commands, events := make([][]byte, len(questions)), map[int]Event{}
+	for i, q := range questions {
+		if q.First {
+			commands[i] = firstNilCommand(q.Key, q.Readers[0], q.Terms)
+			continue
+		}
+		event := Event{Key: q.Key, Name: "miss", Terms: q.Terms}
+		for _, reader := range q.Readers {
+			event.Args = append(event.Args, string(reader.Mode), reader.Conn.String(), reader.Host.String())
+		}
+		events[i], commands[i] = event, event.Command()
 	}
-	for i, result := range s.DB.Run(ctx, holdScript, calls...) {
-		if fields, err := result.StringSlice(); err != nil {
-			answers[i].Err = err
-		} else {
-			left, _ := resp.ParseInt([]byte(fields[1]))
-			answers[i] = Answer{Cached: fields[0] == "cached", Granted: fields[0] == "granted", Left: time.Duration(left) * time.Millisecond}
+	answers := make([]Answer, len(questions))
+	for i, reply := range s.do(commands, events) {
+		switch {
+		case resp.IsError(reply):
+			answers[i].Err = resp.Err(reply)
+		case !questions[i].First:
+			fields := resp.Elements(reply)
+			n := numbers(fields)
+			answers[i] = Answer{
+				State: State(resp.Text(fields[0])), Granted: n[1] == 1, Holder: parseID(fields[2]), Host: parseID(fields[3]),
+				Age: milliseconds(n[4]), Left: milliseconds(n[5]), Overlapped: n[6] == 1, Unanswered: int(n[7]), Full: n[8] == 1, Abandoned: n[9] == 1,
+			}
+		case resp.IsNull(reply):
+			reader := questions[i].Readers[0]
+			answers[i] = Answer{State: Leased, Granted: true, Holder: reader.Conn, Host: reader.Host, Left: questions[i].Terms.Lease}
 		}
 	}
 	return answers
+}
+
+// Run implements Store.
+func (s RedisStore) Run(all ...Event) [][]byte {
+	commands, events := make([][]byte, len(all)), map[int]Event{}
+	for i, event := range all {
+		events[i], commands[i] = event, event.Command()
+	}
+	return s.do(commands, events)
+}
+
+// do sends commands, and then with the script's text those of the events that Redis did not know it for.
+func (s RedisStore) do(commands [][]byte, events map[int]Event) [][]byte {
+	replies, _ := s.DB.Do(commands...)
+	var again [][]byte
+	var places []int
+	for i, reply := range replies {
+		if resp.HasCode(reply, "NOSCRIPT") {
+			again, places = append(again, events[i].LoadingCommand()), append(places, i)
+		}
+	}
+	second, _ := s.DB.Do(again...)
+	for i, reply := range second {
+		replies[places[i]] = reply
+	}
+	return replies
 }
 
 // NoteLate implements Store.
@@ -104,17 +151,24 @@ func (s RedisStore) NoteLate(event LateEvent, keys ...[]byte) error {
 	return err
 }
 
-// LateCommand enters an event in a key's record for late_fill_ttl. It counts, so it must not be sent twice.
-func LateCommand(rule *policy.Rule, event LateEvent, key []byte) []byte {
-	record, declared := command.Companion(LateKind, key), string(key)
-	if event == LateMiss || event == LateDelete {
-		declared = record
+func (s RedisStore) pauseKey() string { return command.ReservedPrefix + "pools:" + s.Rule.Name }
+
+const pauseFormat = "%s %d %d"
+
+// Pause implements Store. One that cannot be read is none.
+func (s RedisStore) Pause() Pause {
+	replies, _ := s.DB.Do(resp.Command("GET", s.pauseKey()))
+	var p Pause
+	var until, length int64
+	if _, err := fmt.Sscanf(string(resp.Text(replies[0])), pauseFormat, &p.Pool, &until, &length); err != nil {
+		return Pause{}
 	}
-	return resp.Command("EVAL", lateLua, "1", declared, string(key), record,
-		string(event), store.Millis(max(slowestFill, 2*rule.Hold)), store.Millis(rule.LateFillTTL))
+	p.Until, p.Length = time.UnixMilli(until), milliseconds(length)
+	return p
 }
 
-// WrittenCommand ends a key's lease after a write that may have left the entry near its end.
-func WrittenCommand(rule *policy.Rule, key []byte) []byte {
-	return resp.Command("EVAL", writtenLua, "1", string(key), store.Companion(key), store.Millis(rule.RefreshAhead))
+// SetPause implements Store. If it fails, each proxy learns for itself.
+func (s RedisStore) SetPause(p Pause) {
+	text := fmt.Sprintf(pauseFormat, p.Pool, p.Until.UnixMilli(), p.Length.Milliseconds())
+	_, _ = s.DB.Do(resp.Command("SET", s.pauseKey(), text, "PX", store.Millis(p.Length+longestPoolPause)))
 }

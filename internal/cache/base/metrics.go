@@ -13,10 +13,17 @@ type Stats struct {
 	Hits, NegativeHits, LocalHits          *stats.Counter
 	Misses, Coalesced, Loads, Refreshes    prometheus.Counter
 	Voided, Refused, Errors, Invalidations prometheus.Counter
-	HoldsFilled, HoldsLapsed               prometheus.Counter
-	HoldPaused                             prometheus.Gauge
-	LoadTime                               prometheus.Observer
-	Cleared                                func() // its series starts at the first call, unless the rule has invalidate_on
+	AsideStats
+	LoadTime prometheus.Observer
+	Cleared  func() // its series starts at the first call, unless the rule has invalidate_on
+}
+
+// AsideStats are the series that only a cache-aside rule has.
+type AsideStats struct {
+	HoldsFilled, HoldsLapsed     prometheus.Counter
+	Skipped                      struct{ Unfilled, SlowLoad, SharedConnection, Pool, Backoff, Deleted prometheus.Counter }
+	HoldPaused, LearnedLoad      prometheus.Gauge
+	FilledShapes, UnfilledShapes prometheus.Gauge
 }
 
 // NewStats registers the metrics of all cache rules, and returns the function that gives one rule's.
@@ -38,11 +45,15 @@ func NewStats(registry prometheus.Registerer) func(*policy.Rule) Stats {
 	invalidations := counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate, invalidate_on or Proxy.Invalidate.")
 	holds := counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "outcome")
 	clears := counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted, by invalidate_on or because Redis had lost invalidations.")
-	holdPaused := factory.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "cacheproxy_hold_paused", Help: "1 while a rule holds nobody because its leases are seldom filled.",
-	}, []string{"rule"})
+	skipped := counter("cacheproxy_holds_skipped_total", "Cache-aside reads that got nil during another's load, by why they were not held.", "reason")
+	gauge := func(name, help string, labels ...string) func(...string) prometheus.Gauge {
+		return factory.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, append([]string{"rule"}, labels...)).WithLabelValues
+	}
+	holdPaused := gauge("cacheproxy_hold_paused", "1 while every key shape that a rule knows is seldom filled in time.")
+	shapes := gauge("cacheproxy_learned_shapes", "Key shapes of a cache-aside rule, by whether their misses are filled.", "state")
+	learnedLoad := gauge("cacheproxy_learned_load_seconds", "The usual load time of the key shape that a cache-aside rule last saw filled.")
 	loadTime := factory.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "cacheproxy_load_seconds", Help: "Time that loads took, queueing included; under cache-aside, from a lease to its fill.",
+		Name: "cacheproxy_load_seconds", Help: "Time that loads took, queueing included; under cache-aside, from a nil to its fill.",
 		Buckets: []float64{.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10},
 	}, []string{"rule"})
 
@@ -61,8 +72,12 @@ func NewStats(registry prometheus.Registerer) func(*policy.Rule) Stats {
 		if rule.Kind == policy.ReadThrough {
 			s.NegativeHits, s.Voided, s.Refused, s.Errors = negativeHits.For(name), voided(name), refused(name), failed(name)
 		} else {
-			s.HoldsFilled, s.HoldsLapsed, s.HoldPaused = holds(name, "filled"), holds(name, "lapsed"), holdPaused.WithLabelValues(name)
-			s.HoldPaused.Set(0)
+			s.HoldsFilled, s.HoldsLapsed, s.HoldPaused = holds(name, "filled"), holds(name, "lapsed"), holdPaused(name)
+			s.Voided, s.LearnedLoad = voided(name), learnedLoad(name)
+			s.FilledShapes, s.UnfilledShapes = shapes(name, "filled"), shapes(name, "unfilled")
+			s.Skipped.Unfilled, s.Skipped.SlowLoad = skipped(name, "unfilled"), skipped(name, "slow_load")
+			s.Skipped.SharedConnection, s.Skipped.Pool = skipped(name, "shared_connection"), skipped(name, "pool")
+			s.Skipped.Backoff, s.Skipped.Deleted = skipped(name, "backoff"), skipped(name, "deleted")
 		}
 		return s
 	}

@@ -109,8 +109,8 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 			// The application may store a session under this name again, so only this very value may be deleted twice.
 			probes[i], commands = len(commands), append(commands, resp.Command("PEXPIRETIME", string(key)))
 		}
-		if r != nil && r.LateFillTTL > 0 {
-			commands = append(commands, aside.LateCommand(r, aside.LateDelete, key))
+		if r != nil {
+			commands = append(commands, aside.BeforeDelete(r, key)...)
 		}
 		commands = append(commands, store.Unlink(key)...)
 	}
@@ -129,7 +129,7 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 
 // ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
 func ownerOf(name string) []byte {
-	if kind, key, _ := command.CompanionOwner(name); kind == "" || kind == aside.LateKind {
+	if kind, key, _ := command.CompanionOwner(name); kind == "" || kind == aside.LateKind || kind == aside.RecordKind {
 		return key
 	}
 	return nil

@@ -1,0 +1,180 @@
+-- Keeps the record of a cache-aside key's outstanding nils. docs/cache-aside.md has its layout.
+-- KEYS: the key. ARGV: the record, the event, the Terms as JSON, then what the event takes.
+-- The record is not declared, so that this also runs while a Cluster moves the slot.
+local key, record, event = KEYS[1], ARGV[1], ARGV[2]
+local text = redis.call('GET', record)
+if not text and event ~= 'miss' and event ~= 'due' then return {} end
+
+-- More nils than maxNils are not listed. So many fills beyond the expected ones are dropped after a delete.
+local maxNils, spareDrops, linger, blank = 64, 16, 200, '            '
+local terms, r, now = cjson.decode(ARGV[3]), {nils = {}}, 0
+if text then
+  -- Times count from the record's creation. Its TTL is the clock.
+  r = cjson.decode(text:sub(#blank + 1))
+  now = r.life - redis.call('PTTL', record)
+end
+
+local nils, counted, unanswered = {}, 0, 0
+for _, n in ipairs(r.nils) do
+  if n.to > now then
+    nils[#nils + 1], counted = n, counted + (n.loose and 0 or 1)
+  elseif n.beaten then
+    unanswered = unanswered + 1
+  end
+end
+local changed = #nils < #r.nils
+r.nils = nils
+
+local deleter = text and text:sub(1, #blank) or blank
+if event == 'script' then
+  -- A client's script has run. It is taken for a fill if the key is there, and otherwise for a delete.
+  if redis.call('EXISTS', key) == 1 then event = 'fill' else deleter = ARGV[4] end
+end
+if deleter ~= blank then
+  changed, r.deleter, r.spare = true, deleter, spareDrops
+  for _, n in ipairs(nils) do
+    if not n.loose then
+      n.old, r.tainted = true, math.max(r.tainted or 0, n.to)
+      if now - n.at < terms.lease then r.spare = r.spare + 1 end
+    end
+  end
+end
+
+local function remove(i)
+  counted, changed = counted - (nils[i].loose and 0 or 1), true
+  return table.remove(nils, i)
+end
+
+local function untaint()
+  if counted == 0 or (r.tainted or 0) <= now then r.tainted, r.overdue = nil, nil end
+end
+untaint()
+
+local function save()
+  if not changed then return end
+  -- A record outlasts its nils for a moment, so that a reader who has just missed the fill finds the value.
+  r.life = math.max(r.suspect or 0, r.quiet or 0, r.overlapped and now + linger or 0)
+  for _, n in ipairs(nils) do r.life = math.max(r.life, n.to) end
+  if r.life > now then
+    redis.call('SET', record, blank .. cjson.encode(r), 'PX', r.life - now)
+  else
+    redis.call('DEL', record)
+  end
+end
+
+local function add(conn)
+  if #nils == maxNils then return end
+  local n = {conn = conn, at = now, to = now + terms.window, loose = terms.merges and counted > 0 or nil}
+  for _, other in ipairs(nils) do n.twin = n.twin or other.conn == conn or nil end
+  nils[#nils + 1], counted, changed = n, counted + (n.loose and 0 or 1), true
+  return n
+end
+
+local function flag(on) return on and 1 or 0 end
+
+local function lease(conn, host)
+  r.holder, r.host, r.since, r.due, changed = conn, host, now, now + terms.lease, true
+end
+
+if event == 'miss' then
+  -- ARGV: for each reader, its mode, connection and host. A "wait" comes last, and gets a nil only with the lease.
+  local exists, granted = redis.call('EXISTS', key) == 1, 0
+  local cached = exists and not r.tainted and (r.suspect or 0) <= now
+  local state, since, due = 'open', r.since or now, r.due or 0
+  if r.tainted then
+    -- No fill is certainly fresh until all of these have come, so there is no use in a new lease.
+    state, since, due = 'tainted', 0, 0
+    for _, n in ipairs(nils) do
+      if not n.loose then since, due = math.max(since, n.at), math.max(due, n.at + terms.lease) end
+    end
+    for _, n in ipairs(nils) do
+      if n.old and n.at + terms.lease <= now then due = 0 end
+    end
+  end
+  for i = 4, #ARGV, 3 do
+    for _, n in ipairs(nils) do
+      if n.conn ~= ARGV[i + 1] and not r.overlapped then r.overlapped, changed = true, true end
+    end
+  end
+  if exists then
+    state = cached and 'cached' or 'deleted'
+  elseif r.tainted then
+    if due <= now or r.spare <= 0 or not terms.drops or not (r.overlapped or terms.overlapped) then state = 'deleted' end
+  elseif r.due and counted > 0 then
+    state = due > now and 'leased' or 'lapsed'
+  end
+  for i = 4, #ARGV, 3 do
+    local mode, conn = ARGV[i], ARGV[i + 1]
+    if state == 'open' then
+      lease(conn, ARGV[i + 2])
+      state, since, due, granted, r.suspect = 'leased', now, r.due, 1, nil
+      add(conn)
+    elseif mode == 'nil' or not cached and (mode == 'pass' or state == 'deleted' or state == 'lapsed') then
+      add(conn)
+    end
+  end
+  save()
+  return {state, granted, r.holder or '', r.host or '', now - since, due - now, flag(r.overlapped), unanswered, flag(#nils == maxNils), flag(r.abandoned)}
+end
+
+if event == 'fill' then
+  -- ARGV: the connection.
+  -- A pool may send a fill on any connection, so the nil that it answers is only the likeliest one.
+  local conn, best, least = ARGV[4], nil, math.huge
+  for i, n in ipairs(nils) do
+    local age = now - n.at
+    local doubt = (n.conn == conn and 0 or 2e9) + (n.loose and 1e9 or 0) + (terms.load > 0 and math.abs(age - terms.load) or -age)
+    if doubt < least then best, least = i, doubt end
+    if n.old and age >= terms.lease then r.overdue = true end
+  end
+  if not best then return {} end
+  local n, drop = remove(best), false
+  if r.tainted then
+    local overlapped = r.overlapped or terms.overlapped or r.deleter == 'not a client' or n.conn == conn and r.deleter ~= conn
+    -- Each drop may cause loads that plain Redis would have saved. Once the spare ones are used, only stragglers are dropped.
+    drop = terms.drops and overlapped and (r.spare > 0 or n.old or r.overdue and counted == 0)
+    r.spare = r.spare - 1
+  end
+  if drop then
+    redis.call('DEL', key)
+  else
+    r.suspect = r.tainted
+  end
+  for _, other in ipairs(nils) do other.beaten = true end
+  r.due, r.abandoned = nil, nil
+  untaint()
+  save()
+  return {now - n.at, flag(drop), flag(n.conn ~= conn), flag(n.twin and n.beaten), flag(n.beaten), flag(r.overlapped), unanswered}
+end
+
+if event == 'due' then
+  -- ARGV: the connection, its host, the life below which the entry is due, and the pause between early nils.
+  local life = redis.call('PTTL', key)
+  if life <= 0 or life > tonumber(ARGV[6]) or r.tainted or (r.quiet or 0) > now or #nils == maxNils then return {0, life} end
+  lease(ARGV[4], ARGV[5])
+  add(ARGV[4]).early, r.quiet = true, now + tonumber(ARGV[7])
+  save()
+  return {1, life}
+end
+
+if event == 'claim' then
+  for _, n in ipairs(nils) do
+    if n.early and not r.tainted then
+      n.early, changed = nil, true
+      save()
+      return {1}
+    end
+  end
+  return {}
+end
+
+if event == 'leave' then
+  -- ARGV: the connection that has closed.
+  for i = #nils, 1, -1 do
+    if nils[i].conn == ARGV[4] then remove(i) end
+  end
+  if r.holder == ARGV[4] and r.due then r.due, r.abandoned = nil, true end
+  untaint()
+end
+save()
+return {}

@@ -106,6 +106,13 @@ func (r *Redis) Do(identity Identity, commands ...[]byte) [][]byte {
 	return doShared(r.Shared(identity, 0), commands)
 }
 
+// DoEach is Do for so many commands that are already joined. It copies no reply: take gets each in turn, and must neither block nor keep it.
+func (r *Redis) DoEach(identity Identity, raw []byte, commands int, take func(reply []byte)) {
+	route := r.Shared(identity, 0)
+	defer route.Release()
+	_ = exchange(route, raw, commands, take) // take has seen it as an error reply.
+}
+
 // DoOn is Do on one node of a Cluster. It follows no redirection.
 func (r *Redis) DoOn(node string, identity Identity, commands ...[]byte) [][]byte {
 	return doShared(r.SharedTo(node, identity, 0), commands)

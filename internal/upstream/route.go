@@ -79,11 +79,17 @@ type Owner interface {
 func (c *Conn) Do(commands ...[]byte) (replies [][]byte, err error) { return roundTrip(c, commands) }
 
 func roundTrip(route sender, commands [][]byte) ([][]byte, error) {
-	c := &collector{replies: make([][]byte, 0, len(commands)), done: make(chan struct{})}
-	route.Send(bytes.Join(commands, nil), len(commands), c)
+	replies := make([][]byte, 0, len(commands))
+	err := exchange(route, bytes.Join(commands, nil), len(commands), func(reply []byte) { replies = append(replies, bytes.Clone(reply)) })
+	return replies, err
+}
+
+func exchange(route sender, raw []byte, commands int, take func(reply []byte)) error {
+	c := &collector{take: take, left: commands, done: make(chan struct{})}
+	route.Send(raw, commands, c)
 	route.Flush()
 	<-c.done
-	return c.replies, c.err
+	return c.err
 }
 
 type sender interface {
@@ -93,14 +99,16 @@ type sender interface {
 
 // collector gathers replies for a caller that waits for them.
 type collector struct {
-	replies [][]byte
-	err     error
-	done    chan struct{}
+	take func(reply []byte)
+	left int
+	err  error
+	done chan struct{}
 }
 
 func (c *collector) Receive(reply []byte) Flusher {
-	c.replies = append(c.replies, bytes.Clone(reply))
-	if len(c.replies) == cap(c.replies) {
+	c.take(reply)
+	c.left--
+	if c.left == 0 {
 		close(c.done)
 	}
 	return nil

@@ -5,6 +5,11 @@ local token, form, ttl = ARGV[1], ARGV[3], ARGV[4]
 if redis.call('GET', companion) ~= token then
   return nil
 end
+if form == 'string' and ARGV[2] == '' then
+  local stored = redis.call('SET', key, ARGV[5], 'PX', ttl, 'NX')
+  redis.call('DEL', companion)
+  return stored and redis.call('PEXPIRETIME', key)
+end
 if fingerprint() ~= ARGV[2] then
   redis.call('DEL', companion)
   return nil

@@ -87,6 +87,22 @@ func (m *memory) Acquire(_ context.Context, refreshBelow time.Duration, leases .
 	return all
 }
 
+func (*memory) Node([]byte) string { return "" }
+
+func (m *memory) Peek(_ context.Context, keys ...[]byte) []readthrough.Finding {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	all := make([]readthrough.Finding, len(keys))
+	for i, key := range keys {
+		if holder, held := live(m.companions, key); holder.text == negative {
+			all[i].State = readthrough.Negative
+		} else if held {
+			all[i] = readthrough.Finding{State: readthrough.Leased, Text: holder.text}
+		}
+	}
+	return all
+}
+
 func (m *memory) Fill(_ context.Context, fills ...readthrough.Fill) []readthrough.Filled {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -58,16 +58,42 @@ func each[From, To any](all []From, convert func(From) To) []To {
 	return converted
 }
 
+// Node implements Store.
+func (s RedisStore) Node(key []byte) string { return s.DB.Redis.PrimaryOf(key) }
+
+// Peek implements Store. After a failure it finds nothing, and the Acquire that follows reports the cause.
+func (s RedisStore) Peek(_ context.Context, keys ...[]byte) []Finding {
+	var raw []byte
+	for _, key := range keys {
+		raw = resp.AppendCommand(raw, "GET", store.Companion(key))
+	}
+	found := make([]Finding, 0, len(keys))
+	s.DB.Redis.DoEach(s.DB.Redis.OwnIdentity(s.DB.Number, 2), raw, len(keys), func(reply []byte) {
+		switch text := resp.Text(reply); {
+		case text == nil || resp.IsError(reply):
+			found = append(found, Finding{})
+		case string(text) == "N":
+			found = append(found, Finding{State: Negative})
+		default:
+			found = append(found, Finding{State: Leased, Text: string(text)})
+		}
+	})
+	return found
+}
+
 // Acquire implements Store.
 func (s RedisStore) Acquire(ctx context.Context, refreshBelow time.Duration, leases ...Lease) []Finding {
-	withValue := refreshBelow == 0 && s.Type == command.String
+	var life, below, withValue any = store.Millis(leaseTTL), store.Millis(refreshBelow), refreshBelow == 0 && s.Type == command.String
 	calls := each(leases, func(l Lease) store.Call {
 		return store.Call{
 			Keys: []string{string(l.Key), store.Companion(l.Key)},
-			Args: []any{"L" + l.Token, leaseTTL.Milliseconds(), refreshBelow.Milliseconds(), withValue},
+			Args: []any{"L" + l.Token, life, below, withValue},
 		}
 	})
 	return each(s.DB.Run(ctx, acquireScript, calls...), func(result *redis.Cmd) Finding {
+		if result.Val() == int64(1) {
+			return Finding{State: Granted}
+		}
 		fields, err := result.StringSlice()
 		if errors.Is(err, store.ErrMoving) {
 			return Finding{State: Refused, Text: err.Error()}

@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"errors"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/maypok86/otter/v2"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
+	"github.com/cacheproxy/cacheproxy/internal/cache/batch"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -32,7 +32,9 @@ type Rule struct {
 	distrusted func() bool
 
 	flights    singleflight.Group
-	calls      [1024]atomic.Int32
+	waits      waits
+	batches    *batches
+	negatives  negatives
 	refreshing chan struct{}
 	queried    *otter.Cache[feature.Key, time.Time] // under on_write: apply, when the query began that a key was last filled from
 
@@ -44,6 +46,7 @@ type Rule struct {
 // New returns a rule. While distrusted reports true, it takes no entry that it finds in the store.
 func New(rule *base.Runtime, store Store, loader backend.Loader, distrusted func() bool) *Rule {
 	r := &Rule{Runtime: rule, store: store, loader: loader, distrusted: distrusted, refreshing: make(chan struct{}, parallelRefreshes)}
+	r.batches, r.negatives.checks = newBatches(rule, store), batch.NewQueue(r.checkNegatives)
 	if r.OnWrite == policy.Apply {
 		r.queried = otter.Must(&otter.Options[feature.Key, time.Time]{MaximumSize: base.RememberedKeys})
 	}
@@ -72,6 +75,7 @@ type Outcome struct {
 	asOf    time.Time // no write that was acknowledged before this can have outdated it
 	queried time.Time // when this proxy's query began; zero if there was none
 	waited  bool      // for another proxy's load
+	holder  string    // of the lease that is in the way; no reader gets such an Outcome
 }
 
 // Query runs the rule's loader, and stores nothing.
@@ -115,7 +119,7 @@ func (r *Rule) RefreshIfDue(key []byte) {
 	lease := Lease{bytes.Clone(key), r.Random.Token()}
 	r.Tasks.Go(func() {
 		defer func() { <-r.refreshing }()
-		switch found := r.store.Acquire(r.Tasks.Context(), r.Due.Below, lease)[0]; {
+		switch found := r.batches.refresh(lease); {
 		case found.Err != nil:
 			r.Warn("cannot ask Redis for a lease", found.Err)
 		case found.State == Granted:

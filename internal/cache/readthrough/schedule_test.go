@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -107,10 +108,10 @@ type link struct {
 
 func (l link) Acquire(ctx context.Context, below time.Duration, leases ...readthrough.Lease) (found []readthrough.Finding) {
 	if l.w.fault() {
-		return []readthrough.Finding{{State: readthrough.Refused, Text: "out of memory"}}
+		return slices.Repeat([]readthrough.Finding{{State: readthrough.Refused, Text: "out of memory"}}, len(leases))
 	}
 	if err := l.w.roundTrip(func() { found = l.memory.Acquire(ctx, below, leases...) }); err != nil {
-		return []readthrough.Finding{{Err: err}}
+		return slices.Repeat([]readthrough.Finding{{Err: err}}, len(leases))
 	}
 	return found
 }
@@ -120,7 +121,7 @@ func (l link) Fill(ctx context.Context, fills ...readthrough.Fill) (filled []rea
 		l.remove(l.companions, fills[0].Key) // The lease is evicted.
 	}
 	if err := l.w.roundTrip(func() { filled = l.memory.Fill(ctx, fills...) }); err != nil {
-		return []readthrough.Filled{{Err: err}}
+		return slices.Repeat([]readthrough.Filled{{Err: err}}, len(fills))
 	}
 	return filled
 }

@@ -10,8 +10,12 @@ import (
 // Store keeps one rule's entries, negative entries and leases. A method that takes several
 // keys sends them together, and returns one result for each. Each key's step is atomic.
 type Store interface {
+	// Node names the server that has key. It does not block.
+	Node(key []byte) string
 	// Acquire asks for leases on absent keys or, with refreshBelow, on entries that have less than that to live.
 	Acquire(ctx context.Context, refreshBelow time.Duration, leases ...Lease) []Finding
+	// Peek finds Negative or Leased, without their Life, or else nothing. It does not look at the entries, and costs far less than Acquire.
+	Peek(ctx context.Context, keys ...[]byte) []Finding
 	// Fill stores values whose leases have lasted, and ends those leases.
 	Fill(ctx context.Context, fills ...Fill) []Filled
 	// Renew gives those leases that are still held so long to live. No life at all releases them.

@@ -67,6 +67,7 @@ func transcript(t *testing.T, s readthrough.Store, seed uint64) (lines []string,
 				lines = append(lines, fmt.Sprintln("voided", filled.Voided, filled.Err))
 			}
 		case 5:
+			lines = append(lines, fmt.Sprintln("peeked", s.Peek(ctx, keys...)))
 			s.Renew(ctx, time.Duration(random.IntN(2))*time.Hour, leases...)
 		case 6:
 			lines = append(lines, fmt.Sprintln(s.DropNegatives(ctx, keys...)))

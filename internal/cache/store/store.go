@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -95,13 +96,17 @@ func (db DB) Run(ctx context.Context, script *redis.Script, calls ...Call) []*re
 	for _, pipeline := range pipelines {
 		_, _ = pipeline.Exec(ctx) // Each result has its own error.
 	}
+	// Side by side, since each may take as long as a timeout.
+	var retries sync.WaitGroup
 	for i, result := range results {
 		switch err := result.Err(); {
+		case err == nil:
 		case redis.HasErrorPrefix(err, "ASK ") || redis.HasErrorPrefix(err, "TRYAGAIN "):
 			result.SetErr(ErrMoving)
-		case redis.HasErrorPrefix(err, "NOSCRIPT") || clustered && err != nil && !errors.Is(err, redis.Nil):
-			results[i] = script.Run(ctx, client, calls[i].Keys, calls[i].Args...)
+		case redis.HasErrorPrefix(err, "NOSCRIPT") || clustered && !errors.Is(err, redis.Nil):
+			retries.Go(func() { results[i] = script.Run(ctx, client, calls[i].Keys, calls[i].Args...) })
 		}
 	}
+	retries.Wait()
 	return results
 }

@@ -1,0 +1,139 @@
+// Package batch gathers the work that is ready at the same moment, so that it can share a round trip. It never waits for more.
+package batch
+
+import (
+	"runtime"
+	"sync"
+)
+
+const (
+	// maxItems keeps Redis busy for about a millisecond.
+	maxItems = 256
+	// maxSenders is how many batches may be under way to one node. With several, an item need not wait out another's round trip.
+	maxSenders = 4
+)
+
+// Queue hands items to a function in batches. Each node has its own, so one that is slow delays no other. Any goroutine may use it.
+type Queue[T any] struct {
+	send func([]T)
+
+	mu    sync.Mutex
+	lanes map[string]*lane[T] // by node; a lane lasts while it has a sender
+}
+
+type lane[T any] struct {
+	node      string
+	waiting   []T
+	senders   int
+	gathering bool // one of the senders is about to take what is waiting
+}
+
+// NewQueue returns a queue for send, which is called from several goroutines at once.
+func NewQueue[T any](send func([]T)) *Queue[T] {
+	return &Queue[T]{send: send, lanes: map[string]*lane[T]{}}
+}
+
+// Add queues an item. It does not block.
+func (q *Queue[T]) Add(node string, item T) {
+	if l := q.add(node, item); l != nil {
+		go q.drain(l)
+	}
+}
+
+// Send is Add for a caller that will wait for the item anyway. It may send the item's batch itself, which saves a goroutine.
+func (q *Queue[T]) Send(node string, item T) {
+	if l := q.add(node, item); l != nil && q.sendOne(l) {
+		go q.drain(l)
+	}
+}
+
+// add returns the lane if the caller has become one of its senders.
+func (q *Queue[T]) add(node string, item T) *lane[T] {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	l := q.lanes[node]
+	if l == nil {
+		l = &lane[T]{node: node}
+		q.lanes[node] = l
+	}
+	l.waiting = append(l.waiting, item)
+	if !l.recruit() {
+		return nil
+	}
+	return l
+}
+
+// recruit counts one more sender if one is needed and allowed, and reports whether it did.
+func (l *lane[T]) recruit() bool {
+	if len(l.waiting) == 0 || l.gathering || l.senders == maxSenders {
+		return false
+	}
+	l.senders++
+	l.gathering = true
+	return true
+}
+
+func (q *Queue[T]) drain(l *lane[T]) {
+	for more := true; more; {
+		more = q.sendOne(l)
+	}
+}
+
+// sendOne sends a batch, and reports whether its caller is still one of the senders.
+func (q *Queue[T]) sendOne(l *lane[T]) (more bool) {
+	runtime.Gosched() // Goroutines that are ready to run add their items first.
+	q.mu.Lock()
+	items := l.waiting
+	l.waiting, l.gathering = nil, false
+	if len(items) > maxItems {
+		items, l.waiting = items[:maxItems:maxItems], items[maxItems:]
+	}
+	if l.recruit() {
+		go q.drain(l)
+	}
+	q.mu.Unlock()
+
+	q.send(items)
+
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	l.senders--
+	more = l.recruit()
+	if l.senders == 0 {
+		delete(q.lanes, l.node)
+	}
+	return more
+}
+
+// Calls is a Queue whose items each get a result.
+type Calls[In, Out any] struct{ queue *Queue[*call[In, Out]] }
+
+type call[In, Out any] struct {
+	in   In
+	out  Out
+	done sync.WaitGroup
+}
+
+// NewCalls returns the Calls for send, which returns one result for each item.
+func NewCalls[In, Out any](send func([]In) []Out) Calls[In, Out] {
+	return Calls[In, Out]{NewQueue(func(calls []*call[In, Out]) {
+		items := make([]In, len(calls))
+		for i, c := range calls {
+			items[i] = c.in
+		}
+		results := send(items)
+		for i, c := range calls {
+			c.out = results[i]
+			c.done.Done()
+		}
+	})}
+}
+
+// Do waits for an item's result.
+func (cs Calls[In, Out]) Do(node string, in In) Out {
+	c := &call[In, Out]{in: in}
+	c.done.Add(1)
+	cs.queue.Send(node, c)
+	c.done.Wait()
+	return c.out
+}

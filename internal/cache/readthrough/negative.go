@@ -1,0 +1,61 @@
+package readthrough
+
+import (
+	"sync/atomic"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/batch"
+)
+
+// negativeMemory is how many misses it takes at most to turn from expecting negative entries to not expecting them, or back.
+const negativeMemory = 32
+
+// negatives answers the misses of a rule that mostly meet negative entries, as a crawler's do, with no flight and no script.
+type negatives struct {
+	lead   atomic.Int32 // of recent misses that met a negative entry, over those that did not
+	checks *batch.Queue[negativeCheck]
+}
+
+type negativeCheck struct {
+	key      []byte
+	clientID int
+	reader   NegativeReader
+}
+
+// NegativeReader is the caller of CheckNegative.
+type NegativeReader interface {
+	// Checked must not block. After false the row may still be missing, and nothing has been counted.
+	Checked(negative bool)
+}
+
+func (n *negatives) note(negative bool) {
+	if lead := n.lead.Load(); negative && lead < negativeMemory {
+		n.lead.Add(1)
+	} else if !negative && lead > -negativeMemory {
+		n.lead.Add(-1)
+	}
+}
+
+// ExpectsNegatives reports whether CheckNegative is likely to pay.
+func (r *Rule) ExpectsNegatives() bool { return r.negatives.lead.Load() > 0 && !r.distrusted() }
+
+// CheckNegative tells a reader that has not found key whether it has a negative entry. It does not block, and keeps key meanwhile.
+func (r *Rule) CheckNegative(key []byte, clientID int, reader NegativeReader) {
+	r.negatives.checks.Add(r.store.Node(key), negativeCheck{key, clientID, reader})
+}
+
+func (r *Rule) checkNegatives(checks []negativeCheck) {
+	if len(checks) == 1 {
+		checks[0].reader.Checked(false) // A lone miss must not pay for a round trip that may be in vain.
+		return
+	}
+	found := r.store.Peek(r.Tasks.Context(), each(checks, func(c negativeCheck) []byte { return c.key })...)
+	// A client's replies are written as soon as its first is ready, so in this order those of a pipeline go in one write.
+	for i := len(checks) - 1; i >= 0; i-- {
+		negative := found[i].State == Negative && !r.distrusted()
+		if negative {
+			r.Stats.NegativeHits.Add(checks[i].clientID, 1)
+			r.negatives.note(true)
+		}
+		checks[i].reader.Checked(negative)
+	}
+}

@@ -261,7 +261,7 @@ func TestALoaderPanicsOnce_go41133(t *testing.T) {
 	p := proxytest.Start(t, yaml, loaders)
 	c := p.Dial()
 	c.Pipeline(strings.Split(strings.Repeat("GET row:1,", 20)+"GET row:2", ",")...)
-	testenv.Eventually(t, "all 20 wait", func() bool { return waitingReaders() == 20 })
+	testenv.Eventually(t, "19 wait for the first", func() bool { return waitingReaders() == 19 })
 	close(gate)
 	for range 20 {
 		c.Expect("-ERR cacheproxy: source code: *boom*")
@@ -273,11 +273,11 @@ func TestALoaderPanicsOnce_go41133(t *testing.T) {
 	}
 }
 
-// waitingReaders counts the goroutines that wait for a flight.
+// waitingReaders counts the goroutines that wait for another's flight.
 func waitingReaders() (n int) {
 	stacks := make([]byte, 4<<20)
 	for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
-		if strings.Contains(stack, "[select") && strings.Contains(stack, "(*Rule).join(") {
+		if strings.Contains(stack, "(*WaitGroup).Wait(") && strings.Contains(stack, "(*Rule).join(") && !strings.Contains(stack, "(*Rule).fly(") {
 			n++
 		}
 	}

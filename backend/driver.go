@@ -28,6 +28,8 @@ type Conn interface {
 	// Query runs a statement and gives its columns and rows to into. It stops at into's first error.
 	// An error that comes of the statement's values, or of the rows that they find, is an [ErrRejected].
 	Query(ctx context.Context, s Statement, into RowSink) error
+	// Pipeline returns nil if the connection takes only one statement at a time.
+	Pipeline() Pipeline
 	// Prepare checks a statement without running it. It gives into the columns, if the database tells them.
 	Prepare(ctx context.Context, s Statement, into RowSink) error
 	Ping(ctx context.Context) error
@@ -35,6 +37,14 @@ type Conn interface {
 	Usable() bool
 	// Close also ends a statement that is still running. It takes at most [CloseTimeout].
 	Close()
+}
+
+// A Pipeline sends reads of one query together, and gets their answers in turn.
+type Pipeline interface {
+	// QueryAll calls next for the sink of each statement, once the one before has succeeded. It may return after any
+	// statement, and does so at the first error, or if next returns nil. What it returns is what [Conn.Query] would
+	// have for the last statement that got a sink. Those behind it may or may not have run.
+	QueryAll(ctx context.Context, statements []Statement, next func(i int) RowSink) error
 }
 
 // A RowSink takes the answer to a statement.

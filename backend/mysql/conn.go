@@ -190,3 +190,5 @@ func (c *conn) Cell(value driver.Value, typeName string) backend.Cell {
 	}
 	return cell.Text(text)
 }
+
+func (*conn) Pipeline() backend.Pipeline { return nil }

@@ -3,6 +3,8 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,10 +17,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// conn leaves nothing in the server's session. Behind a pooler, each exchange may reach another session,
-// so each carries its statement's text, and takes the columns' names and types from its own reply.
+// conn prepares its reads only if it leads straight to the server. Behind a pooler, each exchange may reach another
+// session, so each carries its statement's text. Either way it takes the columns' names and types from each reply.
 type conn struct {
 	pg         *pgconn.PgConn
+	direct     bool
 	searchPath string                  // empty for the server's own
 	described  map[string]*description // by SQL
 	types      typeReaders
@@ -26,63 +29,132 @@ type conn struct {
 
 // description is what the server last said of a statement. ALTER TABLE may have outdated it since.
 type description struct {
+	sql     string
+	name    string   // empty unless it is prepared
 	params  []uint32 // their types
 	columns []string
+}
+
+// read is a statement with the sink for its rows.
+type read struct {
+	backend.Statement
+	into backend.RowSink
 }
 
 var errNewType = errors.New("the query's columns have just changed their types")
 
 func placeholder(n int) string { return "$" + strconv.Itoa(n) }
 
+// isDirect reports whether the process that greeted pg also runs its statements. A pooler makes up a process ID, so that cancellations come to it.
+func isDirect(ctx context.Context, pg *pgconn.PgConn) (bool, error) {
+	result := pg.ExecParams(ctx, "SELECT pg_catalog.pg_backend_pid()", nil, nil, nil, nil).Read()
+	if pg.IsClosed() {
+		return false, result.Err
+	}
+	return len(result.Rows) == 1 && string(result.Rows[0][0]) == strconv.FormatUint(uint64(pg.PID()), 10), nil
+}
+
+// statementName depends on the text alone. Even in a session that is shared after all, a name cannot stand for other SQL.
+func statementName(sql string) string {
+	sum := sha256.Sum256([]byte(sql))
+	return "cacheproxy_" + hex.EncodeToString(sum[:16])
+}
+
+func (c *conn) Pipeline() backend.Pipeline {
+	if !c.direct {
+		return nil
+	}
+	return c
+}
+
 func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowSink) error {
-	sql := s.SQL(placeholder)
-	known := c.described[sql]
+	return c.query(ctx, read{s, into}, nil, nil, true)
+}
+
+// QueryAll runs the statements in one transaction, so that an error or a cancellation also skips those behind it.
+func (c *conn) QueryAll(ctx context.Context, statements []backend.Statement, next func(i int) backend.RowSink) error {
+	into := next(0)
+	if into == nil {
+		return nil
+	}
+	return c.query(ctx, read{statements[0], into}, statements[1:], next, true)
+}
+
+// query runs r and then more, whose sinks next gives from 1 on. With mayBeStale, it tries again if what was prepared no longer holds.
+func (c *conn) query(ctx context.Context, r read, more []backend.Statement, next func(int) backend.RowSink, mayBeStale bool) error {
+	known := c.described[r.SQL(placeholder)]
 	if known == nil {
 		var err error
-		if known, err = c.describe(ctx, s); err != nil {
+		if known, err = c.describe(ctx, r.Statement); err != nil {
 			return err
 		}
 	}
-	if err := into.SetColumns(known.columns); err != nil {
-		delete(c.described, sql) // so that a repaired table or view is noticed
+	if err := r.into.SetColumns(known.columns); err != nil {
+		delete(c.described, known.sql) // so that a repaired table or view is noticed
 		return err
 	}
-	widened := widen(s, known.params)
-	err := c.fetch(ctx, widened, s.Args, known.columns, into)
+	r, err := c.fetch(ctx, known, r, more, next)
 	if errors.Is(err, errNewType) {
-		err = c.fetch(ctx, widened, s.Args, known.columns, into)
+		_, err = c.fetch(ctx, known, r, nil, nil)
 	}
-	if sqlState(err) == "" || into.HasRows() || !c.Usable() {
-		return classify(err, s)
+	if sqlState(err) == "" || r.into.HasRows() || !c.Usable() {
+		return classify(err, r.Statement)
+	}
+	stale := mayBeStale && known.name != "" && hasState(err, unknownStatement, featureNotSupported)
+	if stale && hasState(err, unknownStatement) {
+		c.direct = false
+		clear(c.described)
 	}
 
 	// If the statement fails without its values too, they are not to blame.
-	current, describeErr := c.describe(ctx, s)
+	current, describeErr := c.describe(ctx, r.Statement)
 	switch {
 	case describeErr != nil:
 		return describeErr
-	case !slices.Equal(current.params, known.params): // a column or function has changed
-		return c.Query(ctx, s, into)
-	case widened != sql && !s.Batch && hasState(err, outOfRange, undefinedFunction):
+	case stale || !slices.Equal(current.params, known.params): // a column or function has changed
+		return c.query(ctx, r, nil, nil, false)
+	case known.widen(r.Statement) != "" && !r.Batch && hasState(err, outOfRange, undefinedFunction):
 		return nil // a cast or a function needs the narrow type, so there is no row
 	}
-	return classify(err, s)
+	return classify(err, r.Statement)
 }
 
-// widen returns the statement's SQL, with a cast on each number that is too large for its parameter's type. As an
-// int8 it is compared correctly, and so matches no row of an int4 column. For a write it must stay an error.
-func widen(s backend.Statement, params []uint32) string {
-	return s.SQL(func(n int) string {
-		arg, oid := s.Args[n-1], params[n-1]
-		if !s.Write && (oid == pgtype.Int2OID && int64(int16(arg.Int)) != arg.Int || oid == pgtype.Int4OID && int64(int32(arg.Int)) != arg.Int) {
-			return "(" + placeholder(n) + "::int8)"
+// widen returns the statement's SQL with a cast on each number that is too large for its parameter's type, or "" if none is.
+// As an int8 it is compared correctly, and so matches no row of an int4 column. For a write it must stay an error.
+func (d *description) widen(s backend.Statement) string {
+	tooLarge := func(i int) bool {
+		n, oid := s.Args[i].Int, d.params[i]
+		return !s.Write && (oid == pgtype.Int2OID && int64(int16(n)) != n || oid == pgtype.Int4OID && int64(int32(n)) != n)
+	}
+	for i := range s.Args {
+		if tooLarge(i) {
+			return s.SQL(func(n int) string {
+				if tooLarge(n - 1) {
+					return "(" + placeholder(n) + "::int8)"
+				}
+				return placeholder(n)
+			})
 		}
-		return placeholder(n)
-	})
+	}
+	return ""
 }
 
-// exchange sends what queue adds in one transaction, and returns its first result. The caller closes the pipeline.
-func exchange[Result *pgconn.ResultReader | *pgconn.StatementDescription](ctx context.Context, c *conn, queue func(*pgconn.Pipeline)) (*pgconn.Pipeline, Result, error) {
+func (d *description) send(p *pgconn.Pipeline, s backend.Statement) {
+	values := make([][]byte, len(s.Args))
+	for i, arg := range s.Args {
+		if arg.Text != "" {
+			values[i] = []byte(arg.Text)
+		}
+	}
+	if widened := d.widen(s); widened != "" || d.name == "" {
+		p.SendQueryParams(cmp.Or(widened, d.sql), values, nil, nil, nil)
+	} else {
+		p.SendQueryPrepared(d.name, values, nil, nil)
+	}
+}
+
+// exchange sends what queue adds in one transaction. The caller closes the pipeline.
+func (c *conn) exchange(ctx context.Context, queue func(*pgconn.Pipeline)) (*pgconn.Pipeline, error) {
 	p := c.pg.StartPipeline(ctx)
 	if c.searchPath != "" {
 		p.SendQueryParams("SELECT set_config('search_path', $1, true)", [][]byte{[]byte(c.searchPath)}, nil, nil, nil)
@@ -92,26 +164,56 @@ func exchange[Result *pgconn.ResultReader | *pgconn.StatementDescription](ctx co
 	if err == nil && c.searchPath != "" {
 		_, err = p.GetResults()
 	}
-	if err == nil {
-		result, resultErr := p.GetResults()
-		if typed, ok := result.(Result); ok {
-			return p, typed, nil
-		}
-		err = cmp.Or(resultErr, errors.New("the server sent no result"))
+	if err != nil {
+		_ = p.Close() // err is the cause of whatever it reports
 	}
-	_ = p.Close() // err is the cause of whatever it reports
-	return nil, nil, err
+	return p, err
 }
 
-// fetch fails with errNewType, before any row, if it has had to look up a column's type.
-func (c *conn) fetch(ctx context.Context, sql string, args []policy.Arg, expected []string, into backend.RowSink) error {
-	values := make([][]byte, len(args))
-	for i, arg := range args {
-		if arg.Text != "" {
-			values[i] = []byte(arg.Text)
+// nextResult closes the pipeline if it fails.
+func nextResult[Result *pgconn.ResultReader | *pgconn.StatementDescription | *pgconn.CloseComplete](p *pgconn.Pipeline) (Result, error) {
+	result, err := p.GetResults()
+	if typed, ok := result.(Result); ok && err == nil {
+		return typed, nil
+	}
+	_ = p.Close() // err is the cause of whatever it reports
+	return nil, cmp.Or(err, errors.New("the server sent no result"))
+}
+
+// fetch returns the last read that it came to, and that one's error.
+// An early return leaves the rest unread, however much it is, and the connection unusable.
+func (c *conn) fetch(ctx context.Context, known *description, r read, more []backend.Statement, next func(int) backend.RowSink) (read, error) {
+	p, err := c.exchange(ctx, func(p *pgconn.Pipeline) {
+		known.send(p, r.Statement)
+		for _, s := range more {
+			p.SendFlushRequest() // An answer must not wait in the server for a slow statement behind it.
+			known.send(p, s)
+		}
+	})
+	if err != nil {
+		return r, err
+	}
+	for i := 0; ; i++ {
+		if err := c.readRows(ctx, p, known.columns, r.into); err != nil {
+			return r, err
+		}
+		if i == len(more) {
+			return r, p.Close()
+		}
+		into := next(i + 1)
+		if into == nil {
+			return r, nil
+		}
+		r = read{more[i], into}
+		if err := into.SetColumns(known.columns); err != nil {
+			return r, err
 		}
 	}
-	p, rows, err := exchange[*pgconn.ResultReader](ctx, c, func(p *pgconn.Pipeline) { p.SendQueryParams(sql, values, nil, nil, nil) })
+}
+
+// readRows fails with errNewType, before any row, if it has had to look up a column's type.
+func (c *conn) readRows(ctx context.Context, p *pgconn.Pipeline, expected []string, into backend.RowSink) error {
+	rows, err := nextResult[*pgconn.ResultReader](p)
 	if err != nil {
 		return err
 	}
@@ -121,33 +223,49 @@ func (c *conn) fetch(ctx context.Context, sql string, args []policy.Arg, expecte
 		fields = slices.Clone(fields)
 		return cmp.Or(p.Close(), c.types.lookUp(ctx, c.pg, fields), errNewType)
 	}
-	// An early return leaves the rest unread, however much it is, and the connection unusable.
-	columns := columnNames(fields)
-	if !slices.Equal(columns, expected) {
+	if !slices.EqualFunc(fields, expected, func(field pgconn.FieldDescription, name string) bool { return field.Name == name }) {
 		clear(c.described)
-		if err := into.SetColumns(columns); err != nil {
+		if err := into.SetColumns(columnNames(fields)); err != nil {
 			return err
 		}
 	}
-	cells := make([]backend.Cell, len(columns))
+	cells := make([]backend.Cell, len(fields))
 	for rows.NextRow() {
 		for i, value := range rows.Values() {
 			if cells[i], err = readers[i].read(value); err != nil {
-				return backend.Reject(fmt.Errorf("column %q: %w", columns[i], err))
+				return backend.Reject(fmt.Errorf("column %q: %w", fields[i].Name, err))
 			}
 		}
 		if err := into.AddRow(cells); err != nil {
 			return err
 		}
 	}
-	_, err = rows.Close()
-	return cmp.Or(err, p.Close())
+	if _, err = rows.Close(); err != nil {
+		_ = p.Close() // err is the cause of whatever it reports
+	}
+	return err
 }
 
 func (c *conn) describe(ctx context.Context, s backend.Statement) (*description, error) {
-	sql := s.SQL(placeholder)
-	delete(c.described, sql)
-	p, statement, err := exchange[*pgconn.StatementDescription](ctx, c, func(p *pgconn.Pipeline) { p.SendPrepare("", sql, nil) })
+	d := &description{sql: s.SQL(placeholder)}
+	delete(c.described, d.sql)
+	// A prepared statement keeps its parameters' types through ALTER TABLE, and a write would store values by those.
+	if c.direct && !s.Write {
+		d.name = statementName(d.sql)
+	}
+	p, err := c.exchange(ctx, func(p *pgconn.Pipeline) {
+		if d.name != "" {
+			p.SendDeallocate(d.name)
+		}
+		p.SendPrepare(d.name, d.sql, nil)
+	})
+	if err == nil && d.name != "" {
+		_, err = nextResult[*pgconn.CloseComplete](p)
+	}
+	if err != nil {
+		return nil, err
+	}
+	statement, err := nextResult[*pgconn.StatementDescription](p)
 	if err != nil {
 		return nil, err
 	}
@@ -159,8 +277,9 @@ func (c *conn) describe(ctx context.Context, s backend.Statement) (*description,
 			return nil, fmt.Errorf("a uuid's text does not match its bytes in a bytea: write uuid_send(:%s) in place of :%[1]s", arg.Name)
 		}
 	}
-	c.described[sql] = &description{statement.ParamOIDs, columnNames(statement.Fields)}
-	return c.described[sql], nil
+	d.params, d.columns = statement.ParamOIDs, columnNames(statement.Fields)
+	c.described[d.sql] = d
+	return d, nil
 }
 
 func columnNames(fields []pgconn.FieldDescription) []string {

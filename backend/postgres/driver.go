@@ -32,7 +32,11 @@ func (Driver) Dialer(source *policy.Source) (backend.Dialer, error) {
 		if err != nil {
 			return nil, connectError(err)
 		}
-		return &conn{pg: pg, searchPath: searchPath, described: map[string]*description{}, types: typeReaders{}}, nil
+		c := &conn{pg: pg, searchPath: searchPath, described: map[string]*description{}, types: typeReaders{}}
+		if c.direct, err = isDirect(ctx, pg); err != nil {
+			return nil, err
+		}
+		return c, nil
 	}, nil
 }
 

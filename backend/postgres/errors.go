@@ -13,8 +13,10 @@ import (
 // SQLSTATE codes.
 const (
 	protocolViolation     = "08P01"
+	featureNotSupported   = "0A000" // as when the columns of a prepared statement have changed
 	outOfRange            = "22003"
 	uniqueViolation       = "23505"
+	unknownStatement      = "26000"
 	insufficientPrivilege = "42501"
 	undefinedObject       = "42704"
 	duplicateObject       = "42710"

@@ -144,3 +144,5 @@ func (*conn) Cell(value driver.Value, declared string) backend.Cell {
 	}
 	return plain
 }
+
+func (*conn) Pipeline() backend.Pipeline { return nil }

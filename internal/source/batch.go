@@ -20,7 +20,7 @@ const (
 	idleAfter = 10 * time.Millisecond
 )
 
-// errLoadAlone sends a load on to the rule's query, as a batch cannot give it the same answer.
+// errLoadAlone sends a load on to a query of its own, as a batch or a pipeline cannot answer it.
 var errLoadAlone = errors.New("not for a batch")
 
 // batcher gathers the concurrent loads of one rule into batches.

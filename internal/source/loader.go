@@ -23,33 +23,44 @@ func (r refusal) Error() string { return string(r) }
 // A rule has its own breaker, queue and share of the permits, so that its trouble does not spread to others.
 type ruleLoader struct {
 	runner
-	single  backend.Loader // loads one key, with no limits
-	batcher *batcher       // nil without a batch_query
-	breaker *breaker
+	single    backend.Loader // loads one key, with no limits
+	batcher   *batcher       // nil without a batch_query
+	pipeliner *pipeliner     // nil with one, and for a custom source
+	breaker   *breaker
 }
 
 func newRuleLoader(r runner, rule *policy.Rule) *ruleLoader {
-	l := &ruleLoader{runner: r, single: sqlLoader{r.pool, rule.Load}, breaker: newBreaker()}
+	l := &ruleLoader{runner: r, breaker: newBreaker()}
 	if r.custom != nil {
 		l.single = &customLoader{Loader: r.custom}
+		return l
 	}
+	sql := &sqlLoader{pool: r.pool, load: rule.Load, params: parameterNames(rule.Load.Query)}
+	l.single = sql
 	if rule.Load.BatchQuery != nil {
 		l.batcher = &batcher{loader: l, query: newBatchQuery(r.source, rule)}
+	} else {
+		l.pipeliner = &pipeliner{loader: l, sql: sql}
 	}
 	return l
 }
 
 func (l *ruleLoader) Load(caller context.Context, req backend.Request) (value backend.Value, err error) {
 	err = l.timed(caller, func(ctx context.Context) (err error) {
-		if l.batcher != nil {
+		switch {
+		case l.batcher != nil:
 			value, err = l.batcher.load(ctx, req)
+		case l.pipeliner != nil:
+			value, err = l.pipeliner.load(ctx, req)
+		default:
+			err = errLoadAlone
 		}
-		if l.batcher == nil || errors.Is(err, errLoadAlone) {
+		if errors.Is(err, errLoadAlone) {
 			value, err = l.loadAlone(ctx, req)
 		}
 		return err
 	})
-	if errors.As(err, new(refusal)) {
+	if _, refused := errors.AsType[refusal](err); refused {
 		l.shared.rejected.Add(1)
 	}
 	return value, err
@@ -114,7 +125,7 @@ func (l *ruleLoader) outcome(ctx context.Context, err error) error {
 		return nil
 	case errors.As(err, new(refusal)), errors.Is(err, backend.ErrRejected),
 		interrupted && !errors.Is(context.Cause(ctx), errTimedOut),
-		doing == awaitingTurn && !l.share.holdsAny(): // other rules kept it waiting
+		doing == awaitingTurn && l.share.holds() == 0: // other rules kept it waiting
 		return errNoVerdict
 	case interrupted:
 		return fmt.Errorf("%w %w", errTimedOut, doing)
@@ -123,17 +134,20 @@ func (l *ruleLoader) outcome(ctx context.Context, err error) error {
 }
 
 type sqlLoader struct {
-	pool *pool
-	load *policy.Load
+	pool   *pool
+	load   *policy.Load
+	params []string // of its query
+	pace   pace
 }
 
-func (l sqlLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {
-	s, err := bind(l.load.Query, req)
+func (l *sqlLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {
+	s, err := bind(l.load.Query, l.params, req)
 	if err != nil {
 		return backend.Value{}, err
 	}
 	var rows *result
 	err = l.pool.use(ctx, func(ctx context.Context, conn backend.Conn) error {
+		defer l.pace.time(conn)(1)
 		rows = newResult(l.load.As)
 		return conn.Query(ctx, s, rows)
 	})

@@ -96,10 +96,10 @@ func (s *share) release() {
 	s.of.released.Broadcast()
 }
 
-func (s *share) holdsAny() bool {
+func (s *share) holds() int {
 	s.of.mu.Lock()
 	defer s.of.mu.Unlock()
-	return s.held > 0
+	return s.held
 }
 
 // grant hands out every permit that the rules above allow. The caller holds mu, as for next and stopWaiting.

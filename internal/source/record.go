@@ -30,7 +30,8 @@ func (r *Recorder) Record(ctx context.Context, sale Sale) error {
 	number := func(name string, n int64) policy.Arg {
 		return policy.Arg{Name: name, Type: policy.Int, Text: strconv.FormatInt(n, 10), Int: n}
 	}
-	s, err := bind(r.rule.Record().Query, backend.Request{Args: append(r.rule.Args([]byte(sale.Key)),
+	query := r.rule.Record().Query
+	s, err := bind(query, parameterNames(query), backend.Request{Args: append(r.rule.Args([]byte(sale.Key)),
 		text(policy.RecordEvent, sale.Event), text(policy.RecordKey, sale.Key), text(policy.RecordOrder, sale.Order),
 		number(policy.RecordUnits, sale.Units), number(policy.RecordAt, sale.At))})
 	if err != nil {

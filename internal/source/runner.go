@@ -40,11 +40,10 @@ func (r runner) onConn(ctx context.Context, do func(context.Context, backend.Con
 
 // timed gives do the source's timeout, and puts its error in the form that callers are promised.
 func (r runner) timed(caller context.Context, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeoutCause(caller, r.settings.Timeout, errTimedOut)
-	defer cancel()
-	defer context.AfterFunc(r.lifetime, cancel)()
+	ctx := r.timeouts.enter(caller, r.lifetime, r.settings.Timeout)
+	defer r.timeouts.leave(ctx)
 
-	err := do(ctx)
+	err := do(ctx.Context)
 	doing, interrupted := errors.AsType[interruption](err)
 	switch {
 	case err == nil:

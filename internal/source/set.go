@@ -24,6 +24,7 @@ type source struct {
 	shared   *state
 	lifetime context.Context // ends when the registry closes
 	log      *slog.Logger
+	timeouts timeouts
 
 	custom backend.Loader
 	pool   *pool

@@ -16,10 +16,10 @@ func parameterNames(q policy.Query) []string {
 	return names
 }
 
-// bind gives each of the query's parameters the value of that name in req.
-func bind(q policy.Query, req backend.Request) (backend.Statement, error) {
+// bind gives each of the query's parameters, whose names are given, the value of that name in req.
+func bind(q policy.Query, names []string, req backend.Request) (backend.Statement, error) {
 	s, size := backend.Statement{Query: q}, 0
-	for _, name := range parameterNames(q) {
+	for _, name := range names {
 		arg := req.Arg(name)
 		if arg.Name == "" {
 			return s, fmt.Errorf("the request has no value for :%s", name)

@@ -289,7 +289,7 @@ func TestIncrementsWaitForARunningLoad(t *testing.T) {
 	resume := s.pausedRead(reader, "ZCARD {t}board:3")
 	s.db.Exec(t, "UPDATE items SET score = score + 5 WHERE id = 2")
 	scorer.Pipeline("ZINCRBY {t}board:3 5 2", "ZSCORE {t}board:3 2")
-	testenv.Eventually(t, "both wait", func() bool { return waitingReaders() == 2 })
+	testenv.Eventually(t, "the second waits for the first", func() bool { return waitingReaders() == 1 })
 	resume()
 	reader.Expect("3")
 	scorer.Expect("17", "17")

@@ -29,7 +29,8 @@ func missSuite(l *lab) {
 	l.workload("MGET of absent keys", absentMGET)
 	l.workload("HGET of an absent field", absentField)
 	l.workload("negative hit, pipeline 16", negativeHit)
-	l.workload("large value", storedAndRead)
+	l.workload("large value", func(l *lab) error { return storedAndRead(l, "", "under no rule") })
+	l.workload("large value under a rule", func(l *lab) error { return storedAndRead(l, asideRule, "under a cache-aside rule, which jitters its TTL") })
 	l.workload("waiters on another proxy", remoteWaiters)
 }
 
@@ -341,9 +342,9 @@ func negativeHit(l *lab) error {
 	return nil
 }
 
-func storedAndRead(l *lab) error {
+func storedAndRead(l *lab, rules, under string) error {
 	value := strings.Repeat("x", sized(l, 100, 2)*megabyte)
-	_, p, err := l.startRelay(asideRule)
+	_, p, err := l.startRelay(rules)
 	if err != nil {
 		return err
 	}
@@ -368,7 +369,7 @@ func storedAndRead(l *lab) error {
 		}
 		rows = append(rows, []string{args[0], seconds(took.Seconds()), megabytes(peak)})
 	}
-	l.paragraph("A value of %s is stored under a cache-aside rule, and read back.", megabytes(float64(len(value))))
+	l.paragraph("A value of %s is stored and read back, %s.", megabytes(float64(len(value))), under)
 	l.table([]string{"Command", "Time", "The proxy's peak memory so far"}, rows...)
 	l.atMost(l.name+": peak memory", peak, 150*megabyte, megabytes)
 	return nil

@@ -9,6 +9,8 @@ const (
 	smallestBuffer = 2 << 10
 	// A busy connection's buffer grows this far for fewer reads; further only to hold one message.
 	busyBuffer = 64 << 10
+	// Past pooledBuffer, a buffer is a region.
+	pooledBuffer = 4 << 20
 )
 
 // buffers holds spare read buffers by the logarithm of their size.
@@ -17,6 +19,7 @@ var buffers [64]sync.Pool
 // inbox is a read buffer that grows with the bytes that have really arrived.
 type inbox struct {
 	buf        *[]byte
+	region     *region // nil unless buf is its data
 	start, end int
 }
 
@@ -37,6 +40,13 @@ func (in *inbox) feed(n int, consume Consumer) error {
 	in.start += used
 
 	switch left := in.end - in.start; {
+	case in.region != nil && used > 0:
+		// What was used may have been borrowed, so it must not be overwritten.
+		in.resize(max(busyBuffer, 1<<bits.Len(uint(left))))
+	case in.region != nil:
+		if full && !in.region.grow(2*size) {
+			in.resize(2 * size)
+		}
 	case full && (size < busyBuffer || left > size/2):
 		in.resize(2 * size)
 	case size > busyBuffer && left <= busyBuffer/2:
@@ -49,20 +59,24 @@ func (in *inbox) feed(n int, consume Consumer) error {
 }
 
 func (in *inbox) resize(size int) {
-	next, ok := buffers[bits.Len(uint(size))].Get().(*[]byte)
-	if !ok {
-		next = new(make([]byte, size))
+	var next inbox
+	if size > pooledBuffer {
+		next.region = newRegion(size)
+		next.buf = &next.region.data
+	} else if next.buf, _ = buffers[bits.Len(uint(size))].Get().(*[]byte); next.buf == nil {
+		next.buf = new(make([]byte, size))
 	}
-	left := 0
 	if in.buf != nil {
-		left = copy(*next, (*in.buf)[in.start:in.end])
+		next.end = copy(*next.buf, (*in.buf)[in.start:in.end])
 	}
 	in.release()
-	*in = inbox{buf: next, end: left}
+	*in = next
 }
 
 func (in *inbox) release() {
-	if in.buf != nil {
+	if in.region != nil {
+		in.region.release()
+	} else if in.buf != nil {
 		buffers[bits.Len(uint(len(*in.buf)))].Put(in.buf)
 	}
 	*in = inbox{}

@@ -12,12 +12,29 @@ const (
 	maxChunks = 64
 )
 
+// chunk holds the bytes from start to end of data, which is either its own or a part of a region.
 type chunk struct {
 	start, end int
-	data       [chunkSize - 16]byte
+	data       []byte
+	lender     *region
 }
 
-var chunks = sync.Pool{New: func() any { return new(chunk) }}
+var chunks = sync.Pool{New: func() any { return &chunk{data: make([]byte, chunkSize)} }}
+
+func (c *chunk) free() {
+	if c.lender != nil {
+		c.lender.release()
+		return
+	}
+	c.start, c.end = 0, 0
+	chunks.Put(c)
+}
+
+func freeAll(all []*chunk) {
+	for _, c := range all {
+		c.free()
+	}
+}
 
 // Outbox queues bytes for a Conn. Whoever flushes writes what the socket takes
 // at once and leaves the rest to a goroutine, so nobody waits for the peer.
@@ -32,6 +49,7 @@ type Outbox struct {
 	sent    int      // chunks of sending that are done
 	size    int
 	writing bool
+	inWrite bool // from batch to advance, while the writer reads sending without the mutex
 	closed  bool
 	paused  bool
 	drainFn func() // o.drain, bound once so that starting it does not allocate
@@ -49,12 +67,18 @@ func (o *Outbox) Attach(conn *Conn) { o.conn = conn }
 // Len returns the bytes not yet written.
 func (o *Outbox) Len() int { return o.size }
 
-// Append queues a copy of b.
+// Append queues a copy of b. If b is a large message that a Consumer was given, it is sent from where it is, and must not be changed.
 func (o *Outbox) Append(b []byte) {
 	if o.closed {
 		return
 	}
 	o.size += len(b)
+	if len(b) > pooledBuffer/2 {
+		if lender := borrow(b); lender != nil {
+			o.queued = append(o.queued, &chunk{end: len(b), data: b, lender: lender})
+			return
+		}
+	}
 	for len(b) > 0 {
 		n := len(o.queued)
 		if n == 0 || o.queued[n-1].end == len(o.queued[n-1].data) {
@@ -69,7 +93,18 @@ func (o *Outbox) Append(b []byte) {
 }
 
 // Close drops what is queued and whatever is appended later.
-func (o *Outbox) Close() { o.closed, o.queued, o.size = true, nil, 0 }
+func (o *Outbox) Close() {
+	freeAll(o.queued)
+	o.closed, o.queued, o.size = true, nil, 0
+	if !o.inWrite {
+		o.dropSending()
+	}
+}
+
+func (o *Outbox) dropSending() {
+	freeAll(o.sending[o.sent:])
+	o.sending, o.sent = nil, 0
+}
 
 // Pause keeps back all that is not yet being written, until a Flush after Pause(false).
 func (o *Outbox) Pause(paused bool) { o.paused = paused }
@@ -133,6 +168,7 @@ func write(conn net.Conn, batch []*chunk) (int, error) {
 }
 
 func (o *Outbox) batch() []*chunk {
+	o.inWrite = true
 	if o.sent == len(o.sending) {
 		o.sending, o.queued, o.sent = o.queued, o.sending[:0], 0
 	}
@@ -140,8 +176,9 @@ func (o *Outbox) batch() []*chunk {
 }
 
 func (o *Outbox) advance(n int) {
+	o.inWrite = false
 	if o.closed {
-		o.sending, o.sent = nil, 0
+		o.dropSending()
 		return
 	}
 	o.size -= n
@@ -151,8 +188,7 @@ func (o *Outbox) advance(n int) {
 		c.start += step
 		n -= step
 		if c.start == c.end {
-			c.start, c.end = 0, 0
-			chunks.Put(c)
+			c.free()
 			o.sending[o.sent] = nil
 			o.sent++
 		}

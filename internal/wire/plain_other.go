@@ -32,3 +32,8 @@ type direct struct{}
 
 func (*direct) readLoop(*Conn, Consumer) error { return errors.ErrUnsupported }
 func (*direct) tryWrite([]*chunk) int          { return 0 }
+
+// Regions are on Go's heap here.
+func mapMemory(int) ([]byte, error)           { return nil, errors.ErrUnsupported }
+func remapMemory([]byte, int) ([]byte, error) { return nil, errors.ErrUnsupported }
+func unmapMemory([]byte)                      {}

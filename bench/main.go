@@ -28,6 +28,7 @@ var suites = []suite{
 	{"relay", relaySuite},
 	{"hits", hitsSuite},
 	{"miss", missSuite},
+	{"incident", incidentSuite},
 	{"aside", asideSuite},
 	{"stampede", stampedeSuite},
 	{"table", tableSuite},

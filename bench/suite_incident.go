@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -60,12 +61,14 @@ func flushedRedis(l *lab) (err error) {
 	if err := in.db.openAll(); err != nil {
 		return err
 	}
+	through := in.db.source() + strings.Replace(itemRule("item:", "1h"), itemQuery, incidentQuery, 1)
 	var courses []*course
 	var rows [][]string
 	for _, way := range []struct{ name, config string }{
 		{"plain Redis", ""},
 		{"cache-aside rule", "rules: [{prefix: \"item:\"}]\n"},
-		{"read-through rule", in.db.source() + strings.Replace(itemRule("item:", "1h"), itemQuery, incidentQuery, 1)},
+		{"read-through rule", through},
+		{"with batch_query", through + "      batch_query: " + strings.NewReplacer("SELECT", "SELECT id,", "= :id", "IN (:id)").Replace(incidentQuery) + "\n"},
 	} {
 		l.progress("  %s, for %v", way.name, in.before+in.after)
 		c, err := in.play(way.config)
@@ -73,12 +76,12 @@ func flushedRedis(l *lab) (err error) {
 			return fmt.Errorf("%s: %w", way.name, err)
 		}
 		c.name, courses = way.name, append(courses, c)
-		rows = append(rows, append([]string{c.name, count(c.reads), count(c.allQueries), count(c.allQueries - c.distinct)}, percentiles(c.times)...))
+		rows = append(rows, append([]string{c.name, count(c.reads), count(c.allQueries), count(c.distinct)}, percentiles(c.times)...))
 	}
 	l.paragraph("%d callers read %s cached keys in a Zipf distribution with exponent %g, each with a pause of %v after each read, and after %v Redis is flushed. "+
-		"A query takes %v, on one of %d connections. A read's time includes its query and SET, and the hit ratio is the share of reads that needed no query. The table is of the %v after the flush.",
+		"A query takes %v, on one of %d connections. A read's time includes its query and SET, and the hit ratio is the share of reads that caused no load. The table is of the %v after the flush.",
 		in.callers, count(float64(in.keys)), zipfExponent, incidentPause, in.before, incidentQueryTime, incidentPool, in.after)
-	l.table([]string{"Side", "Reads", "Queries", "Of them repeats for a key", "p50", "p99", "Longest"}, rows...)
+	l.table([]string{"Side", "Reads", "Queries", "Keys loaded", "p50", "p99", "Longest"}, rows...)
 	l.exactly("Redis is flushed: repeated queries under a read-through rule", courses[2].allQueries-courses[2].distinct, 0)
 	return l.saveChart("incident", incidentChart(fmt.Sprintf("Redis is flushed after %v, under %d callers", in.before, in.callers), courses))
 }
@@ -89,14 +92,17 @@ func (in incident) play(config string) (*course, error) {
 	if err != nil {
 		return nil, err
 	}
-	addr := redis.Addr
+	var ownLoads atomic.Int64
+	addr, loads := redis.Addr, func() (float64, error) { return float64(ownLoads.Load()), nil }
 	if config != "" {
 		p, err := in.startProxy(inFrontOf(redis.Addr) + config)
 		if err != nil {
 			return nil, err
 		}
 		defer p.kill()
-		addr = p.addr
+		if addr = p.addr; strings.Contains(config, "load:") {
+			loads = p.counter("cacheproxy_loads_total")
+		}
 	}
 	clients, err := in.dialMany(in.callers, addr)
 	if err != nil {
@@ -111,12 +117,13 @@ func (in incident) play(config string) (*course, error) {
 	for i := range zipfs {
 		zipfs[i] = rand.NewZipf(rand.New(rand.NewPCG(1, uint64(i))), zipfExponent, 1, uint64(in.keys-1))
 	}
-	var totals []point
+	var totals []reading
 	queries, began := in.db.queries("items"), time.Now()
 	note := func() error {
 		total, err := queries()
-		totals = append(totals, point{time.Since(began).Seconds(), total})
-		return err
+		loaded, loadsErr := loads()
+		totals = append(totals, reading{time.Since(began).Seconds(), total, loaded})
+		return errors.Join(err, loadsErr)
 	}
 	err = in.during(func() error {
 		for at := time.Duration(0); at <= in.before+in.after; at += incidentInterval {
@@ -133,7 +140,7 @@ func (in incident) play(config string) (*course, error) {
 		return nil
 	}, repeating(new(sample), clients, incidentPause, func(i int, c *client) error {
 		id, sent := int(zipfs[i].Uint64())+1, time.Now()
-		err := in.read(c, id, turns)
+		err := in.read(c, id, turns, &ownLoads)
 		reads[i] = append(reads[i], timedRead{time.Since(began).Seconds(), time.Since(sent).Seconds()})
 		return err
 	}))
@@ -142,7 +149,7 @@ func (in incident) play(config string) (*course, error) {
 	}
 	c := newCourse(totals, slices.Concat(reads...), in.before)
 	last, err := queries()
-	c.allQueries = last - totals[0].value
+	c.allQueries = last - totals[0].queries
 	// No key expires, so each that was loaded is there.
 	cached, keysErr := redis.Client().Keys(in.ctx, "item:*").Result()
 	c.distinct = float64(len(cached))
@@ -160,13 +167,14 @@ func (in incident) warm(redis *testenv.Redis) error {
 	return err
 }
 
-func (in incident) read(c *client, id int, turns chan struct{}) error {
+func (in incident) read(c *client, id int, turns chan struct{}, loads *atomic.Int64) error {
 	name := "item:" + strconv.Itoa(id)
 	reply, err := c.do("GET", name)
 	if err != nil || !resp.IsNull(reply) {
 		return err
 	}
 	var version string
+	loads.Add(1)
 	turns <- struct{}{}
 	err = in.db.DB.QueryRowContext(in.ctx, positional(incidentQuery), id).Scan(&version)
 	<-turns
@@ -176,8 +184,10 @@ func (in incident) read(c *client, id int, turns chan struct{}) error {
 	return err
 }
 
-// newCourse takes readings of the database's count of queries.
-func newCourse(totals []point, reads []timedRead, flush time.Duration) *course {
+// reading is the totals at a time, in seconds.
+type reading struct{ at, queries, loads float64 }
+
+func newCourse(totals []reading, reads []timedRead, flush time.Duration) *course {
 	c := &course{}
 	for i, to := range totals[1:] {
 		from := totals[i]
@@ -187,11 +197,11 @@ func newCourse(totals []point, reads []timedRead, flush time.Duration) *course {
 				times = append(times, r.took)
 			}
 		}
-		queries := to.value - from.value
+		queries := to.queries - from.queries
 		c.queries = append(c.queries, point{to.at, queries / (to.at - from.at)})
 		if len(times) > 0 {
 			c.p99 = append(c.p99, point{to.at, 1000 * quantile(times, 0.99)})
-			c.hitRatio = append(c.hitRatio, point{to.at, 100 * max(0, 1-queries/float64(len(times)))})
+			c.hitRatio = append(c.hitRatio, point{to.at, 100 * max(0, 1-(to.loads-from.loads)/float64(len(times)))})
 		}
 		if from.at >= flush.Seconds() {
 			c.times = append(c.times, times...)

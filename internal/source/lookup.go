@@ -61,7 +61,7 @@ func lookupStatement(q policy.Query, values []backend.RowValue) (_ backend.State
 			return backend.Statement{}, err
 		}
 	}
-	return bind(q, req)
+	return bind(q, parameterNames(q), req)
 }
 
 // lookupSink makes a key of each row.

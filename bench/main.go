@@ -35,6 +35,7 @@ var suites = []suite{
 	{"scale", scaleSuite},
 	{"protect", protectSuite},
 	{"invalidation", invalidationSuite},
+	{"group", groupSuite},
 	{"sale", saleSuite},
 	{"board", boardSuite},
 	{"cluster", clusterSuite},

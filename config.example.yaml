@@ -57,7 +57,7 @@ rules:
       query: SELECT id, name, email FROM users WHERE id = :id
       # Misses that come together become one query.
       batch_query: SELECT id, name, email FROM users WHERE id IN (:id)
-    also_invalidate: ["page:profile:<id>"]    # deleted whenever this key is written
+    also_invalidate: ["page:profile:<id>"]    # deleted whenever this key is written; "page:<id>:*" would be a group
     # Follow the database's own changes. PostgreSQL needs wal_level = logical, and MySQL a binary log of rows.
     # invalidate_on:
     #   - {source: shop, table: users, key: "user:<id>"}

@@ -48,8 +48,12 @@ func (e *explainCommand) Run(out io.Writer) error {
 			t.row(":"+arg.Name, "%q (%v)", arg.Text, arg.Type)
 		}
 		t.settings(rule)
-		for _, dependent := range cfg.Dependents(rule, key) {
+		reached := cfg.Follow(rule.DB, [][]byte{key}, nil)
+		for _, dependent := range reached.Keys[1:] {
 			t.row("also_invalidate", "%q", dependent)
+		}
+		for _, group := range reached.Groups {
+			t.row("also_invalidate", "every key of %q that begins with %q", group.Rule.Name, group.Start)
 		}
 	}
 	return t.Flush()

@@ -57,3 +57,15 @@ func TestInvalidateSaysWhenItHasNotWorked(t *testing.T) {
 		t.Errorf("after Shutdown: %v", err)
 	}
 }
+
+func TestAParameterCannotSpellAKeyThatIsNoCache(t *testing.T) {
+	store := proxytest.Standalone(t)
+	c := proxytest.Start(t, store.Config+`
+rules:
+  - {prefix: 'user:', params: '<name:text>', also_invalidate: ['app:<name>']}
+  - {prefix: 'app:lock:', lock: {}}
+  - {prefix: 'app:session:', bypass: true}`).Dial()
+	store.Direct.MSet(t.Context(), "app:ada", "cached", "app:lock:1", "held", "app:session:1", "data")
+	c.Pipeline("DEL user:ada user:lock:1 user:session:1", "MGET app:ada app:lock:1 app:session:1")
+	c.Expect("0", "[nil held data]")
+}

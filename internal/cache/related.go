@@ -6,15 +6,16 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // related is what a write means for other keys than its own. It is done after the write, and before its acknowledgement.
 type related struct {
-	members   map[*rule][][]byte // keys that it may store, which their groups must know
-	spelled   [][]byte           // keys whose other spellings it outdates
-	followers [][]byte           // keys with also_invalidate
+	members map[*rule][][]byte // keys that it may store, which their groups must know
+	spelled [][]byte           // keys whose other spellings it outdates
+	chained [][]byte           // keys with also_invalidate
 }
 
 const mayIndex = "index "
@@ -23,11 +24,11 @@ const mayIndex = "index "
 func (p *plan) addRelated(t target, op command.Op) {
 	r, related := t.rule, &p.related
 	if len(r.AlsoInvalidate) > 0 {
-		if related.followers == nil {
+		if related.chained == nil {
 			// The client's later commands wait for this, since they may read any of those keys.
-			p.elsewhere = append(p.elsewhere, func() error { return p.set.invalidator.Dependents(r.Tasks.Context(), r.DB, related.followers...) })
+			p.elsewhere = append(p.elsewhere, func() error { return p.set.invalidator.Dependents(r.Tasks.Context(), r.DB, related.chained...) })
 		}
-		related.followers = append(related.followers, t.key)
+		related.chained = append(related.chained, t.key)
 	}
 	if r.groups == nil {
 		return
@@ -54,9 +55,12 @@ func (p *plan) addRelated(t target, op command.Op) {
 // pending reports whether concludeRelated has work to do.
 func (r *related) pending() bool { return r.members != nil || r.spelled != nil }
 
-func (p *plan) concludeRelated() (err error) {
-	for r, keys := range p.related.members {
-		err = cmp.Or(err, r.groups.Add(keys...))
+func (p *plan) concludeRelated(reply []byte) (err error) {
+	// A full Redis has stored nothing, but the row has changed all the same.
+	if !resp.HasCode(reply, "OOM") {
+		for r, keys := range p.related.members {
+			err = cmp.Or(err, r.groups.Add(keys...))
+		}
 	}
 	if p.related.spelled != nil {
 		err = cmp.Or(err, p.set.invalidator.OtherSpellings(p.set.tasks.Context(), p.identity.DB, p.related.spelled...))

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 // firstAnswer repeats a command while Redis cannot be reached, and returns the first real reply.
@@ -204,4 +205,21 @@ func awaitCheckpoint(t *testing.T, c *proxytest.Conn, primary *testenv.Redis) {
 			c.Must("DEL row:999", "0")
 		}
 	}
+}
+
+func TestAKeyThatHasLeftItsRuleIsNotDeletedAgain(t *testing.T) {
+	store := proxytest.Standalone(t)
+	var source rows
+	p := source.start(t, store)
+	p.Dial().Must("DEL row:1", "0")
+	if err := p.Reload(func() (*policy.Config, error) {
+		return proxytest.Config(t, store.Config+"sources: {code: {custom: true}}"), nil
+	}); err != nil {
+		t.Fatal(err)
+	}
+	c := p.Dial()
+	c.Pipeline("SET row:1 data", "SAVE")
+	c.Expect("OK", "OK")
+	restart(store.Primaries[0])
+	expectFirstAnswer(t, p, "GET row:1", "data")
 }

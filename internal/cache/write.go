@@ -241,7 +241,7 @@ func (p *plan) conclude(reply []byte, guards [][]byte, rest func() error) []byte
 			err = work()
 		}
 	}
-	err = cmp.Or(err, p.concludeRelated())
+	err = cmp.Or(err, p.concludeRelated(reply))
 	p.forget()
 	switch {
 	case lost || resp.IsError(reply):

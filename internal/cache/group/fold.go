@@ -53,8 +53,8 @@ var letters = sync.OnceValue(func() *alphabet {
 })
 
 func (a *alphabet) fold(r rune) string {
-	// To utf8mb4_general_ci, all characters beyond the first 65,536 are equal.
-	if r > 0xffff || r == utf8.RuneError {
+	// To utf8mb4_general_ci, all characters beyond the first 65,536 are equal. To newer collations, so are the Catalan l· and l.
+	if r > 0xffff || r == utf8.RuneError || r == '·' || unicode.Is(unicode.Mn, r) {
 		return ""
 	}
 	if folded, ok := a.known.Load(r); ok {

@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -87,17 +88,13 @@ func (d *database) keepUp(tasks *feature.Tasks) {
 		if d.claim(d.nameFor("upkeep"), upkeepPause-time.Second) != "" {
 			continue
 		}
-		err := d.awaitBuild(ctx)
-		if err == nil {
-			err = d.prune(ctx, time.Now())
-		}
-		d.warn(ctx, err)
+		d.warn(ctx, cmp.Or(d.awaitBuild(ctx), d.prune(ctx)))
 	}
 }
 
 // prune removes the entries of absent keys from a sample of each shard, and goes on with a shard while over a quarter of its sample is such.
 // So most entries are of keys that exist, and the work is in proportion to the keys that have gone.
-func (d *database) prune(ctx context.Context, now time.Time) error {
+func (d *database) prune(ctx context.Context) error {
 	graces := map[string]time.Duration{} // by shard
 	for _, t := range d.tables {
 		for _, shard := range t.shards {
@@ -118,7 +115,7 @@ func (d *database) prune(ctx context.Context, now time.Time) error {
 		}
 		for i, shard := range shards {
 			sample := texts(samples[i])
-			removed, err := d.removeAbsent(shard, sample, now.Add(-graces[shard]))
+			removed, err := d.removeAbsent(shard, sample, time.Now().Add(-graces[shard]))
 			if err != nil {
 				return err
 			}

@@ -43,7 +43,7 @@ func (h *history) record(at time.Time, families []*model.MetricFamily) {
 				switch label.GetName() {
 				case "rule", "source", "limit":
 					s.subject = label.GetValue()
-				case "outcome":
+				case "outcome", "state", "reason":
 					s.outcome = label.GetValue()
 				}
 			}
@@ -122,10 +122,11 @@ func (p period) count(counters ...string) (sum float64) {
 
 func (p period) rate(counters ...string) float64 { return p.count(counters...) / p.seconds() }
 
-// gauge is a metric's value at the period's end.
-func (p period) gauge(metric string) (sum float64) {
+// gauge is a metric's value at the period's end. It is named as for count.
+func (p period) gauge(name string) (sum float64) {
+	metric, outcome, _ := strings.Cut(name, "/")
 	for _, subject := range p.subjects {
-		sum += p.history.at(p.to, series{metric, subject, ""})
+		sum += p.history.at(p.to, series{metric, subject, outcome})
 	}
 	return sum
 }

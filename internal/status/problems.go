@@ -44,6 +44,7 @@ var conditions = []condition{
 		holds: func(p period) bool { return p.count("load_errors_total") > 0 && !manyLoadsFail(p) }},
 	{alert: "CacheproxySourceRejecting", critical: true, about: "source", title: "Loads from NAME are turned down",
 		metric: "source_rejected_total", window: time.Minute, advice: "A queue is full, or a breaker is open."},
+	{about: "source", title: "A breaker of NAME is open", metric: "source_breaker_open", advice: "A rule's loads fail at once until a probe succeeds."},
 	{alert: "CacheproxyFeedLagging", critical: true, about: "feed", title: "The change feed of NAME is over 30 s behind",
 		metric: "feed_lag_seconds", holds: func(p period) bool { return p.gauge("feed_lag_seconds") > 30 }, advice: "Reads may be stale."},
 	{alert: "CacheproxySalesRejected", critical: true, about: "rule", title: "SQL has rejected sales of NAME",

@@ -34,6 +34,7 @@ type Rule struct {
 	Kind    string   `json:"kind"`
 	Period  number   `json:"period"` // of Figures
 	Figures []Figure `json:"figures,omitempty"`
+	Learned []Figure `json:"learned,omitempty"`
 	Charts  []Chart  `json:"charts,omitempty"`
 }
 
@@ -65,6 +66,9 @@ func (m *Monitor) Report(charted []string) Report {
 		row := Rule{Name: rule.Name, Kind: rule.Kind.String(), Period: number(use.seconds()), Figures: figures(use, ruleRows[rule.Kind])}
 		if slices.Contains(charted, rule.Name) {
 			row.Charts = h.charts(ruleRows[rule.Kind], rule.Name)
+		}
+		if rule.Kind == policy.CacheAside {
+			row.Learned = learned(use)
 		}
 		if rule.Kind.Caches() {
 			caches = append(caches, rule.Name)

@@ -75,9 +75,7 @@ func (r *Rule) judge(q *queue, all, staying []*waiter, answer Answer, now time.T
 	}
 	if !running {
 		for _, w := range staying {
-			if w.mode == Waits {
-				w.mode = Passes
-			}
+			w.mode = passing(w.mode)
 		}
 		if answer.State == Deleted {
 			r.Stats.Skipped.Deleted.Add(float64(len(all) - len(staying)))

@@ -60,10 +60,11 @@ type waiter struct {
 	shape shapeID
 
 	// queues.mu guards these.
-	queue   *queue
-	mode    Mode
-	held    bool
-	settled bool
+	queue      *queue
+	mode       Mode
+	held       bool
+	settled    bool
+	askedAgain bool // after a lost reply
 }
 
 // Follow sees a Read through to its Finish. It does not block, and must be called in the order in which Redis answered.

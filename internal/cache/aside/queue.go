@@ -228,6 +228,14 @@ func (q *queue) question() (asked, Question) {
 	return a, question
 }
 
+// passing returns the mode of a reader who is not to be held.
+func passing(mode Mode) Mode {
+	if mode == Waits {
+		return Passes
+	}
+	return mode
+}
+
 func waits(w *waiter) int {
 	if w.mode == Waits {
 		return 1
@@ -277,6 +285,9 @@ func (qs *queues) apply(batch []asked, answers []Answer) decisions {
 		if answer.Err != nil {
 			qs.rule.Warn("cannot keep the record of a key's misses", answer.Err)
 			q.contest = nil
+			for _, w := range staying {
+				w.mode = passing(w.mode)
+			}
 		} else if !a.first {
 			qs.rule.judge(q, a.waiters, staying, answer, now)
 		}
@@ -300,6 +311,9 @@ func (a asked) decide(answer Answer, d *decisions) (staying []*waiter) {
 	given := verdict{window: a.queue.terms.Window}
 	for i, w := range a.waiters {
 		switch {
+		case answer.Lost && !w.askedAgain:
+			// A nil that is counted twice only costs loads. One that is not counted could let a stale fill in.
+			w.askedAgain, staying = true, append(staying, w)
 		case answer.Err != nil:
 			d.add(w, verdict{})
 		case answer.State == Cached && w.mode != IsNil:

@@ -65,6 +65,7 @@ const (
 // Answer is a Store's.
 type Answer struct {
 	Err          error
+	Lost         bool // Err is the connection's, and not Redis's
 	State        State
 	Granted      bool // the lease has just gone to the first reader
 	Holder, Host ID
@@ -99,7 +100,7 @@ func (s RedisStore) Ask(questions []Question) []Answer {
 	for i, reply := range s.do(commands, events) {
 		switch {
 		case resp.IsError(reply):
-			answers[i].Err = resp.Err(reply)
+			answers[i].Err, answers[i].Lost = resp.Err(reply), resp.IsOwnError(reply)
 		case !questions[i].First:
 			fields := resp.Elements(reply)
 			n := numbers(fields)

@@ -59,13 +59,13 @@ func workload(db *testenv.Database) history.Workload {
 }
 
 // threeProxies gives each proxy a link of its own to Redis and to PostgreSQL.
-func threeProxies(t *testing.T, redisAddr string) history.Workload {
+func threeProxies(t *testing.T, redisAddr, rule string) history.Workload {
 	db := testenv.NewPostgres(t)
 	w := workload(db)
 	for range 3 {
 		toRedis, toPostgres := testenv.NewLink(t, redisAddr), testenv.NewLink(t, db.Addr)
 		config := fmt.Sprintf("redis: {url: \"redis://%s\"}\nsources: {shop: {url: %q}}\nrules:\n%s",
-			toRedis.Addr, strings.Replace(db.URL, db.Addr, toPostgres.Addr, 1), history.Rule("shop"))
+			toRedis.Addr, strings.Replace(db.URL, db.Addr, toPostgres.Addr, 1), rule)
 		process := proxytest.StartProcess(t, config)
 		w.Cuts = append(w.Cuts, toRedis.Cut, toPostgres.Cut)
 		w.Servers = append(w.Servers, history.Server{Addr: process.Addr, Restart: func() (string, error) {
@@ -90,12 +90,18 @@ func run(t *testing.T, w history.Workload) history.Result {
 }
 
 func TestNoReadIsStaleThroughKillsAndCuts(t *testing.T) {
-	result := run(t, threeProxies(t, testenv.NewRedis(t).Addr))
-	for _, stale := range result.Stale[:min(len(result.Stale), 5)] {
-		t.Error(stale)
-	}
-	if result.Writes == 0 || result.Reads == 0 || result.Faults == 0 || result.Failures == 0 {
-		t.Error("the run lacks writes, reads, or faults that struck")
+	for name, rule := range map[string]string{"read-through": history.Rule("shop"), "cache-aside": history.AsideRule} {
+		t.Run(name, func(t *testing.T) {
+			w := threeProxies(t, testenv.NewRedis(t).Addr, rule)
+			w.CacheAside = rule == history.AsideRule
+			result := run(t, w)
+			for _, stale := range result.Stale[:min(len(result.Stale), 5)] {
+				t.Error(stale)
+			}
+			if result.Writes == 0 || result.Reads == 0 || result.Faults == 0 || result.Failures == 0 {
+				t.Error("the run lacks writes, reads, or faults that struck")
+			}
+		})
 	}
 }
 
@@ -109,7 +115,7 @@ func TestPlainCacheAsideIsCaught(t *testing.T) {
 
 func TestProxiesWithoutTheLeaseCheckAreCaught(t *testing.T) {
 	addr, rewritten := withoutLeaseCheck(t, testenv.NewRedis(t).Addr)
-	w := threeProxies(t, addr)
+	w := threeProxies(t, addr, history.Rule("shop"))
 	w.FaultEvery = 0
 	result := run(t, w)
 	if !rewritten.Load() {

@@ -35,7 +35,10 @@ func Rule(source string) string {
 		prefix, entryTTL, source, loadQuery)
 }
 
-// Server is a proxy or, for CacheAside, Redis itself.
+// AsideRule is the workload's rule for CacheAside, as an item of a configuration's rules.
+const AsideRule = "  - prefix: \"" + prefix + "\"\n"
+
+// Server is a proxy or Redis itself.
 type Server struct {
 	Addr string
 	// Restart, unless nil, kills the server and returns the address of its replacement.
@@ -71,9 +74,10 @@ type Result struct {
 
 type run struct {
 	Workload
-	addrs   []atomic.Pointer[string]
-	clients []*redis.Client
-	began   time.Time
+	addrs     []atomic.Pointer[string]
+	clients   []*redis.Client
+	began     time.Time
+	spareKeys int
 
 	done, failures atomic.Int64
 	lastFailure    atomic.Pointer[error]
@@ -89,6 +93,9 @@ func (w Workload) Run(ctx context.Context) (Result, error) {
 		client := r.newClient(i)
 		defer client.Close()
 		r.clients = append(r.clients, client)
+		if err := r.overlap(ctx, server.Addr); err != nil {
+			return Result{}, err
+		}
 	}
 	if err := r.reset(ctx); err != nil {
 		return Result{}, err
@@ -106,7 +113,7 @@ func (w Workload) Run(ctx context.Context) (Result, error) {
 		clients.Wait()
 		close(r.faultDue)
 	}()
-	faults := r.injectFaults(stop)
+	faults := r.injectFaults(ctx, stop)
 
 	ops := slices.Concat(histories...)
 	result := Result{Failures: int(r.failures.Load()), Faults: faults, Elapsed: time.Since(r.began), Stale: Check(ops, w.Allowance)}
@@ -141,15 +148,34 @@ func (r *run) reset(ctx context.Context) error {
 	return err
 }
 
+// overlap lets a new proxy see two callers miss one key together, before which it drops no fill.
+func (r *run) overlap(ctx context.Context, addr string) (err error) {
+	if !r.CacheAside {
+		return nil
+	}
+	r.spareKeys++
+	key := name(r.Keys + r.spareKeys)
+	for range 2 {
+		client := redis.NewClient(&redis.Options{Addr: addr})
+		defer client.Close()
+		// Under WATCH the second one is not held.
+		err = errors.Join(err, client.Watch(ctx, func(tx *redis.Tx) error { return tx.MGet(ctx, key).Err() }, key))
+	}
+	return err
+}
+
 func name(key int) string { return prefix + strconv.Itoa(key) }
 
 // injectFaults goes through the faults in shuffled rounds until the clients are done, and returns how many it caused.
-func (r *run) injectFaults(stop context.CancelCauseFunc) (caused int) {
+func (r *run) injectFaults(ctx context.Context, stop context.CancelCauseFunc) (caused int) {
 	faults := slices.Clone(r.Cuts)
 	for i, server := range r.Servers {
 		if server.Restart != nil {
 			faults = append(faults, func() {
 				addr, err := server.Restart()
+				if err == nil {
+					err = r.overlap(ctx, addr)
+				}
 				if r.addrs[i].Store(&addr); err != nil {
 					stop(fmt.Errorf("restarting server %d: %w", i, err))
 				}

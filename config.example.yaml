@@ -97,7 +97,7 @@ rules:
   - prefix: "page:"
     ttl: 1h                 # for fills that bring none
     jitter: 20%             # only ever shortens a TTL
-    hold: 300ms             # how long other readers wait for the first one's fill
+    hold: 800ms             # the longest wait for another reader's fill; learned if left out
     nx_is_fill: false       # true if no locks live here, so that SET NX is a fill
     late_fill_ttl: 1s       # the life of a fill that may be older than a delete
 

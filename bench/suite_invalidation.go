@@ -12,7 +12,8 @@ const historyClients, historyKeys, historyWrites = 32, 16, 0.02
 func invalidationSuite(l *lab) {
 	var rows [][]string
 	for _, c := range []historyCase{
-		{name: "history, plain cache-aside", cacheAside: true},
+		{name: "history, plain cache-aside", cacheAside: true, plain: true},
+		{name: "history, cache-aside on three proxies", cacheAside: true},
 		{name: "history, three proxies"},
 		{name: "history, three proxies with local", local: time.Second},
 	} {
@@ -23,7 +24,7 @@ func invalidationSuite(l *lab) {
 			}
 			rows = append(rows, []string{c.name, count(float64(result.Reads)), count(float64(result.Writes)), count(float64(result.Faults)),
 				count(float64(result.Failures)), c.local.String(), count(float64(len(result.Stale))), seconds(result.Elapsed.Seconds())})
-			if c.cacheAside {
+			if c.plain {
 				return nil
 			}
 			if l.exactly(c.name+": stale reads", float64(len(result.Stale)), 0); len(result.Stale) > 0 {
@@ -47,6 +48,7 @@ func invalidationSuite(l *lab) {
 type historyCase struct {
 	name       string
 	cacheAside bool
+	plain      bool // there is no proxy
 	local      time.Duration
 }
 
@@ -64,12 +66,15 @@ func (c historyCase) run(l *lab) (history.Result, error) {
 		DB: db.DB, CacheAside: c.cacheAside, Seed: 1, Operations: operations, Clients: historyClients, Keys: historyKeys,
 		WriteShare: historyWrites, MaxLoadDelay: 2 * time.Millisecond, Allowance: c.local,
 	}
-	if c.cacheAside {
+	if c.plain {
 		w.Servers = []history.Server{{Addr: redis.Addr}}
 		return w.Run(l.ctx)
 	}
 
 	config := inFrontOf(redis.Addr) + db.source() + history.Rule("db")
+	if c.cacheAside {
+		config = inFrontOf(redis.Addr) + "rules:\n" + history.AsideRule
+	}
 	if c.local > 0 {
 		config += localSetting(c.local)
 	}

@@ -30,7 +30,9 @@ func missSuite(l *lab) {
 	l.workload("HGET of an absent field", absentField)
 	l.workload("negative hit, pipeline 16", negativeHit)
 	l.workload("large value", func(l *lab) error { return storedAndRead(l, "", "under no rule") })
-	l.workload("large value under a rule", func(l *lab) error { return storedAndRead(l, asideRule, "under a cache-aside rule, which jitters its TTL") })
+	l.workload("large value under a rule", func(l *lab) error {
+		return storedAndRead(l, asideRule, "under a cache-aside rule, which jitters its TTL")
+	})
 	l.workload("waiters on another proxy", remoteWaiters)
 }
 

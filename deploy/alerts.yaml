@@ -49,7 +49,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.rule }} holds no readers, since its fills seldom come within hold."
+          summary: "{{ $labels.rule }} holds no readers, since its fills seldom come in time."
 
       - alert: CacheproxyClientsCutOff
         expr: increase(cacheproxy_limit_exceeded_total[10m]) > 0

@@ -57,6 +57,7 @@ type rule struct {
 	aside     *aside.Rule
 	groups    *group.Index // nil unless its keys are in groups or have other spellings
 
+	credits           bracketCredits
 	getHook, readHook readHook // made once, so that a hit allocates nothing
 }
 

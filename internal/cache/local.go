@@ -37,7 +37,11 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 	}
 	hook := &readHook{rule: r, ticket: ticket, exact: cmd.Spec.Op() == command.GetValue}
 	raw := resp.AppendCommand(bytes.Clone(cmd.Raw), pttlWord, key)
-	c.Send(feature.Request{Raw: raw, Extra: 1, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)})
+	request := feature.Request{Raw: raw, Extra: 1, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)}
+	if hook.bracketed = r.brackets(c, cmd, key); hook.bracketed {
+		request = bracket(request, key)
+	}
+	c.Send(request)
 	return true
 }
 

@@ -59,6 +59,9 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 		s.exists(c, cmd)
 	case spec.Role == command.Watch:
 		s.watch(c, cmd)
+	case keys == 1 && first.brackets(c, cmd, key):
+		hook := &readHook{rule: first, bracketed: true}
+		c.Send(bracket(feature.Request{Raw: cmd.Raw, Hook: hook, Note: cmd.Raw, Key: feature.KeyOf(key)}, key))
 	case keys == 1:
 		c.Send(feature.Request{Filter: &first.readHook, Key: feature.KeyOf(key)})
 	default:
@@ -83,9 +86,10 @@ func (r *rule) covers(spec *command.Spec) bool {
 // readHook is for a read of one key. With a ticket, which is the right to keep a local copy, a PTTL was sent after the read.
 type readHook struct {
 	*rule
-	exact  bool // only nil means that the key is not there, as for GET
-	due    bool // a cache-aside hit may become an early nil
-	ticket *local.Ticket
+	exact     bool // only nil means that the key is not there, as for GET
+	due       bool // a cache-aside hit may become an early nil
+	bracketed bool
+	ticket    *local.Ticket
 }
 
 func (h *readHook) misses(reply []byte) bool {
@@ -104,11 +108,19 @@ func (h *readHook) Passes(clientID int, request, reply []byte) bool {
 }
 
 func (h *readHook) Replied(call feature.Call, replies []byte) []byte {
+	present := false
+	if h.bracketed {
+		replies, present = unbracket(replies)
+	}
 	reply, pttl := resp.Cut(replies)
 	if resp.IsError(reply) {
 		return reply
 	}
 	key, absent := h.set.onlyKey(call.Note()), h.misses(reply)
+	if absent && !h.exact {
+		h.noteAbsence(call.Note(), h.bracketed, present)
+		absent = !present || h.distrusted()
+	}
 	if h.ticket != nil {
 		h.keepCopy(h.ticket, absent, reply, pttl)
 	}
@@ -118,8 +130,12 @@ func (h *readHook) Replied(call feature.Call, replies []byte) []byte {
 			return reply
 		}
 	}
-	l := &lookup{rule: h.rule, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: h.ticket}
-	h.set.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
+	// A copy of a negative answer needs the entry's life, which only a flight finds out.
+	if h.through != nil && h.ticket == nil && h.through.ExpectsNegatives() && (resp.IsNull(reply) || !h.exact && looksAbsent(reply)) {
+		h.checkNegative(call, key, reply, h.exact)
+	} else {
+		h.set.finishOne(call, &lookup{rule: h.rule, key: key, request: call.Note(), reply: bytes.Clone(reply), absent: absent, ticket: h.ticket})
+	}
 	return nil
 }
 
@@ -182,6 +198,19 @@ type requester struct {
 
 func newRequester(clientID int, identity *upstream.Identity, state feature.State) *requester {
 	return &requester{clientID: clientID, identity: identity, tracking: state&feature.Tracking != 0, arrived: time.Now()}
+}
+
+// finishOne is finishLater for a read of one key.
+func (s *ruleset) finishOne(call feature.Call, l *lookup) {
+	if l.rule.through == nil {
+		s.finishLater(call, []*lookup{l}, func(answers [][]byte) []byte { return answers[0] })
+		return
+	}
+	who := newRequester(call.Peer().ID, call.Identity(), call.State())
+	s.tasks.Go(func() {
+		answer := l.answerThrough(who)
+		call.Finish(append(answer, who.notices...))
+	})
 }
 
 // finishLater answers the lookups side by side, and finishes call with what join makes of the answers.

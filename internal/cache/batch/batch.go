@@ -4,6 +4,7 @@ package batch
 import (
 	"runtime"
 	"sync"
+	"time"
 )
 
 const (
@@ -11,6 +12,8 @@ const (
 	maxItems = 256
 	// maxSenders is how many batches may be under way to one node. With several, an item need not wait out another's round trip.
 	maxSenders = 4
+	// After a batch has taken this long, all that wait go at once, so that they do not time out one after another.
+	stallTime = time.Second
 )
 
 // Queue hands items to a function in batches. Each node has its own, so one that is slow delays no other. Any goroutine may use it.
@@ -25,6 +28,7 @@ type lane[T any] struct {
 	node      string
 	waiting   []T
 	senders   int
+	stalled   bool // the last batch took stallTime
 	gathering bool // one of the senders is about to take what is waiting
 }
 
@@ -65,7 +69,7 @@ func (q *Queue[T]) add(node string, item T) *lane[T] {
 
 // recruit counts one more sender if one is needed and allowed, and reports whether it did.
 func (l *lane[T]) recruit() bool {
-	if len(l.waiting) == 0 || l.gathering || l.senders == maxSenders {
+	if len(l.waiting) == 0 || l.gathering || l.senders >= maxSenders && !l.stalled {
 		return false
 	}
 	l.senders++
@@ -93,11 +97,14 @@ func (q *Queue[T]) sendOne(l *lane[T]) (more bool) {
 	}
 	q.mu.Unlock()
 
+	began := time.Now()
 	q.send(items)
+	took := time.Since(began)
 
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	l.senders--
+	l.stalled = took >= stallTime
 	more = l.recruit()
 	if l.senders == 0 {
 		delete(q.lanes, l.node)

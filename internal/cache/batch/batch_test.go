@@ -50,3 +50,23 @@ func TestItemsWaitOnlyForTheirOwnNodeAndThenGoTogether(t *testing.T) {
 		}
 	})
 }
+
+func TestALongQueueBehindASilentNodeDoesNotTimeOutBatchByBatch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const timeout = 4 * time.Second
+		var items sync.WaitGroup
+		queue := NewQueue(func(batch []int) {
+			time.Sleep(timeout)
+			items.Add(-len(batch))
+		})
+		began := time.Now()
+		for n := range 50 * maxItems {
+			items.Add(1)
+			queue.Add("silent", n)
+		}
+		items.Wait()
+		if took := time.Since(began); took != 2*timeout {
+			t.Errorf("the last item was done after %v", took)
+		}
+	})
+}

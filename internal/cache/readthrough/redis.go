@@ -63,7 +63,7 @@ func (s RedisStore) Node(key []byte) string { return s.DB.Redis.PrimaryOf(key) }
 
 // Peek implements Store. After a failure it finds nothing, and the Acquire that follows reports the cause.
 func (s RedisStore) Peek(_ context.Context, keys ...[]byte) []Finding {
-	var raw []byte
+	raw := make([]byte, 0, 64*len(keys))
 	for _, key := range keys {
 		raw = resp.AppendCommand(raw, "GET", store.Companion(key))
 	}

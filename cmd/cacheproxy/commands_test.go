@@ -23,6 +23,8 @@ func TestVersion(t *testing.T) {
 
 func TestDemoOnce(t *testing.T) {
 	shown := []string{
+		"without the proxy  queries: 100\n",
+		"without the proxy  queries:   5   stale reads: 50 of 50", "with the proxy     queries:  10   stale reads:  0 of 50",
 		`with the proxy     queries:   1   answer: {"id":1,`,
 		"without the proxy  queries:  20   answer: (nil)", "with the proxy     queries:   1   answer: (nil)",
 		`with the proxy *"new name"`,
@@ -194,12 +196,15 @@ func TestOnlyASignalRevealsAHotKeyUnderNoRule(t *testing.T) {
 func TestSuggestGivesAFileThatCheckAccepts(t *testing.T) {
 	redis := proxytest.On(testenv.NewRedis(t))
 	_, _, listen, admin := serve(t, redis)
-	conn := proxytest.Dial(t, listen.Addr)
+	one, other := proxytest.Dial(t, listen.Addr), proxytest.Dial(t, listen.Addr)
 	for id := range 20 {
-		conn.Must(fmt.Sprint("GET report:", id), "nil")
-		conn.Must(fmt.Sprint("SETEX report:", id, " 300 v"), "OK")
+		get, set := fmt.Sprint("GET report:", id), fmt.Sprint("SETEX report:", id, " 300 v")
+		one.Must(get, "nil")
+		other.Must(get, "nil")
+		one.Must(set, "OK")
+		other.Must(set, "OK")
 	}
-	rules := start(t, "suggest", "--admin", admin.Addr).exits(0, "reads: 20, misses: 20").stdout.String()
+	rules := start(t, "suggest", "--admin", admin.Addr).exits(0, "reads: 40, misses: 40").stdout.String()
 	file := configFile(t, redis+rules)
 	start(t, "check", "--config", file).exits(0)
 	start(t, "explain", "--config", file, "report:7").exits(0, "cache-aside rule")

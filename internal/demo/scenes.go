@@ -19,18 +19,21 @@ const (
 	crowd       = 100 // readers in the stampede
 	repeats     = 20  // reads of the missing row
 	missingUser = 99999
+	newName     = "new name"
 )
 
-// application reads users, with or without the proxy.
+var sides = [...]string{"without the proxy", "with the proxy"}
+
+// application reads users.
 type application struct {
-	redis  *redis.Client
+	redis  redis.Cmdable
 	prefix string
-	db     *sql.DB // nil with the proxy, which does the loading
+	db     *sql.DB // nil under a read-through rule, where the proxy does the loading
 }
 
 func (a application) key(id int) string { return a.prefix + strconv.Itoa(id) }
 
-// read returns a user as JSON, or "" if there is none. Without the proxy it is the usual cache-aside.
+// read returns a user as JSON, or "" if there is none. With a database it is the usual cache-aside.
 func (a application) read(ctx context.Context, id int) (string, error) {
 	value, err := a.redis.Get(ctx, a.key(id)).Result()
 	if !errors.Is(err, redis.Nil) {
@@ -103,20 +106,24 @@ func missingRow(ctx context.Context, app application) (value string, err error) 
 	return value, err
 }
 
-func (s *Stage) racingUpdate(ctx context.Context, app application) (string, error) {
-	const id = 2
+// updateDuringLoad renames a user, and deletes the key, while a reader loads the old row.
+func (s *Stage) updateDuringLoad(ctx context.Context, app application, id int) error {
 	rename := func(name string) error {
 		_, err := s.db.ExecContext(ctx, "UPDATE users SET name = ? WHERE id = ?", name, id)
 		return err
 	}
 	if err := rename("old name"); err != nil {
-		return "", err
+		return err
 	}
-	err := duringQueries(ctx, 1, func(int) error {
+	return duringQueries(ctx, 1, func(int) error {
 		_, err := app.read(ctx, id)
 		return err
-	}, 1, func() error { return errors.Join(rename("new name"), app.redis.Del(ctx, app.key(id)).Err()) })
-	if err != nil {
+	}, 1, func() error { return errors.Join(rename(newName), app.redis.Del(ctx, app.key(id)).Err()) })
+}
+
+func (s *Stage) racingUpdate(ctx context.Context, app application) (string, error) {
+	const id = 2
+	if err := s.updateDuringLoad(ctx, app, id); err != nil {
 		return "", err
 	}
 	return app.read(ctx, id)
@@ -127,6 +134,11 @@ func (s *Stage) Perform(ctx context.Context, out io.Writer, proxy net.Addr) erro
 	direct, proxied := s.client(nil), s.client(proxy)
 	defer direct.Close()
 	defer proxied.Close()
+	fmt.Fprintf(out, "A table of %d users in SQLite, where each query takes %v.\n", users, queryTime)
+	if err := s.performAside(ctx, out, direct, proxied); err != nil {
+		return err
+	}
+
 	plain, protected := application{direct, "demo:plain:", s.db}, application{proxied, "demo:user:", nil}
 	for _, app := range []application{plain, protected} {
 		// An earlier run may have used the same Redis.
@@ -137,7 +149,7 @@ func (s *Stage) Perform(ctx context.Context, out io.Writer, proxy net.Addr) erro
 		}
 	}
 
-	fmt.Fprintf(out, "A table of %d users in SQLite, where each query takes %v, and one rule for the keys demo:user:<id>.\n", users, queryTime)
+	fmt.Fprint(out, "\n2. Read-through. The rule for demo:user:<id> has the SQL, and the application only sends GET.\n")
 	for _, scene := range s.scenes() {
 		fmt.Fprintf(out, "\n%s\n", scene.title)
 		for i, app := range []application{plain, protected} {
@@ -149,8 +161,7 @@ func (s *Stage) Perform(ctx context.Context, out io.Writer, proxy net.Addr) erro
 			if value == "" {
 				value = "(nil)"
 			}
-			label := []string{"without the proxy", "with the proxy"}[i]
-			fmt.Fprintf(out, "  %-18s queries: %3d   answer: %s\n", label, queries.Load()-before, value)
+			fmt.Fprintf(out, "  %-18s queries: %3d   answer: %s\n", sides[i], queries.Load()-before, value)
 		}
 	}
 	return nil
@@ -159,7 +170,7 @@ func (s *Stage) Perform(ctx context.Context, out io.Writer, proxy net.Addr) erro
 // client connects to the proxy or, given nil, straight to Redis.
 func (s *Stage) client(proxy net.Addr) *redis.Client {
 	options, _ := redis.ParseURL(s.Config.Redis.URL) // The configuration has been checked.
-	options.PoolSize = crowd
+	options.PoolSize = 2 * crowd                     // The stampede keeps a connection for each reader.
 	if proxy != nil {
 		options.Network, options.Addr, options.TLSConfig = proxy.Network(), proxy.String(), nil
 	}

@@ -8,11 +8,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
+	"github.com/alicebob/miniredis/v2/server"
 	"modernc.org/sqlite"
 
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -26,6 +28,8 @@ const (
 	// slow() is what counts: the database calls it once for each query, from the proxy or not.
 	userQuery = "SELECT id, name, email FROM users WHERE id = (SELECT slow(:id))"
 
+	asidePrefix = "demo:profile:"
+
 	rules = `admin: 127.0.0.1:9380
 sources:
   shop:
@@ -38,6 +42,7 @@ rules:
       source: shop
       query: SELECT id, name FROM products WHERE id = (SELECT slow(:id))
   - prefix: "demo:report:"
+  - prefix: "` + asidePrefix + `"
   - prefix: "demo:user:"
     params: "<id:int>"
     ttl: 5m
@@ -104,6 +109,7 @@ func NewStage(listen, redisURL string) (_ *Stage, err error) {
 		if err != nil {
 			return nil, err
 		}
+		embedded.Server().SetPreHook(dropScriptFlags)
 		redisURL = "redis://" + embedded.Addr()
 		go keepTime(ctx, embedded)
 	}
@@ -115,6 +121,15 @@ func NewStage(listen, redisURL string) (_ *Stage, err error) {
 		return nil, err
 	}
 	return s, nil
+}
+
+// dropScriptFlags makes a comment of a script's first line if that has Redis 7's flags, which the embedded Redis cannot parse.
+// They only say what a script may do on a Redis that is full or read-only.
+func dropScriptFlags(_ *server.Peer, command string, args ...string) (answered bool) {
+	if command == "EVAL" && len(args) > 0 && strings.HasPrefix(args[0], "#!") {
+		args[0] = "--" + args[0]
+	}
+	return false
 }
 
 // keepTime moves the embedded Redis's TTLs, which stand still by themselves.

@@ -1,0 +1,93 @@
+package demo
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+)
+
+const (
+	// The scenes of an unchanged application use users of their own: one for the stampede, and the next ones for the updates.
+	stampedeUser = 10
+	updates      = 5
+	readsAfter   = 10 // each update
+)
+
+// performAside runs the very same cache-aside code on Redis alone and through the proxy.
+func (s *Stage) performAside(ctx context.Context, out io.Writer, direct, proxied *redis.Client) error {
+	clients := [...]*redis.Client{direct, proxied}
+	apps := [...]application{{direct, "demo:plain:", s.db}, {proxied, asidePrefix, s.db}}
+	for _, app := range apps {
+		// An earlier run may have used the same Redis.
+		for id := stampedeUser; id <= stampedeUser+updates; id++ {
+			if err := app.redis.Del(ctx, app.key(id)).Err(); err != nil {
+				return err
+			}
+		}
+	}
+	fmt.Fprintf(out, "\n1. An unchanged application: GET, and on a miss the query and SET. The whole rule is prefix: %q.\n", asidePrefix)
+
+	fmt.Fprintf(out, "\nStampede: %d readers miss one key at once\n", crowd)
+	for i, app := range apps {
+		before := queries.Load()
+		if err := stampedeOfWorkers(ctx, app, clients[i], clients[i] == direct); err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "  %-18s queries: %3d\n", sides[i], queries.Load()-before)
+	}
+
+	fmt.Fprintf(out, "\nUpdates: %d times, UPDATE and DEL while a load of the old row is running, then %d reads\n", updates, readsAfter)
+	for i, app := range apps {
+		before := queries.Load()
+		stale, err := s.staleReads(ctx, app)
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "  %-18s queries: %3d   stale reads: %2d of %d\n", sides[i], queries.Load()-before, stale, updates*readsAfter)
+	}
+	return nil
+}
+
+// stampedeOfWorkers gives each reader an open connection of its own, as a web server's workers have.
+// With allLoad, no query ends before all have begun, as on a machine that is not busy.
+func stampedeOfWorkers(ctx context.Context, app application, client *redis.Client, allLoad bool) error {
+	workers := make([]application, crowd)
+	for i := range workers {
+		conn := client.Conn()
+		defer conn.Close()
+		if err := conn.Ping(ctx).Err(); err != nil {
+			return err
+		}
+		workers[i] = application{conn, app.prefix, app.db}
+	}
+	begun := int64(1)
+	if allLoad {
+		begun = crowd
+	}
+	return duringQueries(ctx, crowd, func(i int) error {
+		_, err := workers[i].read(ctx, stampedeUser)
+		return err
+	}, begun, func() error { return nil })
+}
+
+// staleReads counts the reads that give a user's old name after its update has ended.
+func (s *Stage) staleReads(ctx context.Context, app application) (stale int, err error) {
+	for id := stampedeUser + 1; id <= stampedeUser+updates; id++ {
+		if err := s.updateDuringLoad(ctx, app, id); err != nil {
+			return 0, err
+		}
+		for range readsAfter {
+			value, err := app.read(ctx, id)
+			if err != nil {
+				return 0, err
+			}
+			if !strings.Contains(value, newName) {
+				stale++
+			}
+		}
+	}
+	return stale, nil
+}

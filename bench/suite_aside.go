@@ -41,16 +41,17 @@ func playAside(l *lab, c cacheaside.Case) (plain, proxied cacheaside.Outcome, er
 	if err != nil {
 		return plain, proxied, err
 	}
-	config := inFrontOf(redis.Addr) + cacheaside.Rule
+	const prefix = "c:"
+	config := inFrontOf(redis.Addr) + cacheaside.Rule(prefix)
 	proxies, err := l.startProxies(config, config)
 	if err != nil {
 		return plain, proxied, err
 	}
-	options := cacheaside.Options{Addrs: []string{redis.Addr}, Bursts: l.rounds(someRounds), PoolSlack: 20 * time.Millisecond, Speedup: sized(l, 1, 10)}
+	options := cacheaside.Options{Addrs: []string{redis.Addr}, Prefix: "plain:", Bursts: l.rounds(someRounds), PoolSlack: 20 * time.Millisecond, Speedup: sized(l, 1, 10)}
 	if plain, err = worst(c.Play(l.ctx, options)); err != nil {
 		return plain, proxied, err
 	}
-	options.Addrs = []string{proxies[0].addr, proxies[1].addr}
+	options.Addrs, options.Prefix = []string{proxies[0].addr, proxies[1].addr}, prefix
 	options.Held = func() (sum float64, err error) {
 		for _, p := range proxies {
 			held, err := p.metric("cacheproxy_holds_total")

@@ -5,7 +5,6 @@ package cacheaside
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"net"
 	"strconv"
@@ -14,14 +13,15 @@ import (
 )
 
 const (
-	// Rule is all that the proxies are told.
-	Rule = "rules:\n  - prefix: \"c:\"\n"
 	// Callers is how many miss a key together.
 	Callers   = 60
 	processes = 4
 	// LearningBursts come before those that are judged.
 	LearningBursts = 3
 )
+
+// Rule is all that the proxies are told.
+func Rule(prefix string) string { return fmt.Sprintf("rules:\n  - prefix: %q\n", prefix) }
 
 // Figure is something that is measured. Less is better.
 type Figure int
@@ -48,6 +48,8 @@ type Outcome [figures]float64
 type Options struct {
 	// Addrs are one Redis, or the proxies. The processes take them in turn.
 	Addrs []string
+	// Prefix starts every key. Runs that share a Redis need one each, since proxies keep there what they learn of a rule.
+	Prefix string
 	// Held returns how many reads the proxies have held so far. It is nil for plain Redis.
 	Held func() (float64, error)
 	// Bursts is how many are judged. With proxies, LearningBursts come first.
@@ -59,11 +61,10 @@ type Options struct {
 }
 
 // Play returns the outcomes that count. Only Linux has the loopback addresses that it connects from.
-// Every run has keys of its own, so runs may share a Redis. They should not share proxies, which learn.
 func (c Case) Play(ctx context.Context, options Options) ([]Outcome, error) {
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
-	a := &application{Options: options, ctx: ctx, run: rand.Text()}
+	a := &application{Options: options, ctx: ctx}
 	for i := range a.processes {
 		source := net.IPv4(127, 0, 0, byte(2+i))
 		// Addresses mean nothing to plain Redis, whose protected mode admits only the usual one.
@@ -84,14 +85,13 @@ func (c Case) Play(ctx context.Context, options Options) ([]Outcome, error) {
 type application struct {
 	Options
 	ctx       context.Context
-	run       string // is part of every key
 	processes [processes]*process
 	broken    error // the figures could not be taken
 }
 
 // key returns a key under the rule. Those of one kind have one shape.
 func (a *application) key(kind string, n int) string {
-	return fmt.Sprintf("c:%s:0%s:%d", kind, a.run, n)
+	return fmt.Sprintf("%s%s:%d", a.Prefix, kind, n)
 }
 
 func (a *application) process(caller int) *process { return a.processes[caller%processes] }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -28,15 +29,15 @@ type library struct {
 // process stands for one process of the application: a pool of connections from one address to one server.
 type process struct {
 	library
-	ctx    context.Context
-	dialer net.Dialer
-	addr   string
-	slack  time.Duration // Options.PoolSlack
-	slots  chan struct{} // has an element for each connection in use
+	ctx     context.Context
+	dialer  net.Dialer
+	addr    string
+	slack   time.Duration // Options.PoolSlack
+	slots   chan struct{} // has an element for each connection in use
+	overdue atomic.Int32  // commands that have waited for longer than the slack
 
-	mu        sync.Mutex
-	idle      []*conn
-	lastTaken time.Time
+	mu   sync.Mutex
+	idle []*conn
 }
 
 // open makes the pool's connections, which end with ctx.
@@ -84,10 +85,11 @@ func (p *process) send(args []string) (reply []byte, err error) {
 	if p.shared {
 		return p.idle[0].do(timeout, args...)
 	}
-	if err := p.awaitSlot(); err != nil {
+	release, err := p.awaitSlot()
+	if err != nil {
 		return nil, err
 	}
-	defer func() { <-p.slots }()
+	defer release()
 	c, err := p.take()
 	if err != nil {
 		return nil, err
@@ -100,26 +102,27 @@ func (p *process) send(args []string) (reply []byte, err error) {
 	return reply, err
 }
 
-// awaitSlot raises only once every connection has been in use for the slack. Real callers come one
+// awaitSlot raises only once a command has gone unanswered for the slack. Real callers come one
 // after another, more slowly than Redis answers. These come at once, and would fill any pool.
-func (p *process) awaitSlot() error {
+func (p *process) awaitSlot() (release func(), err error) {
 	if !p.raises {
 		p.slots <- struct{}{}
-		return nil
+		return func() { <-p.slots }, nil
 	}
 	for {
-		p.mu.Lock()
 		select {
 		case p.slots <- struct{}{}:
-			p.lastTaken = time.Now()
-			p.mu.Unlock()
-			return nil
+			overdue := time.AfterFunc(p.slack, func() { p.overdue.Add(1) })
+			return func() {
+				if !overdue.Stop() {
+					p.overdue.Add(-1)
+				}
+				<-p.slots
+			}, nil
 		default:
 		}
-		stuck := time.Since(p.lastTaken) > p.slack
-		p.mu.Unlock()
-		if stuck {
-			return errPoolFull
+		if p.overdue.Load() > 0 {
+			return nil, errPoolFull
 		}
 		time.Sleep(time.Millisecond)
 	}

@@ -60,7 +60,7 @@ rules:
     also_invalidate: ["page:profile:<id>"]    # deleted whenever this key is written; "page:<id>:*" would be a group
     # Follow the database's own changes. PostgreSQL needs wal_level = logical, and MySQL a binary log of rows.
     # invalidate_on:
-    #   - {source: shop, table: users, key: "user:<id>"}
+    #   - {source: shop, table: users, key: "user:<id>", columns: [name, email]}
 
   # GET user:42:orders answers an array of rows, or [].
   - prefix: "user:"

@@ -44,7 +44,7 @@ func TestTheTablesOfAQueryAreFound(t *testing.T) {
 		"WITH RECURSIVE w (n, m) AS (SELECT 1, 2 FROM a), `X` AS (SELECT k, l FROM w) SELECT i, j FROM x JOIN s.x":   "a|s.x",
 		"SELECT 'FROM a', 'it''s \\' FROM b' /* FROM c */ FROM d -- JOIN e\n # JOIN f\n JOIN größe USING (g, h)":     "d|größe",
 		"SELECT 1 FROM a USE INDEX FOR ORDER BY (i, j), b JOIN JSON_TABLE(k, '$' COLUMNS (l int PATH '$')) m, \"c\"": "a|b|\"c\"",
-		"SELECT SUBSTRING(a FROM :from), :join, t.from FROM dual":                                                    "",
+		"SELECT EXTRACT(YEAR FROM t.born), :from, :join, t.from FROM dual":                                           "",
 	} {
 		if got := strings.Join(tablesNamed(sql), "|"); got != want {
 			t.Errorf("%s names %s, want %s", sql, got, want)

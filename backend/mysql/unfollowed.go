@@ -37,7 +37,7 @@ func (f *feed) Unfollowed(ctx context.Context, query policy.Query, followed []st
 			}
 			seen[name] = true
 			switch created, err := f.conn.query(ctx, "SHOW CREATE TABLE "+name.String()); errorNumber(err) {
-			case errNoTable, errNoDatabase: // such as a column in EXTRACT(YEAR FROM born)
+			case errNoTable, errNoDatabase: // the check of the query itself reports that
 			case errTableDenied:
 				problems = errors.Join(problems, advise(fmt.Sprintf("the user may not see the definition of %s", name),
 					fmt.Sprintf("GRANT SELECT, SHOW VIEW ON %s TO %s", name, s.account)))
@@ -62,7 +62,7 @@ const nameSyntax = "(?:`(?:[^`]|``)+`|[\\w$\\x{80}-\\x{10ffff}]+)"
 var (
 	// tokenSyntax has one group, which is empty for a comment.
 	tokenSyntax = regexp.MustCompile(`(?s)/\*.*?\*/|(?:#|--\s)[^\n]*|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|:?` + nameSyntax + `(?:\s*\.\s*` + nameSyntax + `)*|\S)`)
-	startsName  = regexp.MustCompile(`^(?:"|` + nameSyntax + `)`)
+	startsName  = regexp.MustCompile(`^(?:"[^"]+"$|` + nameSyntax + `)`)
 	// A FROM clause, in which a comma brings another table, ends at one of these words.
 	endsFrom = strings.Fields("select where group having window order limit union except intersect with values set")
 )
@@ -75,7 +75,7 @@ func tablesNamed(sql string) (names []string) {
 			tokens = append(tokens, match[1])
 		}
 	}
-	type clause struct{ from, with bool }
+	type clause struct{ selects, from, with bool }
 	var in clause
 	var outer []clause // one for each open parenthesis
 	tableNext := false
@@ -87,11 +87,11 @@ func tablesNamed(sql string) (names []string) {
 			outer, in, tableNext = append(outer, in), clause{from: expected}, expected
 		case word == ")" && len(outer) > 0:
 			in, outer = outer[len(outer)-1], outer[:len(outer)-1]
-		case word == "from", in.from && slices.Contains([]string{"join", "straight_join", ","}, word):
+		case word == "from" && in.selects, in.from && slices.Contains([]string{"join", "straight_join", ","}, word):
 			in.from, tableNext = true, true
 		case (word == "group" || word == "order") && i > 0 && strings.EqualFold(tokens[i-1], "for"): // of an index hint
 		case slices.Contains(endsFrom, word):
-			in = clause{with: word == "with"}
+			in = clause{selects: word == "select", with: word == "with"}
 		case in.with && word != "as" && word != "recursive" && startsName.MatchString(token):
 			defined = append(defined, strings.ToLower(splitNames(token)[0]))
 		case expected && startsName.MatchString(token) && word != "dual" && word != "lateral" && word != "json_table":

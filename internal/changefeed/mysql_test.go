@@ -195,6 +195,14 @@ func TestBinlogIsReadInEveryForm_sqlVersions(t *testing.T) {
 				t.Fatalf("after its advice, check says %s", got)
 			}
 			s.outdates("UPDATE users SET name = 'Eve' WHERE id = 1", "name:Ada name:Eve", "name:Bob")
+
+			s.exec("CREATE DATABASE far; CREATE TABLE far.t (id int); CREATE VIEW far.v AS SELECT id FROM far.t; GRANT SELECT ON far.* TO reader")
+			config = strings.Replace(s.config(`
+  - {prefix: "v:", params: "", ttl: 1h, load: {source: shop, query: "SELECT id FROM far.v"}, invalidate_on: [{source: shop, table: users}]}`), s.db.URL, u.String(), 1)
+			s.runAdvice(s.checkOf("tables", config))
+			if got := s.checkOf("tables", config); !strings.Contains(got, "reads `far`.`t`, which") {
+				t.Errorf("with SHOW VIEW, check says %s", got)
+			}
 		},
 	})
 }

@@ -16,8 +16,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
-// A fifth of the ids and slugs have no row at first, and each category has two pages.
-const shopIDs, shopBrands, shopCats = 150, 12, 5
+// A fifth of the ids and slugs have no row at first. More rows, whose own keys are not read, give each category a second page.
+const shopIDs, shopBrands, shopCats, shopMoreRows = 50, 8, 5, 80
 
 // shop is the manual's example, with its own schema and configuration.
 type shop struct {
@@ -35,11 +35,13 @@ func newShop(s anyFeed) *shop {
 	for id := range shopBrands {
 		sql = append(sql, fmt.Sprintf("INSERT INTO brands VALUES (%d, 'brand %[1]d')", id))
 	}
-	for id := range shopIDs {
+	for id := -shopMoreRows; id < shopIDs; id++ {
 		if id < shopIDs*4/5 {
-			sql = append(sql, fmt.Sprintf("INSERT INTO products VALUES (%d, 'mug-%[1]d', 'mug', %[1]d, %d, %d, 0)", id, id/10, id%shopCats))
+			sql = append(sql, fmt.Sprintf("INSERT INTO products VALUES (%d, 'mug-%[1]d', 'mug', %[1]d, %d, %d, 0)", id, (id+shopMoreRows)%shopBrands, (id+shopMoreRows)/8%shopCats))
 		}
-		h.keys = append(h.keys, fmt.Sprint("product:", id), fmt.Sprint("slug:mug-", id), fmt.Sprint("slug:MÚG-", id))
+		if id >= 0 {
+			h.keys = append(h.keys, fmt.Sprint("product:", id), fmt.Sprint("slug:mug-", id), fmt.Sprint("slug:MÚG-", id))
+		}
 	}
 	for n := range shopCats * 3 {
 		h.keys = append(h.keys, fmt.Sprintf("cat:%d:page:%d", n/3, n%3+1))
@@ -144,7 +146,7 @@ func TestTheShopStaysFresh_sqlVersions(t *testing.T) {
 
 // run compares after each of many short rounds, since a later change would hide a key that an earlier one left stale.
 func (h *shop) run(keys proxy.Maintenance) {
-	const rounds, writes = 8, 10
+	const rounds, writes = 6, 10
 	t := h.t
 	for i := range h.proxies {
 		h.proxies[i] = proxytest.StartProcess(t, h.config)

@@ -98,7 +98,8 @@ func NewPostgresWith(t testing.TB, options string) *Database {
 	t.Helper()
 	p := sharedPostgres.get(t, StartPostgres)
 	name := uniqueName("test")
-	p.Exec(t, "CREATE DATABASE "+name+" "+options)
+	// The default strategy writes the whole copy to the WAL, which every other test's feed then reads.
+	p.Exec(t, "CREATE DATABASE "+name+" STRATEGY FILE_COPY "+options)
 	d, err := p.open(name)
 	must(t, err)
 	cleanUp(t, func() error {

@@ -3,6 +3,7 @@ package clients
 import (
 	"context"
 	"crypto/tls"
+	"flag"
 	"net"
 	"os"
 	"testing"
@@ -15,7 +16,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
+func TestMain(m *testing.M) {
+	// The tests mostly sleep, so more run at once than a small machine has cores. A -parallel flag still wins.
+	_ = flag.Set("test.parallel", "8")
+	os.Exit(proxytest.Main(m))
+}
 
 func TestIoredisClusterClientNeverDialsANode(t *testing.T) {
 	t.Parallel()

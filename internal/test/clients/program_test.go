@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -29,11 +30,35 @@ func node(script string, args ...string) program {
 
 func python(script string, args ...string) program {
 	return func(t *testing.T, addr string) *exec.Cmd {
-		interpreter := testenv.Need(t, cmp.Or(os.Getenv("CACHEPROXY_PYTHON"), "/usr/bin/python3"))
-		need(t, "redis-py, Django and its Redis backend", exec.Command(interpreter, "testdata/installed.py").Run())
+		interpreter := testenv.Need(t, pythonInterpreter)
+		need(t, "redis-py, Django and its Redis backend", pythonInstalled())
 		return command(t, interpreter, script, addr, args)
 	}
 }
+
+func ruby(script string, args ...string) program {
+	return func(t *testing.T, addr string) *exec.Cmd {
+		interpreter := testenv.Need(t, "ruby")
+		need(t, "Active Support, redis-rb and connection_pool", rubyInstalled())
+		return command(t, interpreter, script, addr, args)
+	}
+}
+
+func php(script string, args ...string) program {
+	return func(t *testing.T, addr string) *exec.Cmd {
+		interpreter := testenv.Need(t, "php")
+		need(t, "phpredis, Laravel's cache and Symfony's", phpInstalled())
+		return command(t, interpreter, script, addr, args)
+	}
+}
+
+var (
+	pythonInterpreter = cmp.Or(os.Getenv("CACHEPROXY_PYTHON"), "/usr/bin/python3")
+
+	pythonInstalled = sync.OnceValue(exec.Command(pythonInterpreter, "testdata/installed.py").Run)
+	rubyInstalled   = sync.OnceValue(exec.Command("ruby", "testdata/installed.rb").Run)
+	phpInstalled    = sync.OnceValue(exec.Command("php", "testdata/installed.php").Run)
+)
 
 func need(t *testing.T, what string, err error) {
 	t.Helper()

@@ -1,0 +1,254 @@
+package clients
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/go-redis/cache/v9"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
+)
+
+// caller is one thread or process of an application. It carries out a request with its cache library, and returns the answer:
+//
+//	fetch KEY    the cached value, or what load returns, which is then cached for an hour
+//	get KEY      the cached value, or nil
+//	delete KEY   done
+//	lock KEY     taken or busy; a lock lasts an hour
+//
+// Some libraries know further requests. An answer that starts with "error" is the library's exception.
+type caller func(request string, load func() string) string
+
+// library starts so many callers on the Redis at addr.
+type library func(t *testing.T, addr string, count int) []caller
+
+// programLibrary runs a script with the arguments URL, count and args. Caller i talks on descriptor 3+i, in lines.
+// Before its answer, the script may say "load", and is then sent the loaded value.
+func programLibrary(interpreter func(string, ...string) program, script string, args ...string) library {
+	return func(t *testing.T, addr string, count int) (callers []caller) {
+		cmd := interpreter(script, append([]string{strconv.Itoa(count)}, args...)...)(t, addr)
+		cmd.Stdout = cmd.Stderr
+		var sockets []*os.File
+		for range count {
+			ours, theirs := socketPair(t)
+			defer theirs.Close()
+			sockets, cmd.ExtraFiles, callers = append(sockets, ours), append(cmd.ExtraFiles, theirs), append(callers, remoteCaller(ours))
+		}
+		if err := cmd.Start(); err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() {
+			for _, socket := range sockets {
+				_ = socket.Close()
+			}
+			_ = cmd.Wait() // The end of the test kills it.
+		})
+		return callers
+	}
+}
+
+func socketPair(t *testing.T) (ours, theirs *os.File) {
+	// The lock keeps a program that another test starts from inheriting the sockets.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	fds := must(syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0))(t)
+	syscall.CloseOnExec(fds[0])
+	syscall.CloseOnExec(fds[1])
+	return os.NewFile(uintptr(fds[0]), "test"), os.NewFile(uintptr(fds[1]), "caller")
+}
+
+func remoteCaller(socket *os.File) caller {
+	lines := bufio.NewScanner(socket)
+	return func(line string, load func() string) string {
+		for ; ; line = load() {
+			if _, err := fmt.Fprintln(socket, line); err != nil || !lines.Scan() {
+				return "error: the program has ended"
+			}
+			if lines.Text() != "load" {
+				return lines.Text()
+			}
+		}
+	}
+}
+
+// goCacheLibrary makes callers that share one go-redis pool.
+func goCacheLibrary(fetch func(t *testing.T, client *redis.Client, key string, load func() string) (string, error)) library {
+	return func(t *testing.T, addr string, count int) []caller {
+		client := goRedisClient(t, &redis.Options{Addr: addr, PoolSize: count})
+		return slices.Repeat([]caller{func(request string, load func() string) string {
+			verb, name, _ := strings.Cut(request, " ")
+			switch key := "page:" + name; verb {
+			case "fetch":
+				return show(fetch(t, client, key, load))
+			case "delete":
+				return show("done", client.Del(t.Context(), key).Err())
+			default:
+				return show(client.Get(t.Context(), key).Result())
+			}
+		}}, count)
+	}
+}
+
+func fetchByHand(t *testing.T, client *redis.Client, key string, load func() string) (string, error) {
+	value, err := client.Get(t.Context(), key).Result()
+	if errors.Is(err, redis.Nil) {
+		value = load()
+		err = client.Set(t.Context(), key, value, time.Hour).Err()
+	}
+	return value, err
+}
+
+// fetchByOnce makes a Cache for each call. One Cache merges its own callers, so each caller here stands for a process.
+func fetchByOnce(_ *testing.T, client *redis.Client, key string, load func() string) (value string, err error) {
+	err = cache.New(&cache.Options{Redis: client}).Once(&cache.Item{Key: key, Value: &value, Do: func(*cache.Item) (any, error) { return load(), nil }})
+	return value, err
+}
+
+var (
+	rails   = programLibrary(ruby, "app.rb")
+	django  = programLibrary(python, "app.py", "Django")
+	redisPy = programLibrary(python, "app.py", "redis-py")
+	laravel = programLibrary(php, "app.php", "laravel")
+	symfony = programLibrary(php, "app.php", "symfony")
+)
+
+// documentedRule returns the configuration under a heading of the manual.
+func documentedRule(t *testing.T, heading string) string {
+	manual := must(os.ReadFile("../../../docs/libraries.md"))(t)
+	block := regexp.MustCompile("(?s)\n## " + regexp.QuoteMeta(heading) + "\n[^#]*?```yaml\n(.*?)```").FindSubmatch(manual)
+	if block == nil {
+		t.Fatalf("the manual has no rule for %s", heading)
+	}
+	return string(block[1])
+}
+
+// site is where an application runs: on plain Redis, or on a new proxy in front of it.
+type site struct {
+	*testing.T
+	server *testenv.Redis
+	proxy  *proxytest.Proxy // nil on plain Redis
+	addr   string
+}
+
+// onBoth runs a scenario on plain Redis and under a rule, side by side.
+func onBoth(t *testing.T, rule string, scenario func(site)) {
+	t.Parallel()
+	t.Run("plain Redis", func(t *testing.T) {
+		t.Parallel()
+		server := testenv.NewRedis(t)
+		scenario(site{t, server, nil, server.Addr})
+	})
+	t.Run("proxy", func(t *testing.T) {
+		t.Parallel()
+		server := testenv.NewRedis(t)
+		p := proxytest.Start(t, proxytest.On(server)+rule)
+		scenario(site{t, server, p, p.Addr})
+	})
+}
+
+// start returns once every caller has started and reached Redis.
+func (s site) start(lib library, count int) []caller {
+	callers := lib(s.T, s.addr, count)
+	for i, c := range callers {
+		s.expect(c, fmt.Sprint("get ready_", i), "nil")
+	}
+	return callers
+}
+
+func (s site) expect(c caller, request, want string) {
+	s.Helper()
+	equal(s.T, request, c(request, nil), want)
+}
+
+// held returns how many reads the proxy holds during work.
+func (s site) held(work func()) int {
+	if s.proxy == nil {
+		work()
+		return 0
+	}
+	before := s.proxy.Metric(holds)
+	work()
+	return s.proxy.Metric(holds) - before
+}
+
+// burst has all callers fetch one key at once. It returns the loads, and the answers that were not the page.
+func burst(callers []caller, key string, loadTime time.Duration) (loads int, failures []string) {
+	var all sync.WaitGroup
+	var count atomic.Int32
+	answers := make([]string, len(callers))
+	for i, c := range callers {
+		all.Go(func() {
+			answers[i] = c("fetch "+key, func() string {
+				count.Add(1)
+				time.Sleep(loadTime)
+				return page
+			})
+		})
+	}
+	all.Wait()
+	return int(count.Load()), slices.DeleteFunc(answers, func(answer string) bool { return answer == page })
+}
+
+// soundBurst is a burst in which every caller must get the page.
+func (s site) soundBurst(callers []caller, key string, loadTime time.Duration) int {
+	s.Helper()
+	loads, failures := burst(callers, key, loadTime)
+	if len(failures) > 0 {
+		s.Errorf("%d callers of %s failed, the first with %s", len(failures), key, failures[0])
+	}
+	return loads
+}
+
+// learningBursts is how many bursts a proxy may take to learn.
+const learningBursts = 3
+
+// afterLearning plays the bursts that a proxy learns from, and returns the figures of the next three, in rising order.
+func (s site) afterLearning(play func(n int) int) (figures []int) {
+	for n := range learningBursts + 3 {
+		if n >= learningBursts {
+			figures = append(figures, play(n))
+		} else if s.proxy != nil {
+			play(n)
+		}
+	}
+	s.Log(figures)
+	return slices.Sorted(slices.Values(figures))
+}
+
+// checkLoads goes by the middle burst, since a busy machine can stall one load until its hold has lapsed.
+func (s site) checkLoads(sorted []int, callers, most int) {
+	s.Helper()
+	switch loads := sorted[len(sorted)/2]; {
+	case s.proxy != nil && (loads < 1 || loads > most):
+		s.Errorf("%d callers made %d loads, want %d at most", callers, loads, most)
+	case s.proxy == nil && loads <= callers/2:
+		s.Errorf("%d callers made only %d loads, so there was no stampede to stop", callers, loads)
+	}
+}
+
+// checkTTL fails if the one key that ends in name expires sooner than ttl after since.
+func (s site) checkTTL(db int, name string, ttl time.Duration, since time.Time) {
+	s.Helper()
+	client := goRedisClient(s.T, &redis.Options{Addr: s.server.Addr, DB: db})
+	keys := must(client.Keys(s.Context(), "[^_]*"+name).Result())(s.T)
+	if len(keys) != 1 {
+		s.Fatalf("the keys for %s are %q", name, keys)
+	}
+	left := must(client.PTTL(s.Context(), keys[0]).Result())(s.T)
+	if left < ttl-time.Since(since)-2*time.Millisecond {
+		s.Errorf("%s has %v left of %v", keys[0], left, ttl)
+	}
+}

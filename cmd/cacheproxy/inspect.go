@@ -32,6 +32,11 @@ func (c *inspectCommand) Run(ctx context.Context, out io.Writer) error {
 			t.row("rule", "%s, %v, on line %d", maintain.Printable(rule.Name), rule.Kind, rule.Line)
 		}
 		t.entry(entry)
+		if rule != nil && rule.Kind == policy.CacheAside {
+			t.rowIf(entry.Loading, "load", "a reader has had a nil, and may still fill the key")
+		} else {
+			t.rowIf(entry.Loading, "load", "one is running, and holds the lease")
+		}
 		if rule == nil || rule.Kind != policy.ReadThrough {
 			return nil
 		}
@@ -62,5 +67,4 @@ func (t table) entry(entry maintain.Entry) {
 	}
 	t.rowIf(entry.Life > 0, "expires", "in %v", entry.Life.Round(time.Millisecond))
 	t.rowIf(entry.HasValue && entry.Life < 0, "expires", "never")
-	t.rowIf(entry.Loading, "load", "one is running, and holds the lease")
 }

@@ -57,7 +57,7 @@ func TestClearTakesNegativeEntries(t *testing.T) {
 	feedAwaitReply(t, c, "MGET user:Cy user:{a}b}", "[3 4]")
 }
 
-func TestClearShortensTheLifeOfALateFill(t *testing.T) {
+func TestClearDropsALateFillAndShortensTheLifeOfTheNext(t *testing.T) {
 	s := feedNew(t)
 	c := s.start(`
   - {prefix: "list:", hold: 0, late_fill_ttl: 20s, invalidate_on: [{source: shop, table: users}]}`).Dial()
@@ -65,8 +65,13 @@ func TestClearShortensTheLifeOfALateFill(t *testing.T) {
 	s.exec("DELETE FROM users")
 	s.drain()
 	c.Must("SET list:1 old EX 3600", "OK")
+	if s.has("list:1") {
+		t.Error("the late fill was kept")
+	}
+	c.Must("GET list:1", "nil")
+	c.Must("SET list:1 old EX 3600", "OK")
 	if life := s.store.Direct.TTL(t.Context(), "list:1").Val(); life <= 0 || life > 20*time.Second {
-		t.Errorf("the late fill lives for %v", life)
+		t.Errorf("the next fill lives for %v", life)
 	}
 }
 

@@ -284,3 +284,21 @@ func TestTheSettingAuditWastesNoTurnOnKeysThatHaveGone(t *testing.T) {
 		t.Errorf("%d turns went to keys that were gone", n)
 	}
 }
+
+func TestInspectShowsACacheAsideReaderThatMayStillFill(t *testing.T) {
+	yaml := proxytest.Standalone(t).Config + "rules: [{prefix: 'page:', hold: 1m}]"
+	conn := proxytest.Start(t, yaml).Dial()
+	expect(t, yaml, outcomes{}, func(k maintain.Keys, _ func(maintain.Result)) error {
+		loading := func() bool {
+			entry, err := k.Inspect(t.Context(), 0, "page:1")
+			return err == nil && entry.Loading
+		}
+		conn.Must("GET page:1", "nil")
+		testenv.Eventually(t, "the nil to show", loading)
+		conn.Must("SET page:1 v EX 60", "OK")
+		if loading() {
+			t.Error("the nil still shows after its fill")
+		}
+		return nil
+	})
+}

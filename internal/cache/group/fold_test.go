@@ -11,7 +11,7 @@ import (
 func TestSpellingsFoldAlikeAndOtherTextsDoNot(t *testing.T) {
 	seen := map[string]string{}
 	for _, spellings := range []string{
-		"mug|MUG|múg|mu\u0301g|mug  |ｍｕｇ|m\u00adug", "mud", "mug-", "mug2|mug²|mug٢", "strase|Straße|STRASSE", "lodz|Łódź", "oresund|Øresund", "aether|Æther",
+		"mug|MUG|múg|mu\u0301g|mug  |ｍｕｇ|m\u00adug", "mud", "mug-", "mug2|mug²|mug٢", "strase|Straße|STRASSE", "lodz|Łódź", "oresund|Øresund", "aeon|Æon",
 		"istanbul|İstanbul|ıstanbul", "ёж|ЕЖ", "уж", "οδός|ΟΔΟΣ", "かな|カナ", "東京", "京都", "x😀|x😺",
 	} {
 		all := strings.Split(spellings, "|")

@@ -330,3 +330,20 @@ func TestAWriteWhoseClientLeavesAtOnceStillOutdatesSpellings(t *testing.T) {
 	_ = leaving.Close()
 	testenv.Eventually(t, "the other spelling is gone", func() bool { return c.Do("GET slug:MUG") == "2" })
 }
+
+func TestAFillThatIsOlderThanItsGroupsInvalidationIsNotKept(t *testing.T) {
+	s := newCatalogue(t, proxytest.Standalone(t))
+	p := s.proxy(strings.Replace(allRules, "<page:int>', hold: 0", "<page:int>', hold: 1h", 1))
+	c := p.Dial()
+	awaitUpkeep(t, s.store)
+	for category, evicted := range []bool{false, true} {
+		key := fmt.Sprintf("html:%d:1", category)
+		p.Dial().Must("GET "+key, "nil")
+		if evicted {
+			loseIndex(t, s.store)
+		}
+		c.Must(fmt.Sprint("DEL product:", category), "0")
+		p.Dial().Must("SET "+key+" old", "OK")
+		c.Must("EXISTS "+key, "0")
+	}
+}

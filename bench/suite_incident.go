@@ -93,7 +93,7 @@ func (in incident) play(config string) (*course, error) {
 		return nil, err
 	}
 	var ownLoads atomic.Int64
-	addr, loads := redis.Addr, func() (float64, error) { return float64(ownLoads.Load()), nil }
+	addr, loads := redis.Addr, func() (float64, error) { return float64(ownLoads.Load()), nil } //nolint:unparam // A proxy's counter can fail.
 	if config != "" {
 		p, err := in.startProxy(inFrontOf(redis.Addr) + config)
 		if err != nil {

@@ -16,8 +16,8 @@ const feedTeams = `
 	INSERT INTO members VALUES (1, 1, 'a', 'gold'), (2, 1, 'b', NULL), (3, 2, '', 'tin'), (4, 3, 'it''s', 'lead')`
 
 // membersBy is a rule whose keys a change to teams finds by a lookup.
-func membersBy(key, lookup string) string {
-	return fmt.Sprintf("\n  - {prefix: 'member:', hold: 0, invalidate_on: [{source: shop, table: teams, key: %q, lookup: %q}]}", key, lookup)
+func membersBy(lookup string) string {
+	return fmt.Sprintf("\n  - {prefix: 'member:', hold: 0, invalidate_on: [{source: shop, table: teams, key: 'member:<id>', lookup: %q}]}", lookup)
 }
 
 // says checks the findings whose names start with name.
@@ -47,7 +47,7 @@ var entryConformance = feedScenarios{
   - {prefix: "exists:", invalidate_on: [{source: shop, table: users, key: "exists:<id>", columns: []}]}
   - {prefix: "all:", invalidate_on: [{source: shop, table: users, columns: [name]}]}`
 		s.exec("ALTER TABLE users ADD views int DEFAULT 0")
-		s.says("feed", strings.Replace(rules, "[name]", "[nmae]", 1), `*no column "nmae"*`)
+		s.says("feed", strings.Replace(rules, "[name]", "[nick]", 1), `*no column "nick"*`)
 		s.start(rules)
 		if s.onPostgres() {
 			s.says("feed", rules, `warning: *"name" is not in the replica identity*in spite of columns*`)
@@ -62,7 +62,7 @@ var entryConformance = feedScenarios{
 	},
 	"a lookup": func(_ *testing.T, s anyFeed) {
 		s.exec(feedTeams)
-		rules := membersBy("member:<id>", "SELECT id FROM members WHERE code = :code OR team = :id + 100") + `
+		rules := membersBy("SELECT id FROM members WHERE code = :code OR team = :id + 100") + `
   - {prefix: "badge:", invalidate_on: [{source: shop, table: teams, key: "badge:<badge>", columns: [], lookup: "SELECT badge FROM members WHERE team = :id"}]}`
 		s.says("lookup", rules, "ok")
 		s.followAdvice(rules)
@@ -75,10 +75,10 @@ var entryConformance = feedScenarios{
 	},
 	"a lookup that fails, or finds too many": func(t *testing.T, s anyFeed) {
 		s.exec(feedTeams + "; CREATE TABLE digits (n int); INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)")
-		s.says("lookup", membersBy("member:<id>", "SELECT team FROM members WHERE team = :id"), "*the key has <id>, but the lookup's columns are team*")
-		s.says("lookup", membersBy("member:<id>", "SELECT id FROM absent"), "*absent*")
-		s.says("feed", membersBy("member:<id>", "SELECT id FROM members WHERE team = :team"), `*no column "team"*`)
-		p := s.start(feedUsers + membersBy("member:<id>", "SELECT id FROM members, digits a, digits b, digits c, digits d WHERE team = :id"))
+		s.says("lookup", membersBy("SELECT team FROM members WHERE team = :id"), "*the key has <id>, but the lookup's columns are team*")
+		s.says("lookup", membersBy("SELECT id FROM absent"), "*absent*")
+		s.says("feed", membersBy("SELECT id FROM members WHERE team = :team"), `*no column "team"*`)
+		p := s.start(feedUsers + membersBy("SELECT id FROM members, digits a, digits b, digits c, digits d WHERE team = :id"))
 		s.outdates("UPDATE teams SET motto = '10,000 rows' WHERE id = 2", "member:3", "member:9")
 		s.outdates("UPDATE teams SET motto = '20,000 rows' WHERE id = 1", "member:9", "user:1")
 		if !strings.Contains(p.Log(), "more than 10000 rows") {
@@ -151,7 +151,7 @@ func TestCheckTakesPartitionsForTheirTableAndNamesWhatCannotBeFollowed_sqlVersio
 func TestLookupsThatTakeTooLongTogetherClearTheirRule(t *testing.T) {
 	s := feedNew(t)
 	s.exec(feedTeams)
-	p := s.startWith(strings.Replace(s.config(membersBy("member:<id>", "SELECT id FROM members, pg_sleep(0.2) WHERE id = 1 AND :id > 0")), "timeout: 30s", "timeout: 2s", 1))
+	p := s.startWith(strings.Replace(s.config(membersBy("SELECT id FROM members, pg_sleep(0.2) WHERE id = 1 AND :id > 0")), "timeout: 30s", "timeout: 2s", 1))
 	s.put("member:9")
 	s.exec("INSERT INTO teams (id) SELECT generate_series(3, 5000)")
 	s.awaitGone("member:9")
@@ -162,7 +162,7 @@ func TestASlowLookupDelaysNoKeyAndOutlastsItsFollower(t *testing.T) {
 	s := feedNew(t)
 	s.exec(feedTeams)
 	probe := s.db.Probe(t)
-	rules := feedUsers + membersBy("member:<id>", "SELECT id FROM members WHERE team = :id AND "+probe.SQL)
+	rules := feedUsers + membersBy("SELECT id FROM members WHERE team = :id AND "+probe.SQL)
 	p := s.start(rules)
 	s.drain()
 	s.put("member:3", "member:9")

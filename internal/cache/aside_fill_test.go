@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const asideDropped = "cacheproxy_voided_fills_total"
@@ -80,6 +81,94 @@ func TestWarmingKeysAgainIsJittered(t *testing.T) {
 	asideRun(t, "jitter: 50%", func(_ *testing.T, w *asideWorld) { w.spreads("SETEX $ 100 v;SETEX $ 1000000 v") })
 }
 
+// showOverlap lets both proxies see two callers load one key of the shape c:N.
+func (w *asideWorld) showOverlap() (pairs [][2]*proxytest.Conn) {
+	for i, p := range []*proxytest.Proxy{w.a, w.b} {
+		key := fmt.Sprint("c:200", i)
+		first, second := w.lease(p, key), w.dial(p)
+		asideSend(w.t, second, "WATCH other;GET $;UNWATCH", key)
+		first.Must("SET "+key+" v", "OK")
+		second.Must("SET "+key+" v", "OK")
+		pairs = append(pairs, [2]*proxytest.Conn{first, second})
+	}
+	return pairs
+}
+
+// showPool is showOverlap, and then a fill on another connection than its nil.
+func (w *asideWorld) showPool() {
+	for i, pair := range w.showOverlap() {
+		key := fmt.Sprint("c:300", i)
+		pair[0].Must("GET "+key, "nil")
+		pair[1].Must("SET "+key+" v", "OK")
+	}
+}
+
+func TestTheFirstStaleFillThatAReaderWaitsForIsDropped(t *testing.T) {
+	asideRun(t, asideForever, func(_ *testing.T, w *asideWorld) {
+		slow, reader := w.lease(w.a, "c:k"), w.reader(w.b, "GET c:k")
+		w.overlap("c:k")
+		w.dial(w.b).Must("DEL c:k", "0")
+		slow.Must("SET c:k old", "OK")
+		reader.Expect("nil")
+		w.counted(asideDropped, 1)
+	})
+}
+
+func TestAWriteThatIsNoFillIsKept(t *testing.T) {
+	asideRun(t, "hold: 50ms", func(t *testing.T, w *asideWorld) {
+		// One caller takes a message and leaves another, on the two connections of a pool in turn.
+		one, other := w.dial(w.a), w.dial(w.a)
+		for i := range 3 {
+			key := fmt.Sprint("c:message:", i)
+			one.Must("GET "+key, "nil")
+			other.Must("DEL "+key, "0")
+			other.Must("GET "+key, "nil")
+			one.Must("DEL "+key, "0")
+			other.Must("SET "+key+" saved", "OK")
+			one.Must("GET "+key, "saved")
+		}
+
+		w.showOverlap()
+		slow, writer := w.lease(w.a, "c:1"), w.lease(w.b, "c:2")
+		writer.Must("DEL c:1", "0")
+		writer.Must("SET c:1 new", "OK")
+		writer.Must("GET c:1", "new")
+		w.counted(asideDropped, 0)
+		slow.Must("SET c:1 old", "OK")
+		writer.Must("EXISTS c:1", "0")
+
+		w.lease(w.a, "c:3")
+		writer.Must("DEL c:3", "0")
+		asideSend(t, slow, "WATCH $;GET $;MULTI;SET $ 5;EXEC", "c:3")
+		slow.Must("GET c:3", "5")
+	})
+}
+
+func TestANewRowIsCachedAtOnceAfterItsMissing(t *testing.T) {
+	asideRun(t, "hold: 50ms", func(_ *testing.T, w *asideWorld) {
+		w.showOverlap()
+		w.lease(w.a, "c:1")
+		w.dial(w.b).Must("DEL c:1", "0")
+		reader := w.lease(w.b, "c:1")
+		reader.Must("SET c:1 new", "OK")
+		reader.Must("GET c:1", "new")
+	})
+}
+
+func TestAFillThatIsFollowedByACloseIsDropped(t *testing.T) {
+	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.showOverlap()
+		for i := range 10 {
+			key := fmt.Sprint("c:", i)
+			slow := w.lease(w.a, key)
+			w.dial(w.b).Must("DEL "+key, "0")
+			slow.Pipeline("SET " + key + " old")
+			_ = slow.Close()
+		}
+		testenv.Eventually(t, "every fill to be dropped", func() bool { return w.sum(asideDropped) == 10 })
+	})
+}
+
 func TestAWriterReadsItsOwnWriteDuringALoad(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
 		// With no rule the writer gets nil and loads its own write, but the old value is kept.
@@ -89,6 +178,7 @@ func TestAWriterReadsItsOwnWriteDuringALoad(t *testing.T) {
 		slow.Must("SET other old", "OK")
 		writer.Must("GET other", "old")
 
+		w.showPool()
 		deletes := []string{"DEL $", "UNLINK $", "GETDEL $", "EXPIRE $ 0", "MULTI;DEL $;EXEC"}
 		for i, fill := range []string{"SET $ old", "SET $ old EX 100", "SETEX $ 100 old", "PSETEX $ 100000 old", "MSET $ old"} {
 			key := fmt.Sprint("c:", i)
@@ -165,31 +255,39 @@ func TestANilEndsWithItsConnection(t *testing.T) {
 
 func TestReadersThatCannotBeHeldDoNotKeepAKeyOutOfTheCache(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.showPool()
 		// This nil is never answered, and under WATCH nobody waits for it.
-		w.lease(w.a, "c:k")
+		w.lease(w.a, "c:1")
 		c := w.dial(w.b)
-		c.Must("DEL c:k", "0")
-		for loads := 0; asideSend(t, c, "WATCH $;GET $;UNWATCH;EXISTS $", "c:k") == "0"; loads++ {
-			if loads == 20 {
+		c.Must("DEL c:1", "0")
+		for loads := 0; asideSend(t, c, "WATCH $;GET $;UNWATCH;EXISTS $", "c:1") == "0"; loads++ {
+			if loads == 10 {
 				t.Fatal("the key is still not cached")
 			}
-			c.Must("SET c:k v", "OK")
+			c.Must("SET c:1 v", "OK")
 		}
-		w.counted(asideDropped, 17)
+		w.counted(asideDropped, 9)
 	})
 }
 
-func TestARecordListsOnlySoManyNils(t *testing.T) {
+func TestNilsBeyondTheListedOnesAreCounted(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
-		asideSend(t, w.dial(w.b), "WATCH other"+strings.Repeat(";GET $", 200), "c:k")
-		if nils := strings.Count(w.Direct.Get(t.Context(), asideRecord("c:k")).Val(), `"conn"`); nils != 64 {
-			t.Errorf("the record lists %d nils", nils)
+		const nils = 70
+		w.showOverlap()
+		c := w.dial(w.b)
+		asideSend(t, c, "MULTI"+strings.Repeat(";GET $", nils)+";EXEC", "c:1")
+		if listed := strings.Count(w.Direct.Get(t.Context(), asideRecord("c:1")).Val(), `"conn"`); listed != 64 {
+			t.Errorf("the record lists %d nils", listed)
 		}
+		w.dial(w.a).Must("DEL c:1", "0")
+		asideSend(t, c, strings.Repeat("SET $ old;", nils)+"PING", "c:1")
+		w.counted(asideDropped, nils)
 	})
 }
 
 func TestAWritersOwnValueIsKeptBehindItsDelete(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.showOverlap()
 		for i, write := range []string{"DEL $;SET $ new", "MULTI;DEL $;SET $ new;EXEC"} {
 			key := fmt.Sprint("c:", i)
 			slow, writer := w.lease(w.a, key), w.dial(w.b)
@@ -206,13 +304,14 @@ func TestAWritersOwnValueIsKeptBehindItsDelete(t *testing.T) {
 
 func TestAFillInATransactionIsDroppedOnlyAfterIt(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.showOverlap()
 		slow := w.dial(w.a)
-		asideSend(t, slow, "MULTI;GET $;EXEC", "c:k")
-		w.dial(w.b).Must("DEL c:k", "0")
-		if got := asideSend(t, slow, "MULTI;MSET $ old;EXPIRE $ 100;GET $;EXEC", "c:k"); got != "[OK 1 old]" {
+		asideSend(t, slow, "MULTI;GET $;EXEC", "c:1")
+		w.dial(w.b).Must("DEL c:1", "0")
+		if got := asideSend(t, slow, "MULTI;MSET $ old;EXPIRE $ 100;GET $;EXEC", "c:1"); got != "[OK 1 old]" {
 			t.Errorf("the transaction gave %s", got)
 		}
-		slow.Must("EXISTS c:k", "0")
+		slow.Must("EXISTS c:1", "0")
 	})
 }
 
@@ -222,7 +321,7 @@ func TestTheProxysOwnDeletesOutdateAFill(t *testing.T) {
 		if err := w.b.Invalidate(t.Context(), 0, "c:k"); err != nil {
 			t.Fatal(err)
 		}
-		w.dial(w.a).Must("SET c:k old", "OK")
+		slow.Must("SET c:k old", "OK")
 		slow.Must("EXISTS c:k", "0")
 	})
 }
@@ -242,6 +341,7 @@ func TestARefusedFillKeepsItsOwnError(t *testing.T) {
 
 func TestAnApplicationThatMergesItsLoadsIsLeftAlone(t *testing.T) {
 	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+		w.showPool()
 		// Five callers miss, one loads for all, and the other nils expire.
 		c, writer := w.dial(w.a), w.dial(w.b)
 		const missFiveTimes = "WATCH other;GET $;GET $;GET $;GET $;GET $;UNWATCH"

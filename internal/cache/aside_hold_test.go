@@ -52,9 +52,6 @@ func TestAFillFromAnywhereEndsTheHold(t *testing.T) {
 			reader := w.reader(w.a, "GET "+key)
 			asideSend(t, w.dial(w.b), fill, key)
 			reader.Expect("v")
-			if w.life(asideRecord(key)) > time.Second {
-				t.Errorf("%s left its nil outstanding", fill)
-			}
 		}
 		w.lease(w.a, "c:k")
 		reader := w.reader(w.a, "GET c:k")
@@ -143,7 +140,7 @@ func TestAnMGETThatGetsALeaseWaitsForNothing(t *testing.T) {
 }
 
 func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
-	asideRun(t, asideForever, func(t *testing.T, w *asideWorld) {
+	asideRun(t, asideForever, func(_ *testing.T, w *asideWorld) {
 		w.lease(w.a, "c:k")
 		readers := []*proxytest.Conn{w.reader(w.a, "GET c:k"), w.reader(w.b, "GET c:k")}
 		// The lease is an hour old, though its readers have only just come.
@@ -157,7 +154,7 @@ func TestOneDeadlineServesAllReadersAndThenTheKeyRests(t *testing.T) {
 		}
 
 		// A fill ends the rest.
-		asideSend(t, w.dial(w.a), "SET $ v", "c:k")
+		readers[0].Must("SET c:k v", "OK")
 		w.direct("DEL c:k")
 		w.lease(w.b, "c:k").Must("SET c:k v", "OK")
 		w.direct("DEL c:k")

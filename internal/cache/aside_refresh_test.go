@@ -79,13 +79,21 @@ func TestRefreshAheadLeavesOtherReadsAlone(t *testing.T) {
 	})
 }
 
-func TestALoneReaderAndASessionGetNoEarlyNil(t *testing.T) {
+func TestALoneReaderASessionAndACounterGetNoEarlyNil(t *testing.T) {
 	asideRun(t, asideAhead, func(_ *testing.T, w *asideWorld) {
 		w.showFills()
 		w.direct("SET c:1 v EX 900")
 		lone := w.dial(w.a)
 		for range 10 {
 			lone.Must("GET c:1", "v")
+		}
+
+		counter := w.lease(w.a, "c:count:1")
+		counter.Must("SET c:count:1 1 EX 1000000", "OK")
+		counter.Must("INCR c:count:1", "2")
+		w.direct("EXPIRE c:count:1 900")
+		for range 10 {
+			w.dial(w.a).Must("GET c:count:1", "2")
 		}
 
 		// A new session looks like a fill. Then each request reads and rewrites it.

@@ -131,10 +131,10 @@ func (w *asideWorld) recorded(key, text string) {
 	})
 }
 
-// overlap waits until Redis has been told that two connections want key.
+// overlap waits until Redis has been told that a reader waits for key.
 func (w *asideWorld) overlap(key string) {
 	w.t.Helper()
-	w.recorded(key, `"overlapped":true`)
+	w.recorded(key, `"awaited":true`)
 }
 
 func asideFor(commands, key string) string { return strings.ReplaceAll(commands, "$", key) }

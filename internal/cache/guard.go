@@ -113,7 +113,7 @@ func (r *rule) allowsAll(who *upstream.Identity, topic string, own []byte, comma
 // forgetRights is for when Redis has refused what it had allowed.
 func (p *plan) forgetRights() {
 	for _, t := range p.targets {
-		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayKeepRecord, mayReadDeadline, mayIndex} {
+		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayKeepRecord, mayReadDeadline, mayIndex, "PTTL"} {
 			p.set.acl.Forget(p.identity, topic+t.rule.Name)
 		}
 	}

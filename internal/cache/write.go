@@ -142,6 +142,7 @@ func (p *plan) add(c feature.Client, t target, op command.Op) {
 			t.probe = len(p.before)
 		}
 	}
+	p.addProbe(t)
 	t.outdated = changes && r.through != nil
 	p.targets = append(p.targets, t)
 	if changes {

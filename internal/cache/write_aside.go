@@ -34,7 +34,7 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 		p.noteLate(t, aside.LateExtend)
 		return false
 	}
-	c.Keys().MarkWritten(feature.KeyOf(t.key), write.Fills)
+	c.Keys().MarkWritten(feature.KeyOf(t.key), write.Fills())
 
 	switch {
 	case deletes:

@@ -25,58 +25,69 @@ type fill struct {
 	event aside.Event // zero if there is none
 	reply []byte      // to the event; nil until it has run
 
+	wantsProbe      bool
 	probe           int // before[probe-1] reads the life that the key had; 0 if nothing does
 	had             time.Duration
 	given, jittered time.Duration
 }
 
-// keepsRecord reports whether the client or the proxy may keep a key's record. If only the proxy may, the plan moves to its connection.
+// keepsRecord reports whether the client or the proxy may keep a key's record.
 func (p *plan) keepsRecord(t target) (asClient, ok bool) {
+	if !aside.KeepsRecords(t.rule.Rule) {
+		return false, false
+	}
 	rights := func() [][]byte { return aside.RecordRights(t.key) }
 	if t.rule.allowsAll(p.identity, mayKeepRecord, p.original, rights) {
 		return true, true
 	}
 	own := p.ownIdentity()
-	ok = t.rule.allowsAll(&own, mayKeepRecord, p.original, rights)
-	p.onOwn = p.onOwn || ok
-	return false, ok
+	return false, t.rule.allowsAll(&own, mayKeepRecord, p.original, rights)
 }
 
 func (p *plan) addTaint(t target, write *aside.Write) {
-	if !aside.KeepsRecords(t.rule.Rule) {
-		return
-	}
-	if _, ok := p.keepsRecord(t); ok {
+	if asClient, ok := p.keepsRecord(t); ok {
 		taint := write.Taint()
-		p.before, p.taints = append(p.before, taint), append(p.taints, taint)
+		p.before, p.taints, p.onOwn = append(p.before, taint), append(p.taints, taint), p.onOwn || !asClient
 	}
 }
 
 func (p *plan) addFill(c feature.Client, t target, f fill, effect aside.Effect) {
-	records := aside.KeepsRecords(t.rule.Rule)
-	if !records && f.jittered == f.given {
-		return
+	f.wantsProbe = effect == aside.Stores && !p.spec.IfAbsent(p.args) && countKeys(p.spec, p.args) == 1
+	// A fill of a hash may take several commands, so dropping one would leave a fragment. Under WATCH the writer has checked its value.
+	droppable := effect == aside.Stores && p.spec.Type == command.String && p.spec.Option(p.args, "get") == 0 &&
+		p.spec.Name != "getset" && c.State()&feature.Watching == 0
+	if event := f.write.Fill(droppable); event.Name != "" {
+		if asClient, ok := p.keepsRecord(t); ok {
+			f.event = event
+			p.placeEvent(c, f, asClient)
+		}
 	}
-	asClient, ok := p.keepsRecord(t)
-	if !ok {
-		return
-	}
-	if effect == aside.Stores && !p.spec.IfAbsent(p.args) && countKeys(p.spec, p.args) == 1 {
-		p.before = append(p.before, resp.Command("PTTL", string(t.key)))
-		f.probe = len(p.before)
-	}
-	// A fill of a hash may take several commands, so dropping one would leave a fragment.
-	droppable := effect == aside.Stores && p.spec.Type == command.String && p.spec.Option(p.args, "get") == 0 && p.spec.Name != "getset"
-	event, mayDrop, ok := f.write.Fill(droppable)
-	if ok && records {
-		f.event = event
-	}
-	// In a client's transaction, a later command may count on the value.
-	atomic := f.event.Name != "" && mayDrop && c.State() == 0 && (p.fills.atomic || p.fills.all == nil && p.inOneSlot())
-	p.fills.atomic = p.fills.atomic || atomic
-	p.unguarded = p.unguarded || atomic && !asClient
-	p.fills.inline = !p.inMulti && (p.fills.atomic || asClient && (p.fills.inline || p.fills.all == nil))
 	p.fills.all = append(p.fills.all, f)
+}
+
+// placeEvent decides where the events of a write run, given one more. All of them go the same way.
+func (p *plan) placeEvent(c feature.Client, f fill, asClient bool) {
+	fs := &p.fills
+	first := !slices.ContainsFunc(fs.all, fill.isUnsent)
+	// In a client's transaction, a later command may count on the value. And to run a write as the proxy, the client's others must wait.
+	if f.event.Terms.Drops && c.State() == 0 && (asClient || f.write.FollowsNil()) && first && p.inOneSlot() {
+		fs.atomic = true
+	}
+	if fs.atomic && !asClient {
+		p.unguarded, p.onOwn = true, true
+	}
+	fs.inline = fs.atomic || !p.inMulti && asClient && (fs.inline || first)
+}
+
+// addProbe reads the life of the key that a write replaces, which tells a rewrite from a fill.
+func (p *plan) addProbe(t target) {
+	if len(p.fills.all) != 1 || !p.fills.all[0].wantsProbe {
+		return
+	}
+	if probe := resp.Command("PTTL", string(t.key)); p.onOwn || t.rule.allows(p.identity, "PTTL", p.original, probe) {
+		p.before = append(p.before, probe)
+		p.fills.all[0].probe = len(p.before)
+	}
 }
 
 func (p *plan) inOneSlot() bool {
@@ -155,7 +166,7 @@ func (fs *fills) finish(db store.DB) {
 		if restore := f.restoreTTL(); restore != nil {
 			_, _ = db.Do(restore)
 		}
-		if f.reply != nil && !resp.IsError(f.reply) {
+		if !resp.IsError(f.reply) {
 			f.write.Filled(f.reply, f.had > 0)
 		}
 	}

@@ -80,6 +80,7 @@ const (
 type Peer struct {
 	ID      int             // no other client has it
 	Gone    <-chan struct{} // closed when the client has left or is being disconnected
+	Closed  <-chan struct{} // closed once all that it sent has been answered too
 	Address netip.Addr      // the zero value for a Unix socket
 	Library string          // what the client has said with CLIENT SETINFO, even if Redis is too old to take it
 }

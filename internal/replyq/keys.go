@@ -69,7 +69,7 @@ func (ks *Keys) MarkWritten(key feature.Key, filling bool) {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	for read, call := range ks.readsLocked(key) {
-		if read.overtaken || read.awaited {
+		if read.overtaken || read.awaited && filling {
 			continue
 		}
 		read.awaited = filling && call.pipeline != q.pipeline

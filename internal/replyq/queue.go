@@ -81,9 +81,9 @@ type Queue struct {
 	current *Call // the place of the current command's reply, once it has one
 	muted   bool  // the current command's reply is dropped
 
-	library atomic.Pointer[string]
-	gone    chan struct{}
-	phase   atomic.Int32 // changes under Mutex
+	library      atomic.Pointer[string]
+	gone, closed chan struct{}
+	phase        atomic.Int32 // changes under Mutex
 
 	// Mutex guards the rest, and the parts above where they say so. It is never held while sending to Redis.
 	Mutex   sync.Mutex
@@ -99,7 +99,7 @@ type Queue struct {
 
 // New returns an empty Queue. Its client must call Close.
 func New(config Config) *Queue {
-	q := &Queue{Config: config, gone: make(chan struct{})}
+	q := &Queue{Config: config, gone: make(chan struct{}), closed: make(chan struct{})}
 	q.changed.L = &q.Mutex
 	q.Batcher.q, q.Keys.q, q.Pushes.q, q.Losses.q = q, q, q, q
 	q.window.init()
@@ -341,7 +341,7 @@ func (q *Queue) Bulky() *atomic.Bool { return &q.window.bulky }
 
 // Peer describes the client. Any goroutine may call it.
 func (q *Queue) Peer() feature.Peer {
-	peer := feature.Peer{ID: q.ClientID, Gone: q.gone, Address: q.Address}
+	peer := feature.Peer{ID: q.ClientID, Gone: q.gone, Closed: q.closed, Address: q.Address}
 	if library := q.library.Load(); library != nil {
 		peer.Library = *library
 	}
@@ -417,4 +417,5 @@ func (q *Queue) Finish() (wanted bool) {
 func (q *Queue) Close() {
 	q.Kill()
 	q.Budget.remove(q)
+	close(q.closed)
 }

@@ -4,7 +4,6 @@ import (
 	"hash/fnv"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,12 +32,14 @@ const nilsPerClient = 32
 // client is a connection that has missed a cache-aside key.
 type client struct {
 	conn, host ID
-	shared     atomic.Bool // it has carried another caller's command while it was held
+	shared     atomic.Bool  // it has carried another caller's command while it was held
+	reads      atomic.Int64 // that were sampled
 	fills      atomic.Int64
 
 	mu     sync.Mutex
 	nils   [nilsPerClient]givenNil
 	next   int
+	shapes uint64 // a bit for each shape that it has missed; several share one
 	closed bool
 }
 
@@ -46,6 +47,7 @@ type givenNil struct {
 	rule  *Rule
 	key   []byte
 	until time.Time
+	reads int64 // of its client by then
 }
 
 func (m *Memory) conn(clientID int) ID { return (m.proxy + ID(clientID)) % (1 << idBits) }
@@ -80,7 +82,7 @@ func (m *Memory) client(peer feature.Peer) *client {
 
 func (m *Memory) awaitClose(peer feature.Peer, c *client) {
 	select {
-	case <-peer.Gone:
+	case <-peer.Closed: // A fill may still be on its way when the client hangs up.
 	case <-m.tasks.Context().Done():
 		return
 	}
@@ -103,66 +105,31 @@ func (m *Memory) awaitClose(peer feature.Peer, c *client) {
 }
 
 // noteNil reports false if the connection has closed, and nobody else will end this nil.
-func (c *client) noteNil(given givenNil) bool {
+func (c *client) noteNil(given givenNil, shape shapeID) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	given.reads, c.shapes = c.reads.Load(), c.shapes|shape.bit()
 	c.nils[c.next], c.next = given, (c.next+1)%nilsPerClient
 	return !c.closed
 }
 
-// takeNil reports whether the connection has had a nil for key, which it now answers.
-func (c *client) takeNil(key []byte) bool {
+// loading is how a connection that writes a key stands to the key's nils.
+type loading struct {
+	missesShape bool // it has had a nil for some key of the shape
+	ownNil      bool // and one for this key is outstanding
+	interleaved bool // and it has read other keys since, as it does for other callers in a pool
+}
+
+// takeNil is for a write, which answers the connection's nil for key if there is one.
+func (c *client) takeNil(key []byte, shape shapeID, now time.Time) (l loading) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	at := slices.IndexFunc(c.nils[:], func(given givenNil) bool { return given.rule != nil && string(given.key) == string(key) })
+	l.missesShape = c.shapes&shape.bit() != 0
+	at := slices.IndexFunc(c.nils[:], func(given givenNil) bool { return string(given.key) == string(key) && now.Before(given.until) })
 	if at >= 0 {
+		l.ownNil, l.interleaved = true, c.reads.Load() != c.nils[at].reads
 		c.nils[at] = givenNil{}
 		c.fills.Add(1)
 	}
-	return at >= 0
-}
-
-const (
-	// defaultPatience is below the shortest read timeout in common use, which is Rails's second.
-	defaultPatience = 900 * time.Millisecond
-	// A client that leaves sooner than shortestTimeout has not timed out. One that has is believed for timeoutMemory.
-	shortestTimeout, timeoutMemory = 50 * time.Millisecond, time.Hour
-)
-
-// library is a client library that names itself, with a wait that is safely below its default read timeout.
-type library struct {
-	name     string
-	patience time.Duration
-}
-
-// The last entry matches every name.
-var libraries = [...]library{
-	{"redis-py", 4 * time.Second}, {"ioredis", 4 * time.Second}, {"node-redis", 4 * time.Second},
-	{"lettuce", 4 * time.Second}, {"rueidis", 4 * time.Second}, {"se.redis", 4 * time.Second},
-	{"go-redis", 2500 * time.Millisecond}, {"jedis", 1800 * time.Millisecond}, {"", defaultPatience},
-}
-
-func libraryOf(peer feature.Peer) int {
-	name := strings.ToLower(peer.Library)
-	return slices.IndexFunc(libraries[:], func(l library) bool { return strings.HasPrefix(name, l.name) })
-}
-
-// timeouts has, for each library, the wait that its clients have shown by hanging up while they were held.
-type timeouts [len(libraries)]atomic.Pointer[timeout]
-
-type timeout struct {
-	patience time.Duration
-	until    time.Time
-}
-
-func (t *timeouts) noteHangUp(peer feature.Peer, waited time.Duration, now time.Time) {
-	t[libraryOf(peer)].Store(&timeout{max(waited*4/5-releaseGrace, 0), now.Add(timeoutMemory)})
-}
-
-// patience returns limit, unless the client's library has been seen to give up sooner.
-func (t *timeouts) patience(peer feature.Peer, limit time.Duration, now time.Time) time.Duration {
-	if seen := t[libraryOf(peer)].Load(); seen != nil && now.Before(seen.until) {
-		return min(limit, seen.patience)
-	}
-	return limit
+	return l
 }

@@ -23,8 +23,9 @@ type contest struct {
 	tainted      bool // a delete has come in between, so it says nothing about the shape
 	writtenHere  bool
 
-	lapsedAt time.Time
-	// pool is how many connections from the holder's host were held at the end, if the holder's own was one of them.
+	deadline time.Time // the latest of a reader that has been held
+	lapsedAt time.Time // when its held readers were let go
+	// pool is how many connections from the holder's host have been held at once, if the holder's own was one of them.
 	pool int
 }
 
@@ -48,23 +49,20 @@ func (c *contest) nextLook(now time.Time, holding bool) time.Duration {
 func (c *contest) countPool(waiters []*waiter) {
 	conns := map[ID]bool{}
 	for _, w := range waiters {
-		if client := w.hold.client; w.held && client.host == c.host {
+		if client := w.hold.client; w.held && w.mode == Waits && client.host == c.host {
 			conns[client.conn] = true
 		}
 	}
 	if conns[c.holder] {
-		c.pool = len(conns)
+		c.pool = max(c.pool, len(conns))
 	}
 }
 
 // judge learns from an answer about all of a queue's readers, and holds or passes those that are staying.
 func (r *Rule) judge(q *queue, all, staying []*waiter, answer Answer, now time.Time) {
-	e := r.shapes.update(q.shape, func(e *evidence) {
-		e.overlapped = e.overlapped || answer.Overlapped
-		e.unansweredAfterOthers.add(answer.Unanswered, answer.Unanswered)
-	})
+	e := r.shapes.update(q.shape, func(e *evidence) { e.unansweredAfterOthers.add(answer.Unanswered, answer.Unanswered) })
 	running := answer.State == Leased || answer.State == Tainted
-	if c := q.contest; c != nil && (!running || answer.Granted || answer.Holder != c.holder) && r.conclude(q.shape, c, all, answer, now) {
+	if c := q.contest; c != nil && (!running || answer.Granted || answer.Holder != c.holder) && r.conclude(q, answer, now) {
 		q.contest, e = nil, r.shapes.get(q.shape)
 	}
 	q.terms = r.terms(&e)
@@ -96,6 +94,10 @@ func (r *Rule) judge(q *queue, all, staying []*waiter, answer Answer, now time.T
 			w.mode = Passes
 		}
 	}
+	c.countPool(staying)
+	if c.held && len(staying) == 0 && c.lapsedAt.IsZero() && now.After(c.deadline) {
+		c.lapsedAt = now // Its readers' patience was shorter than the lease.
+	}
 }
 
 // holds decides about a reader who has met a running lease, and holds it if that helps.
@@ -118,7 +120,9 @@ func (r *Rule) holds(q *queue, w *waiter, e *evidence, now time.Time) bool {
 		return false
 	}
 	w.held = w.held || h.keep(w, deadline)
-	c.held = c.held || w.held
+	if w.held && deadline.After(c.deadline) {
+		c.held, c.deadline = true, deadline
+	}
 	return w.held
 }
 
@@ -144,11 +148,11 @@ func (r *Rule) reasonToPass(c *contest, w *waiter, e *evidence, deadline, now ti
 }
 
 // conclude learns from a lease that is no longer running. It reports false while its fill is still looked for.
-func (r *Rule) conclude(shape shapeID, c *contest, waiters []*waiter, answer Answer, now time.Time) (over bool) {
+func (r *Rule) conclude(q *queue, answer Answer, now time.Time) (over bool) {
+	c, shape := q.contest, q.shape
 	switch {
 	case c.tainted || c.lastWanted.IsZero():
 	case answer.State == Cached && c.lapsedAt.IsZero():
-		c.countPool(waiters)
 		r.pools.noteRoom(c.pool)
 		r.shapes.update(shape, func(e *evidence) {
 			// A fill through this proxy has been timed already.
@@ -157,38 +161,53 @@ func (r *Rule) conclude(shape shapeID, c *contest, waiters []*waiter, answer Ans
 			}
 			e.noteLease(true)
 			if c.held {
+				e.overlapped, e.pooled = true, e.pooled || c.pool > 0
 				e.noteHold(true, now)
 			}
 		})
 	case answer.State == Cached:
-		r.Tasks.Go(func() { r.explainLapse(shape, c, now) })
+		r.Tasks.Go(func() { r.explainLapse(q.key, c, now) })
 	case answer.State == Lapsed && !c.lapsedAt.IsZero():
-		return c.nextLook(now, false) == 0
+		if c.nextLook(now, false) > 0 {
+			return false
+		}
+		r.shapes.update(shape, func(e *evidence) {
+			// Some keys of the shape are filled, and others, such as those of missing rows, are not.
+			if e.fills > 0 {
+				e.noteHold(false, now)
+			}
+		})
 	case answer.State == Lapsed || answer.Abandoned:
 		c.lapsedAt = now
-		c.countPool(waiters)
 		r.shapes.update(shape, func(e *evidence) { e.noteLease(false) })
 		return answer.State != Lapsed || !c.held
 	}
 	return true
 }
 
-// explainLapse is for a lease whose first fill came only after its held readers had been let go.
-func (r *Rule) explainLapse(shape shapeID, c *contest, filledAt time.Time) {
-	// Those readers are loading now, and will show whether the load has only become slower.
-	if !r.Tasks.Sleep(c.lapsedAt.Add(filledAt.Sub(c.since) * 5 / 4).Sub(r.Now())) {
+// explainLapse is for a lease whose first fill came only after its held readers had been let go. Their own fills show why:
+//
+//   - if the load is only slow, they come as long after the holder's as they were held;
+//   - if the holder's fill was waiting for a connection, it comes at once, and theirs sooner than that;
+//   - if it was lost, the first fill is already one of theirs.
+func (r *Rule) explainLapse(key []byte, c *contest, filledAt time.Time) {
+	held := c.lapsedAt.Sub(c.since)
+	if !r.Tasks.Sleep(held * 5 / 4) {
 		return
 	}
-	e := r.shapes.get(shape)
-	load := e.latest()
+	use, locked := r.memory.recent().use(r.id, key)
+	lastFill := use.writtenAt
+	locked.Unlock()
+	load := lastFill.Sub(c.lapsedAt)
+	atOnce := filledAt.Sub(c.lapsedAt) <= max(load/3, 2*heldPoll)
 	switch {
-	case load == 0 || load > c.due.Sub(c.since)*9/10:
-	case r.pools.mayBeFull(c.pool) && filledAt.Sub(c.lapsedAt) <= max(load/2, 2*heldPoll):
+	case load <= 0 || atOnce && load > held*9/10 || !atOnce && lastFill.Sub(filledAt) > held/2:
+	case r.pools.mayBeFull(c.pool) && atOnce:
 		r.pausePool(Blocks)
 	case r.pools.mayBeFull(c.pool) && c.pool > 1:
 		r.pausePool(Raises)
 	default:
-		r.shapes.update(shape, func(e *evidence) { e.noteHold(false, r.Now()) })
+		r.shapes.update(shapeOf(key), func(e *evidence) { e.noteHold(false, r.Now()) })
 	}
 }
 

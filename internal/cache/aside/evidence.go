@@ -13,6 +13,8 @@ const (
 
 	// Three leases in a row that others wanted and nobody filled stop the holding of a shape. One that is filled starts it again.
 	unfilledWeight, unfilledAbove, unfilledAtMost = 0.25, 0.5, 0.6
+	// Many leases may be waiting for their fills at once, so their share is of so many.
+	leaseMemory = 1024
 	// After so many nils, a shape that has seen no write for a whole window is never filled.
 	nilsToJudge = 3
 
@@ -24,12 +26,12 @@ const (
 // share is how often something has happened among its recent chances.
 type share struct{ times, chances float32 }
 
-const shareMemory = 32
+func (s *share) add(times, chances int) { s.addAmong(32, times, chances) }
 
-func (s *share) add(times, chances int) {
+func (s *share) addAmong(memory float32, times, chances int) {
 	s.times, s.chances = s.times+float32(times), s.chances+float32(chances)
-	if s.chances > shareMemory {
-		s.times, s.chances = s.times*shareMemory/s.chances, shareMemory
+	if s.chances > memory {
+		s.times, s.chances = s.times*memory/s.chances, memory
 	}
 }
 
@@ -40,8 +42,9 @@ type habits struct {
 	loads                 [8]time.Duration // the latest load times, as a ring
 	samples               int
 	usual, slow, slowest  time.Duration // their median, upper quartile and maximum; 0 until there is one
-	overlapped            bool          // two callers have wanted one missing key at once
+	overlapped            bool          // a fill has come while another caller wanted its key
 	sharesConnections     bool          // two callers have loaded one key for nils on one connection
+	pooled                bool          // a connection has been seen not to be one caller's from its nil to its fill
 	fillsOnAnyConnection  bool          // a fill has come on another connection than its nil
 	keptFills             bool          // the latest fill was of a kind that is never dropped
 	rewrites              share         // writes that replaced a value and answered no nil
@@ -54,9 +57,11 @@ type evidence struct {
 	habits
 	isFamily bool
 
-	fills    int  // that answered a nil
-	written  bool // at all
-	locks    bool // a write may have taken a lock
+	fills    int   // that answered a nil
+	written  bool  // at all
+	locks    bool  // a write may have taken a lock
+	counts   bool  // a write has changed a part of a value, as an increment does
+	leases   share // that were filled
 	ttl      time.Duration
 	nils     int
 	judgedAt time.Time // when the shape is taken to be never filled, unless it is written
@@ -73,25 +78,13 @@ func (e *evidence) noteFill(took time.Duration) {
 		e.unfilled = 0 // The leases were only too short.
 	}
 	e.fills++
+	e.leases.addAmong(leaseMemory, 1, 0)
 	e.loads[e.samples%len(e.loads)] = min(max(took, time.Millisecond), longestWindow)
 	e.samples++
 	sorted := e.loads
 	known := sorted[:min(e.samples, len(sorted))]
 	slices.Sort(known)
 	e.usual, e.slow, e.slowest = known[(len(known)-1)/2], known[len(known)*3/4], known[len(known)-1]
-}
-
-// latest returns the median of the last three load times.
-func (e *evidence) latest() time.Duration {
-	var last []time.Duration
-	for i := max(e.samples-3, 0); i < e.samples; i++ {
-		last = append(last, e.loads[i%len(e.loads)])
-	}
-	if last == nil {
-		return 0
-	}
-	slices.Sort(last)
-	return last[len(last)/2]
 }
 
 func (e *evidence) noteNil(now time.Time, window time.Duration) {
@@ -138,11 +131,16 @@ func (e *evidence) seldomFilled(now time.Time) bool {
 	return e.unfilled > unfilledAbove || e.neverFilled(now)
 }
 
-// sessions reports whether the keys are rewritten by those who have just read them.
-func (e *evidence) sessions() bool { return e.renewals.above(0.25) }
+// keepsTTLs reports whether the keys are counters, or sessions, which are rewritten by those who have just read them.
+func (e *evidence) keepsTTLs() bool { return e.counts || e.renewals.above(0.25) }
 
 // holdsState reports whether a write may be the only copy of its value.
-func (e *evidence) holdsState() bool { return e.sessions() || e.rewrites.above(0.25) }
+func (e *evidence) holdsState() bool { return e.keepsTTLs() || e.rewrites.above(0.25) }
+
+// drops reports whether a write may be taken for a fill. Where most misses lead to none, the keys are more like flags or messages.
+func (e *evidence) drops() bool {
+	return !e.holdsState() && (e.leases.chances < 16 || e.leases.above(0.5))
+}
 
 func (e *evidence) merges() bool {
 	return e.unansweredAfterOthers.chances >= 4 && e.unansweredAfterOthers.above(0.75)

@@ -126,7 +126,7 @@ func (h *hold) settle(w *waiter, v verdict) {
 		h.cached = append(h.cached, w.place)
 		h.mu.Unlock()
 	} else {
-		miss.Rule.noteNil(h.peer.ID, h.client, miss.Key, v.window)
+		miss.Rule.noteNil(h.peer.ID, h.client, miss.Key, w.shape, v)
 	}
 	if v.leased && len(h.misses) > 1 {
 		// Waiting for other keys could mean waiting for a caller that waits for this one.

@@ -2,7 +2,6 @@ package aside
 
 import (
 	_ "embed"
-	"fmt"
 	"math/rand/v2"
 	"strconv"
 	"time"
@@ -53,14 +52,21 @@ type Terms struct {
 	Load       time.Duration // the usual one; 0 if it is not known
 	Lease      time.Duration // how long others wait for a nil's fill
 	Window     time.Duration // how long a nil is outstanding
-	Overlapped bool          // two callers have wanted one missing key at once
+	Overlapped bool          // a fill has come while another caller wanted its key
 	Drops      bool          // a write may be taken for a fill, and dropped
+	Pooled     bool          // a connection may not be one caller's from its nil to its fill
 	Merges     bool          // the application makes one load for several nils
 }
 
 func (t Terms) json() string {
-	return fmt.Sprintf(`{"load":%d,"lease":%d,"window":%d,"overlapped":%t,"drops":%t,"merges":%t}`,
-		t.Load.Milliseconds(), t.Lease.Milliseconds(), t.Window.Milliseconds(), t.Overlapped, t.Drops, t.Merges)
+	var buf [128]byte
+	b := strconv.AppendInt(append(buf[:0], `{"load":`...), t.Load.Milliseconds(), 10)
+	b = strconv.AppendInt(append(b, `,"lease":`...), t.Lease.Milliseconds(), 10)
+	b = strconv.AppendInt(append(b, `,"window":`...), t.Window.Milliseconds(), 10)
+	b = strconv.AppendBool(append(b, `,"overlapped":`...), t.Overlapped)
+	b = strconv.AppendBool(append(b, `,"drops":`...), t.Drops)
+	b = strconv.AppendBool(append(b, `,"pooled":`...), t.Pooled)
+	return string(append(strconv.AppendBool(append(b, `,"merges":`...), t.Merges), '}'))
 }
 
 // Event is a run of record.lua.
@@ -84,13 +90,14 @@ func (e Event) command(verb, script string) []byte {
 // firstNilCommand creates a record in which one reader has the lease, and answers nil if there was none.
 // Most misses are the only one of their key, and so need no script.
 func firstNilCommand(key []byte, reader Reader, terms Terms) []byte {
-	var buf [192]byte
+	var buf [224]byte
 	window := terms.Window.Milliseconds()
 	text := strconv.AppendInt(append(buf[:0], `            {"life":`...), window, 10)
 	text = strconv.AppendInt(append(text, `,"since":0,"due":`...), terms.Lease.Milliseconds(), 10)
 	text = reader.Conn.append(append(text, `,"holder":"`...))
 	text = reader.Host.append(append(text, `","host":"`...))
 	text = reader.Conn.append(append(text, `","nils":[{"conn":"`...))
+	text = reader.Host.append(append(text, `","host":"`...))
 	text = append(strconv.AppendInt(append(text, `","at":0,"to":`...), window, 10), "}]}"...)
 	return resp.AppendCommand(make([]byte, 0, len(text)+len(key)+96),
 		"SET", command.Companion(RecordKind, key), string(text), "NX", "GET", "PX", strconv.FormatInt(window, 10))

@@ -5,8 +5,8 @@ local key, record, event = KEYS[1], ARGV[1], ARGV[2]
 local text = redis.call('GET', record)
 if not text and event ~= 'miss' and event ~= 'due' then return {} end
 
--- More nils than maxNils are not listed. So many fills beyond the expected ones are dropped after a delete.
-local maxNils, spareDrops, linger, blank = 64, 16, 200, '            '
+-- Nils beyond maxNils are only counted. After a delete, spareDrops more fills may be dropped than are expected.
+local maxNils, spareDrops, linger, blank = 64, 8, 200, '            '
 local terms, r, now = cjson.decode(ARGV[3]), {nils = {}}, 0
 if text then
   -- Times count from the record's creation. Its TTL is the clock.
@@ -14,7 +14,8 @@ if text then
   now = r.life - redis.call('PTTL', record)
 end
 
-local nils, counted, unanswered = {}, 0, 0
+if r.more and r.more.to <= now then r.more = nil end
+local nils, counted, unanswered = {}, r.more and r.more.count or 0, 0
 for _, n in ipairs(r.nils) do
   if n.to > now then
     nils[#nils + 1], counted = n, counted + (n.loose and 0 or 1)
@@ -32,17 +33,14 @@ if event == 'script' then
 end
 if deleter ~= blank then
   changed, r.deleter, r.spare = true, deleter, spareDrops
-  for _, n in ipairs(nils) do
-    if not n.loose then
-      n.old, r.tainted = true, math.max(r.tainted or 0, n.to)
-      if now - n.at < terms.lease then r.spare = r.spare + 1 end
-    end
+  local function taint(n)
+    n.old = true
+    if n.loose then return end
+    r.tainted = math.max(r.tainted or 0, n.to)
+    if now - n.at < terms.lease then r.spare = r.spare + (n.count or 1) end
   end
-end
-
-local function remove(i)
-  counted, changed = counted - (nils[i].loose and 0 or 1), true
-  return table.remove(nils, i)
+  for _, n in ipairs(nils) do taint(n) end
+  if r.more then taint(r.more) end
 end
 
 local function untaint()
@@ -53,7 +51,7 @@ untaint()
 local function save()
   if not changed then return end
   -- A record outlasts its nils for a moment, so that a reader who has just missed the fill finds the value.
-  r.life = math.max(r.suspect or 0, r.quiet or 0, r.overlapped and now + linger or 0)
+  r.life = math.max(r.suspect or 0, r.quiet or 0, r.more and r.more.to or 0, r.contested and now + linger or 0)
   for _, n in ipairs(nils) do r.life = math.max(r.life, n.to) end
   if r.life > now then
     redis.call('SET', record, blank .. cjson.encode(r), 'PX', r.life - now)
@@ -62,12 +60,26 @@ local function save()
   end
 end
 
-local function add(conn)
-  if #nils == maxNils then return end
-  local n = {conn = conn, at = now, to = now + terms.window, loose = terms.merges and counted > 0 or nil}
-  for _, other in ipairs(nils) do n.twin = n.twin or other.conn == conn or nil end
-  nils[#nils + 1], counted, changed = n, counted + (n.loose and 0 or 1), true
+local function add(conn, host)
+  local n = {conn = conn, host = host, at = now, to = now + terms.window}
+  for _, other in ipairs(nils) do
+    n.twin = n.twin or other.conn == conn or nil
+    -- Loads are merged within a process, which has one connection or a pool of them.
+    n.loose = n.loose or terms.merges and not other.loose and (other.conn == conn or terms.pooled and other.host == host) or nil
+  end
+  if #nils < maxNils then
+    nils[#nils + 1] = n
+  elseif not n.loose then
+    r.more = r.more or {count = 0, at = now}
+    r.more.count, r.more.to = r.more.count + 1, n.to
+  end
+  counted, changed = counted + (n.loose and 0 or 1), true
   return n
+end
+
+local function remove(i)
+  counted, changed = counted - (nils[i].loose and 0 or 1), true
+  return table.remove(nils, i)
 end
 
 local function flag(on) return on and 1 or 0 end
@@ -78,7 +90,7 @@ end
 
 if event == 'miss' then
   -- ARGV: for each reader, its mode, connection and host. A "wait" comes last, and gets a nil only with the lease.
-  local exists, granted = redis.call('EXISTS', key) == 1, 0
+  local exists, granted, awaited = redis.call('EXISTS', key) == 1, 0, nil
   local cached = exists and not r.tainted and (r.suspect or 0) <= now
   local state, since, due = 'open', r.since or now, r.due or 0
   if r.tainted then
@@ -88,51 +100,62 @@ if event == 'miss' then
       if not n.loose then since, due = math.max(since, n.at), math.max(due, n.at + terms.lease) end
     end
     for _, n in ipairs(nils) do
-      if n.old and n.at + terms.lease <= now then due = 0 end
-    end
-  end
-  for i = 4, #ARGV, 3 do
-    for _, n in ipairs(nils) do
-      if n.conn ~= ARGV[i + 1] and not r.overlapped then r.overlapped, changed = true, true end
+      if n.old and not n.loose and n.at + terms.lease <= now then due = 0 end
     end
   end
   if exists then
     state = cached and 'cached' or 'deleted'
   elseif r.tainted then
-    if due <= now or r.spare <= 0 or not terms.drops or not (r.overlapped or terms.overlapped) then state = 'deleted' end
+    if due <= now or r.spare <= 0 or not terms.drops or not (r.awaited or terms.overlapped) then state = 'deleted' end
   elseif r.due and counted > 0 then
     state = due > now and 'leased' or 'lapsed'
   end
   for i = 4, #ARGV, 3 do
-    local mode, conn = ARGV[i], ARGV[i + 1]
+    local mode, conn, host = ARGV[i], ARGV[i + 1], ARGV[i + 2]
     if state == 'open' then
-      lease(conn, ARGV[i + 2])
+      lease(conn, host)
       state, since, due, granted, r.suspect = 'leased', now, r.due, 1, nil
-      add(conn)
+      add(conn, host)
     elseif mode == 'nil' or not cached and (mode == 'pass' or state == 'deleted' or state == 'lapsed') then
-      add(conn)
+      add(conn, host)
+    elseif not cached then
+      awaited, r.contested = true, true
     end
   end
+  if ARGV[4] and awaited ~= r.awaited then r.awaited, changed = awaited, true end
   save()
-  return {state, granted, r.holder or '', r.host or '', now - since, due - now, flag(r.overlapped), unanswered, flag(#nils == maxNils), flag(r.abandoned)}
+  return {state, granted, r.holder or '', r.host or '', now - since, due - now, unanswered, flag(r.more), flag(r.abandoned)}
 end
 
 if event == 'fill' then
-  -- ARGV: the connection.
+  -- ARGV: the connection, and 1 if it has missed keys of this shape.
   -- A pool may send a fill on any connection, so the nil that it answers is only the likeliest one.
-  local conn, best, least = ARGV[4], nil, math.huge
+  local conn, mayLoad, best, least = ARGV[4], terms.pooled or ARGV[5] == '1', nil, math.huge
   for i, n in ipairs(nils) do
     local age = now - n.at
     local doubt = (n.conn == conn and 0 or 2e9) + (n.loose and 1e9 or 0) + (terms.load > 0 and math.abs(age - terms.load) or -age)
     if doubt < least then best, least = i, doubt end
     if n.old and age >= terms.lease then r.overdue = true end
   end
-  if not best then return {} end
-  local n, drop = remove(best), false
-  if r.tainted then
-    local overlapped = r.overlapped or terms.overlapped or r.deleter == 'not a client' or n.conn == conn and r.deleter ~= conn
+  local n
+  if best and nils[best].conn == conn then
+    n = remove(best)
+  elseif mayLoad and r.more then
+    n, counted, changed = {conn = conn, at = r.more.at, old = r.more.old}, counted - 1, true
+    r.more.count = r.more.count - 1
+    if r.more.count == 0 then r.more = nil end
+  elseif mayLoad and best and (terms.pooled or not r.tainted or r.deleter ~= conn) then
+    n = remove(best)
+  else
+    -- It is a writer's own value, and the fills are still to come.
+    save()
+    return {}
+  end
+  -- A fill that comes while a reader waits shows that there are two callers. Two nils may be one caller's.
+  local raced, drop = r.awaited or n.beaten, false
+  if r.tainted and terms.drops and (r.awaited or terms.overlapped or r.deleter == 'not a client') then
     -- Each drop may cause loads that plain Redis would have saved. Once the spare ones are used, only stragglers are dropped.
-    drop = terms.drops and overlapped and (r.spare > 0 or n.old or r.overdue and counted == 0)
+    drop = n.old or (terms.pooled or n.conn ~= conn) and (r.spare > 0 or r.overdue and counted == 0)
     r.spare = r.spare - 1
   end
   if drop then
@@ -144,15 +167,15 @@ if event == 'fill' then
   r.due, r.abandoned = nil, nil
   untaint()
   save()
-  return {now - n.at, flag(drop), flag(n.conn ~= conn), flag(n.twin and n.beaten), flag(n.beaten), flag(r.overlapped), unanswered}
+  return {now - n.at, flag(drop), flag(n.conn ~= conn), flag(n.twin and n.beaten), flag(n.beaten), flag(raced), unanswered}
 end
 
 if event == 'due' then
   -- ARGV: the connection, its host, the life below which the entry is due, and the pause between early nils.
   local life = redis.call('PTTL', key)
-  if life <= 0 or life > tonumber(ARGV[6]) or r.tainted or (r.quiet or 0) > now or #nils == maxNils then return {0, life} end
+  if life <= 0 or life > tonumber(ARGV[6]) or r.tainted or (r.quiet or 0) > now then return {0, life} end
   lease(ARGV[4], ARGV[5])
-  add(ARGV[4]).early, r.quiet = true, now + tonumber(ARGV[7])
+  add(ARGV[4], ARGV[5]).early, r.quiet = true, now + tonumber(ARGV[7])
   save()
   return {1, life}
 end

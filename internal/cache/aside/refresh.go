@@ -68,6 +68,9 @@ func (r *Rule) lead(e *evidence) time.Duration {
 func (r *Rule) NoteRead(clientID int, key []byte) (due bool) {
 	now := r.Now()
 	r.sampler.count(now)
+	if c := r.memory.known(clientID); c != nil {
+		c.reads.Add(1)
+	}
 	e := r.shapes.update(shapeOf(key), func(e *evidence) { e.renewals.add(0, 1) })
 	lead := r.lead(&e)
 	use, locked := r.memory.recent().use(r.id, key)
@@ -124,7 +127,7 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
 	}
 	r.Stats.Refreshes.Inc()
 	r.expectFills(key)
-	r.noteNil(peer.ID, c, key, terms.Window)
+	r.noteNil(peer.ID, c, key, shapeOf(key), verdict{leased: true, window: terms.Window})
 	return true
 }
 

@@ -52,7 +52,7 @@ func New(rule *base.Runtime, store Store, memory *Memory, previous *Rule) *Rule 
 }
 
 func (r *Rule) terms(e *evidence) Terms {
-	t := Terms{Load: e.usual, Lease: r.Hold, Overlapped: e.overlapped, Drops: !e.holdsState() && !e.keptFills, Merges: e.merges()}
+	t := Terms{Load: e.usual, Lease: r.Hold, Overlapped: e.overlapped, Drops: e.drops() && !e.keptFills, Pooled: e.pooled, Merges: e.merges()}
 	if r.Hold == 0 || r.LearnsHold && e.samples > 0 {
 		t.Lease = e.slow + max(e.slow/2, leaseMargin)
 	}
@@ -90,11 +90,14 @@ func (r *Rule) noteMiss(shape shapeID, now time.Time) (_ evidence, follow bool) 
 	return e, follow
 }
 
-// noteNil is called before the application is told that key is absent. The nil is outstanding for window, which may be 0.
-func (r *Rule) noteNil(clientID int, c *client, key []byte, window time.Duration) {
+// noteNil is called before the application is told that key is absent.
+func (r *Rule) noteNil(clientID int, c *client, key []byte, shape shapeID, v verdict) {
 	r.Stats.Loads.Inc()
 	now := r.Now()
-	if window > 0 && !c.noteNil(givenNil{r, key, now.Add(window)}) {
+	if v.leased {
+		r.shapes.update(shape, func(e *evidence) { e.leases.addAmong(leaseMemory, 0, 1) })
+	}
+	if !c.noteNil(givenNil{rule: r, key: key, until: now.Add(v.window)}, shape) && v.window > 0 {
 		r.Tasks.Go(func() { r.endNils(c.conn, [][]byte{key}) })
 	}
 	use, locked := r.memory.recent().use(r.id, key)

@@ -2,6 +2,7 @@ package aside
 
 import (
 	"bytes"
+	"cmp"
 	"sync"
 	"time"
 
@@ -24,6 +25,8 @@ func shapeOf(key []byte) shapeID {
 	}
 	return id
 }
+
+func (id shapeID) bit() uint64 { return 1 << (cmp.Or(id.family, id.own) >> 7 % 64) }
 
 // shapeTable is one rule's evidence. Any goroutine may use it.
 type shapeTable struct {

@@ -70,10 +70,9 @@ type Answer struct {
 	Granted      bool // the lease has just gone to the first reader
 	Holder, Host ID
 	Age, Left    time.Duration // of the lease
-	Overlapped   bool
-	Unanswered   int  // nils that have expired although another's fill had come
-	Full         bool // the record lists no more nils
-	Abandoned    bool // a holder's connection has closed, and no fill has come since
+	Unanswered   int           // nils that have expired although another's fill had come
+	Full         bool          // the record lists no more nils
+	Abandoned    bool          // a holder's connection has closed, and no fill has come since
 }
 
 // RedisStore is the Store of a running proxy.
@@ -106,7 +105,7 @@ func (s RedisStore) Ask(questions []Question) []Answer {
 			n := numbers(fields)
 			answers[i] = Answer{
 				State: State(resp.Text(fields[0])), Granted: n[1] == 1, Holder: parseID(fields[2]), Host: parseID(fields[3]),
-				Age: milliseconds(n[4]), Left: milliseconds(n[5]), Overlapped: n[6] == 1, Unanswered: int(n[7]), Full: n[8] == 1, Abandoned: n[9] == 1,
+				Age: milliseconds(n[4]), Left: milliseconds(n[5]), Unanswered: int(n[6]), Full: n[7] == 1, Abandoned: n[8] == 1,
 			}
 		case resp.IsNull(reply):
 			reader := questions[i].Readers[0]

@@ -46,10 +46,14 @@ type Write struct {
 	followsRead   bool // on its own connection
 	followsFill   bool
 	droppable     bool
-
-	// Fills is set if the connection has had a nil for the key, so that its held reads may be waiting for this write.
-	Fills bool
+	loading
 }
+
+// Fills reports whether the connection has a nil outstanding for the key, so that its held reads may be waiting for this write.
+func (w *Write) Fills() bool { return w.ownNil }
+
+// FollowsNil reports whether this proxy has given a nil that the write is likely to answer.
+func (w *Write) FollowsNil() bool { return w.ownNil || w.sinceNil < longestWindow }
 
 // NoteWrite learns from a write that is about to be sent. pipeline tells apart what its client has sent together,
 // and life is the TTL that it gives, or 0. key must not change.
@@ -69,7 +73,7 @@ func (r *Rule) NoteWrite(clientID int, pipeline time.Time, key []byte, effect Ef
 	locked.Unlock()
 
 	if c := r.memory.known(clientID); stores && c != nil {
-		w.Fills = c.takeNil(key)
+		w.loading = c.takeNil(key, w.shape, now)
 	}
 	if place, hash := r.lockPlace(key); effect == Locks {
 		place.Store(hash)
@@ -78,7 +82,8 @@ func (r *Rule) NoteWrite(clientID int, pipeline time.Time, key []byte, effect Ef
 	}
 	w.evidence = r.shapes.update(w.shape, func(e *evidence) {
 		e.written, e.locks = e.written || stores, e.locks || effect == Locks
-		if w.followsRead && !w.Fills {
+		e.counts, e.pooled = e.counts || effect == Changes, e.pooled || w.interleaved
+		if w.followsRead && !w.ownNil {
 			e.renewals.add(1, 0)
 		}
 		if life > 0 && (effect == Stores || effect == Renews && w.followsFill) {
@@ -90,29 +95,37 @@ func (r *Rule) NoteWrite(clientID int, pipeline time.Time, key []byte, effect Ef
 
 // Jitters reports whether the write's TTL is that of a fill.
 func (w *Write) Jitters() bool {
-	return (w.effect == Stores || w.effect == Renews && w.followsFill) && !w.evidence.sessions()
+	return (w.effect == Stores || w.effect == Renews && w.followsFill) && !w.evidence.keepsTTLs()
 }
 
 // Taint returns the command that must run before a delete.
 func (w *Write) Taint() []byte { return taintCommand(w.key, w.conn.String()) }
 
-// Fill returns the event that must follow a write of a value, which answers one of the key's outstanding nils. If the write
+// Fill returns the event that must follow a write of a value, or none if the write cannot answer a nil. If the write
 // is droppable and may be older than a delete, the event deletes the key, so no reader must come between the two.
-func (w *Write) Fill(droppable bool) (_ Event, mayDrop, ok bool) {
+func (w *Write) Fill(droppable bool) Event {
 	w.droppable = droppable
-	terms := w.rule.terms(&w.evidence)
-	terms.Drops = droppable && !w.evidence.holdsState()
-	name := "fill"
+	e := &w.evidence
+	terms, name, misses := w.rule.terms(e), "fill", "0"
+	// Nobody loads between two commands that were sent together, so that is a writer's own value, unless callers share the connection.
+	terms.Drops = droppable && e.drops() && (!w.ownDelete || e.sharesConnections && w.ownNil)
+	if w.missesShape {
+		misses = "1"
+	}
 	if w.effect == Runs {
 		name = "script"
+	} else if w.ownDelete && !w.ownNil || !w.missesShape && !e.pooled {
+		return Event{}
 	}
-	// Nobody loads between two commands that were sent together, so this is a writer's own value.
-	return Event{Key: w.key, Name: name, Terms: terms, Args: []string{w.conn.String()}}, terms.Drops, !w.ownDelete
+	return Event{Key: w.key, Name: name, Terms: terms, Args: []string{w.conn.String(), misses}}
 }
 
-// Filled learns from the reply to the Fill event. replaced is set if the key is known to have had a value.
+// Filled learns from the reply to the Fill event, which is nil if there was none. replaced is set if the key is known to have had a value.
 func (w *Write) Filled(reply []byte, replaced bool) {
-	fields := resp.Elements(reply)
+	var fields [][]byte
+	if reply != nil {
+		fields = resp.Elements(reply)
+	}
 	n := numbers(fields)
 	took, stray := milliseconds(n[0]), n[2] == 1
 	if n[1] == 1 {
@@ -133,9 +146,10 @@ func (w *Write) Filled(reply []byte, replaced bool) {
 			e.rewrites.add(0, 1)
 			e.keptFills, e.fillsOnAnyConnection = !w.droppable, e.fillsOnAnyConnection || stray
 			e.sharesConnections = e.sharesConnections || n[3] == 1
-			e.overlapped = e.overlapped || n[3] == 1 || n[5] == 1
+			e.pooled = e.pooled || n[3] == 1 || stray && w.missesShape
+			e.overlapped = e.overlapped || n[5] == 1
 			e.unansweredAfterOthers.add(int(n[6]), int(n[6]+n[4]))
-		case replaced && w.effect == Stores && !w.Fills && (w.followsRead || w.sinceNil > max(shortestWindow, 2*e.slowest)):
+		case replaced && w.effect == Stores && !w.ownNil && (w.followsRead || w.sinceNil > max(shortestWindow, 2*e.slowest)):
 			e.rewrites.add(1, 1)
 		}
 	})

@@ -148,20 +148,21 @@ func (r *run) reset(ctx context.Context) error {
 	return err
 }
 
-// overlap lets a new proxy see two callers miss one key together, before which it drops no fill.
-func (r *run) overlap(ctx context.Context, addr string) (err error) {
+// overlap lets a new proxy see two callers of a pool load one key together, before which it drops no fill.
+func (r *run) overlap(ctx context.Context, addr string) error {
 	if !r.CacheAside {
 		return nil
 	}
-	r.spareKeys++
-	key := name(r.Keys + r.spareKeys)
-	for range 2 {
-		client := redis.NewClient(&redis.Options{Addr: addr})
-		defer client.Close()
-		// Under WATCH the second one is not held.
-		err = errors.Join(err, client.Watch(ctx, func(tx *redis.Tx) error { return tx.MGet(ctx, key).Err() }, key))
-	}
-	return err
+	client := redis.NewClient(&redis.Options{Addr: addr})
+	defer client.Close()
+	r.spareKeys += 2
+	both, passed := name(r.Keys+r.spareKeys), name(r.Keys+r.spareKeys+1)
+	first, second := client.Conn(), client.Conn()
+	// Inside MULTI the second reader is not held.
+	_, err := second.TxPipelined(ctx, func(tx redis.Pipeliner) error {
+		return errors.Join(first.MGet(ctx, both, passed).Err(), tx.MGet(ctx, both).Err())
+	})
+	return errors.Join(err, first.Set(ctx, both, 0, entryTTL).Err(), second.Set(ctx, both, 0, entryTTL).Err(), second.Set(ctx, passed, 0, entryTTL).Err())
 }
 
 func name(key int) string { return prefix + strconv.Itoa(key) }

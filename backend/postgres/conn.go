@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 
@@ -42,6 +43,9 @@ type read struct {
 }
 
 var errNewType = errors.New("the query's columns have just changed their types")
+
+// relativeTime finds a literal such as 'now', which PostgreSQL turns into a constant when it prepares a statement.
+var relativeTime = regexp.MustCompile(`(?is)['$].*\b(now|today|tomorrow|yesterday)\b[^(]`)
 
 func placeholder(n int) string { return "$" + strconv.Itoa(n) }
 
@@ -250,7 +254,7 @@ func (c *conn) describe(ctx context.Context, s backend.Statement) (*description,
 	d := &description{sql: s.SQL(placeholder)}
 	delete(c.described, d.sql)
 	// A prepared statement keeps its parameters' types through ALTER TABLE, and a write would store values by those.
-	if c.direct && !s.Write {
+	if c.direct && !s.Write && !relativeTime.MatchString(d.sql) {
 		d.name = statementName(d.sql)
 	}
 	p, err := c.exchange(ctx, func(p *pgconn.Pipeline) {

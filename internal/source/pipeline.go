@@ -85,9 +85,37 @@ type pipeline struct {
 
 type pipelinedLoad struct {
 	statement backend.Statement
-	rows      *result // belongs to the goroutine that runs the queries
+	rows      *pipelinedRows // belongs to the goroutine that runs the queries
 	answer    chan answer
 	settled   bool // it has its answer, or has left
+}
+
+// spareRows is how many rows of a load that has failed are skipped, so that the loads behind it need not run again.
+const spareRows = 1000
+
+// pipelinedRows keeps back the error of rows that do not fit, which would otherwise end the pipeline.
+type pipelinedRows struct {
+	*result
+	spare int
+	err   error
+}
+
+func (r *pipelinedRows) AddRow(cells []backend.Cell) error {
+	if r.err == nil {
+		r.err = r.result.AddRow(cells)
+	}
+	if r.err == nil || r.spare == 0 {
+		return r.err
+	}
+	r.spare--
+	return nil
+}
+
+func (r *pipelinedRows) value() (backend.Value, error) {
+	if r.err != nil {
+		return backend.Value{}, r.err
+	}
+	return r.result.value()
 }
 
 func (p *pipeliner) load(ctx context.Context, req backend.Request) (backend.Value, error) {
@@ -218,7 +246,10 @@ func (p *pipeliner) query(ctx context.Context, conn backend.Conn, own *pipeline)
 			return nil
 		}
 		begun++
-		last.rows = newResult(p.sql.load.As)
+		last.rows = &pipelinedRows{result: newResult(p.sql.load.As)}
+		if i < len(loads)-1 {
+			last.rows.spare = spareRows
+		}
 		return last.rows
 	}
 

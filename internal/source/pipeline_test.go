@@ -65,6 +65,18 @@ func TestEachLoadOfAPipelineHasItsOwnRowsAndError_sqlVersions(t *testing.T) {
 	if got := <-results[1]; got.err != nil || got.text[:3] != "50 " {
 		t.Errorf("the load behind rows that do not fit got %v", got)
 	}
+	results = f.inPipeline("1", "5", "2")
+	if first, last := <-results[0], <-results[2]; first.err != nil || last.text != "50"+first.text[3:] {
+		t.Errorf("got %v and %v around rows that do not fit, want two values from one transaction", first, last)
+	}
+}
+
+func TestALiteralNowIsNotFrozen_sqlVersions(t *testing.T) {
+	f := setup{url: testenv.NewPostgres(t).URL, as: "raw", query: "SELECT 'now'::timestamptz WHERE :id > 0"}.open(t)
+	first, _ := f.load(t.Context(), "1")
+	if second, err := f.load(t.Context(), "1"); err != nil || second == first {
+		t.Errorf("two loads gave %q and %q, %v", first, second, err)
+	}
 }
 
 func TestASlowLoadOfAPipelineTimesOutAloneAndEndsInTheDatabase_sqlVersions(t *testing.T) {

@@ -151,12 +151,17 @@ func (o *Outbox) drain() {
 }
 
 func write(conn net.Conn, batch []*chunk) (int, error) {
-	if len(batch) == 1 {
-		return conn.Write(batch[0].data[batch[0].start:batch[0].end])
+	// A large message goes in parts, so that its progress is seen and it is not taken for a silent peer.
+	parts, room := make(net.Buffers, 0, len(batch)), maxChunks*chunkSize
+	for _, c := range batch {
+		part := c.data[c.start:min(c.end, c.start+room)]
+		parts, room = append(parts, part), room-len(part)
+		if room == 0 {
+			break
+		}
 	}
-	parts := make(net.Buffers, len(batch))
-	for i, c := range batch {
-		parts[i] = c.data[c.start:c.end]
+	if len(parts) == 1 {
+		return conn.Write(parts[0])
 	}
 	var to io.Writer = conn
 	if _, ok := plain(conn); !ok {

@@ -61,11 +61,17 @@ func (r *Rule) joinWait(name, holder string) (_ *Outcome, led bool) {
 	})
 	timeout := time.NewTimer(r.Load.Source.Timeout + grace)
 	defer timeout.Stop()
-	for {
+	for lastLook := false; ; {
 		select {
 		case result := <-results:
 			return result.Val.(*Outcome), *leader
 		case <-timeout.C:
+		}
+		if pause := r.longestPoll(); !lastLook && pause > grace/2 {
+			// The key may have been filled in time, and not yet been looked at.
+			lastLook = true
+			timeout.Reset(pause)
+			continue
 		}
 		// The source is not to blame while Redis is paused or runs another client's script. That wait has its own limit.
 		if r.waits.storeCalls([]byte(name)).Load() == 0 {
@@ -107,10 +113,13 @@ func (r *Rule) wait(key []byte, holder string) *Outcome {
 	return r.Query(key)
 }
 
+func (r *Rule) longestPoll() time.Duration {
+	return min(max(lastPoll, time.Duration(r.waits.count.Load())*pollSpacing), slowestPoll)
+}
+
 // untilPoll ends on a multiple of a power of two, so that waits wake together and share a round trip.
 func (r *Rule) untilPoll(waited time.Duration) time.Duration {
-	longest := min(max(lastPoll, time.Duration(r.waits.count.Load())*pollSpacing), slowestPoll)
-	step := int64(1) << (bits.Len64(uint64(min(max(waited/4, firstPoll), longest))) - 1)
+	step := int64(1) << (bits.Len64(uint64(min(max(waited/4, firstPoll), r.longestPoll()))) - 1)
 	return time.Duration(step - r.Now().UnixNano()&(step-1))
 }
 

@@ -38,8 +38,12 @@ func (a *applier) run(ctx context.Context) error {
 	work, ctx := errgroup.WithContext(ctx)
 	work.Go(func() error { return a.clearRules(ctx) })
 	work.Go(func() error {
-		defer a.backlog.clears.close() // a lookup that fails asks for one
-		return a.runLookups(ctx)
+		// After an error the stream may still add clears, until the context ends them all.
+		err := a.runLookups(ctx)
+		if err == nil {
+			a.backlog.clears.close() // a lookup that fails asks for one
+		}
+		return err
 	})
 	work.Go(func() error {
 		if streamErr = a.invalidateKeys(ctx); !errors.Is(streamErr, backend.ErrReopen) {

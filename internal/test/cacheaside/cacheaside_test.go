@@ -24,8 +24,9 @@ func TestABarePrefixHelpsAndDoesNoHarm(t *testing.T) {
 	}
 	one, cluster := proxytest.Standalone(t), proxytest.Cluster(t)
 	stalls := testenv.WatchStalls(t, slices.Concat(one.Primaries, cluster.Primaries)...)
-	// The runs mostly sleep, so all go side by side, which t.Parallel would limit to the number of cores.
-	// They start apart, so that their bursts seldom compete for the CPU.
+	// The runs mostly sleep, so more go side by side than t.Parallel allows on a small machine. With all
+	// at once, their bursts would stall each other under the race detector. They start apart for the same reason.
+	running := make(chan struct{}, 6)
 	var all sync.WaitGroup
 	defer all.Wait()
 	for _, c := range cacheaside.Cases {
@@ -33,7 +34,9 @@ func TestABarePrefixHelpsAndDoesNoHarm(t *testing.T) {
 			name  string
 			start func(t *testing.T, prefix string) cacheaside.Options
 		}{{"plain Redis", plain(one)}, {"one Redis", twoProxies(one)}, {"Cluster", twoProxies(cluster)}} {
+			running <- struct{}{}
 			all.Go(func() {
+				defer func() { <-running }()
 				t.Run(c.Name+"/"+side.name, func(t *testing.T) {
 					stalls.Excuse(t, func() []string { return play(t, c, side.start(t, fmt.Sprintf("c%d:", runs.Add(1)))) })
 				})

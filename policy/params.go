@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
 // Params is the pattern for what follows a rule's prefix. The zero value, that
@@ -136,20 +138,14 @@ func (q *param) length(b []byte) int {
 }
 
 // intLength does without strconv, whose errors allocate.
-func intLength(b []byte) int {
-	sign, limit := 0, "9223372036854775807"
+func intLength(b []byte) (end int) {
 	if hasPrefix(b, "-") {
-		sign, limit = 1, "9223372036854775808"
+		end++
 	}
-	end := sign
 	for end < len(b) && isDigit(b[end]) {
 		end++
 	}
-	digits := b[sign:end]
-	switch {
-	case len(digits) == 0, digits[0] == '0' && end > 1:
-		return 0
-	case len(digits) > len(limit), len(digits) == len(limit) && string(digits) > limit:
+	if _, ok := resp.ParseInt(b[:end]); !ok {
 		return 0
 	}
 	return end

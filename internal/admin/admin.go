@@ -68,9 +68,11 @@ func Handler(p Proxy) http.Handler {
 
 func readiness(checks func(context.Context) []feature.Check) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
+		defer cancel()
 		code := http.StatusOK
 		var report strings.Builder
-		for _, check := range run(r.Context(), checks) {
+		for _, check := range checks(ctx) {
 			state := "ok"
 			if check.Err != nil {
 				state, code = check.Err.Error(), http.StatusServiceUnavailable
@@ -79,12 +81,6 @@ func readiness(checks func(context.Context) []feature.Check) http.HandlerFunc {
 		}
 		writeText(w, code, report.String())
 	}
-}
-
-func run(ctx context.Context, checks func(context.Context) []feature.Check) []feature.Check {
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
-	defer cancel()
-	return checks(ctx)
 }
 
 func (p Proxy) serveStatus(w http.ResponseWriter, r *http.Request) {

@@ -45,8 +45,13 @@ func (t *Tasks) Go(task func()) {
 }
 
 // Sleep reports false if Close came first.
-func (t *Tasks) Sleep(d time.Duration) bool {
+func (t *Tasks) Sleep(d time.Duration) bool { return t.SleepUnless(d, nil) }
+
+// SleepUnless is a Sleep that a signal on wake cuts short.
+func (t *Tasks) SleepUnless(d time.Duration, wake <-chan struct{}) bool {
 	select {
+	case <-wake:
+		return true
 	case <-time.After(d):
 		return true
 	case <-t.ctx.Done():

@@ -68,7 +68,7 @@ func New(env feature.Env, instance, version string) *Fleet {
 		redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(), reloaded: make(chan struct{}, 1),
 		self: Member{Instance: instance, Version: cmp.Or(version, "unknown")},
 	}
-	env.Metrics.MustRegister(f)
+	env.Metrics.MustRegister(prometheus.CollectorFunc(f.collect))
 	return f
 }
 
@@ -94,16 +94,10 @@ func (f *Fleet) Members() (self Member, differing []Member) {
 }
 
 func (f *Fleet) run() {
-	for ctx := f.tasks.Context(); ; {
-		select {
-		case <-f.reloaded:
-		case <-time.After(announcePause):
-		case <-ctx.Done():
-			f.leave()
-			return
-		}
+	defer f.leave()
+	for f.tasks.SleepUnless(announcePause, f.reloaded) {
 		// A relay needs no credentials of its own, and an outage is reported elsewhere.
-		if err := f.announce(ctx); err != nil {
+		if err := f.announce(f.tasks.Context()); err != nil {
 			f.log.Debug("cannot compare rules with the other proxies", "error", err)
 		}
 	}
@@ -146,15 +140,7 @@ func (f *Fleet) announce(ctx context.Context) error {
 	return nil
 }
 
-// Describe implements prometheus.Collector.
-func (*Fleet) Describe(out chan<- *prometheus.Desc) {
-	out <- buildInfo
-	out <- configInfo
-	out <- differing
-}
-
-// Collect implements prometheus.Collector.
-func (f *Fleet) Collect(out chan<- prometheus.Metric) {
+func (f *Fleet) collect(out chan<- prometheus.Metric) {
 	self, others := f.Members()
 	out <- prometheus.MustNewConstMetric(buildInfo, prometheus.GaugeValue, 1, self.Version)
 	out <- prometheus.MustNewConstMetric(configInfo, prometheus.GaugeValue, 1, self.RulesHash)

@@ -58,7 +58,7 @@ type Locks struct {
 	runner   *script.Runner
 	log      *slog.Logger
 	warnings stats.Throttle
-	metrics  *metrics
+	metrics  func(rule string) ruleMetrics
 	tasks    *feature.Tasks
 
 	rules     atomic.Pointer[script.Rules[rule]]
@@ -91,8 +91,8 @@ func New(env feature.Env) *Locks {
 
 // Configure implements feature.Service.
 func (l *Locks) Configure(cfg *policy.Config, _ *source.Set) {
-	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics.forRule(r.Name)} }
-	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics.forRule("")}))
+	build := func(r *policy.Rule) *rule { return &rule{l, *r.Lock, l.metrics(r.Name)} }
+	l.rules.Store(script.NewRules(cfg, policy.Locking, build, &rule{l, policy.DefaultLock, l.metrics("")}))
 	l.hasRule.Store(slices.ContainsFunc(cfg.Rules, func(r *policy.Rule) bool { return r.Kind == policy.Locking }))
 }
 

@@ -59,10 +59,7 @@ func newQueues(redis *upstream.Redis, tasks *feature.Tasks) *queues {
 		redis: redis, tasks: tasks, byChannel: map[string]*queue{},
 		windows: otter.Must(&otter.Options[string, time.Time]{MaximumSize: maxWindows}),
 	}
-	qs.subscriber = &subscriber{
-		redis: redis, tasks: tasks, onRelease: qs.wake, onSubscription: qs.subscriptionChanged,
-		changed: make(chan struct{}, 1), pending: map[string]bool{},
-	}
+	qs.subscriber = &subscriber{queues: qs, changed: make(chan struct{}, 1), pending: map[string]bool{}}
 	return qs
 }
 

@@ -6,17 +6,12 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // subscriber keeps one connection subscribed to the channels on which releases are announced.
 type subscriber struct {
-	redis          *upstream.Redis
-	tasks          *feature.Tasks
-	onRelease      func(channel string, token int64)
-	onSubscription func(channel string, subscribed bool)
+	queues *queues
 
 	start   sync.Once
 	changed chan struct{} // signals that pending is not empty
@@ -27,7 +22,7 @@ type subscriber struct {
 
 // set asks for a channel to be subscribed to, or left. It does not block.
 func (s *subscriber) set(channel string, wanted bool) {
-	s.start.Do(func() { s.tasks.Go(s.run) })
+	s.start.Do(func() { s.queues.tasks.Go(s.run) })
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pending[channel] = wanted
@@ -36,10 +31,10 @@ func (s *subscriber) set(channel string, wanted bool) {
 
 // run ignores errors, because go-redis remembers the channels and subscribes again when it reconnects.
 func (s *subscriber) run() {
-	ctx := s.tasks.Context()
-	conn := s.redis.Own(0).Subscribe(ctx)
+	ctx := s.queues.tasks.Context()
+	conn := s.queues.redis.Own(0).Subscribe(ctx)
 	defer conn.Close()
-	s.tasks.Go(func() { s.receive(conn) })
+	s.queues.tasks.Go(func() { s.receive(conn) })
 	for {
 		select {
 		case <-s.changed:
@@ -65,9 +60,9 @@ func (s *subscriber) receive(conn *redis.PubSub) {
 		switch event := event.(type) {
 		case *redis.Message:
 			token, _ := strconv.ParseInt(event.Payload, 10, 64)
-			s.onRelease(event.Channel, token)
+			s.queues.wake(event.Channel, token)
 		case *redis.Subscription:
-			s.onSubscription(event.Channel, event.Kind == "subscribe")
+			s.queues.subscriptionChanged(event.Channel, event.Kind == "subscribe")
 		}
 	}
 }

@@ -104,6 +104,14 @@ func (c *client) replyAndStop(reply []byte) {
 	c.replies.Stop()
 }
 
+// replyToChange answers a command that changes the connection's state. If it was lost, what is pipelined behind it must not run.
+func (c *client) replyToChange(reply []byte) {
+	c.replies.Reply(reply)
+	if resp.IsOwnError(reply) {
+		c.replies.Stop()
+	}
+}
+
 // Peer implements feature.Client.
 func (c *client) Peer() feature.Peer { return c.replies.Peer() }
 

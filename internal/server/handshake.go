@@ -169,10 +169,7 @@ func reset(c *client) {
 		c.route.become(anonymous, labels)
 		c.replies.Unmute()
 	}
-	c.replies.Reply(reply)
-	if resp.IsOwnError(reply) {
-		c.replies.Stop()
-	}
+	c.replyToChange(reply)
 }
 
 func setReplyMode(c *client) {

@@ -143,10 +143,7 @@ func (s *pubsub) subscribe() {
 	if !resp.IsError(reply) {
 		c.replies.Unmute()
 	}
-	c.replies.Reply(reply)
-	if resp.IsOwnError(reply) {
-		c.replies.Stop()
-	}
+	c.replyToChange(reply)
 }
 
 // confirmed ends a subscribe or unsubscribe command. confirmation is nil unless it came inside a reply, where isReply has not counted it.

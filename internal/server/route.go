@@ -305,17 +305,12 @@ func (r *route) ask(raw []byte) []byte {
 	return r.roundTrip(raw, 1, r.send)
 }
 
-func (r *route) roundTrip(raw []byte, replies int, send func(*replyq.Call, []byte, int)) []byte {
-	var kept keeper
-	send(r.c.replies.Expect(feature.Request{Raw: raw, Extra: replies - 1, Hook: &kept}, true), raw, replies)
+func (r *route) roundTrip(raw []byte, replies int, send func(*replyq.Call, []byte, int)) (kept []byte) {
+	keep := feature.Rewrite(func(got []byte) []byte {
+		kept = bytes.Clone(got)
+		return got
+	})
+	send(r.c.replies.Expect(feature.Request{Raw: raw, Extra: replies - 1, Hook: keep}, true), raw, replies)
 	r.c.replies.Drain()
-	return kept.replies
-}
-
-// keeper is a hook that keeps the replies for the dispatcher.
-type keeper struct{ replies []byte }
-
-func (k *keeper) Replied(_ feature.Call, replies []byte) []byte {
-	k.replies = bytes.Clone(replies)
-	return replies
+	return kept
 }

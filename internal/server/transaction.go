@@ -9,7 +9,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/replyq"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
@@ -61,30 +60,21 @@ func (t *transactions) multi() {
 	}
 	c.route.attach()
 	if sound && t.mayUse != nil && *t.mayUse == c.route.identity.Login {
-		c.route.relay(feature.Request{Raw: c.cmd.Raw, Hook: mustSucceed{c.replies}})
+		c.route.relay(feature.Request{Raw: c.cmd.Raw, Hook: feature.Rewrite(func(reply []byte) []byte {
+			if resp.IsError(reply) && !resp.IsOwnError(reply) {
+				c.replies.Stop() // Redis has refused it after all, so the proxy's picture of the connection is wrong.
+			}
+			return reply
+		})})
 		t.begin(inMulti)
 		return
 	}
 	reply := c.route.ask(c.cmd.Raw)
-	c.replies.Reply(reply)
+	c.replyToChange(reply)
 	if !resp.IsError(reply) {
 		t.mayUse = &c.route.identity.Login
 		t.begin(inMulti)
-	} else if resp.IsOwnError(reply) {
-		// What the client has pipelined behind MULTI must not run on its own.
-		c.replies.Stop()
 	}
-}
-
-// mustSucceed is the hook for a MULTI whose reply the dispatcher did not wait
-// for. If Redis refuses it after all, the proxy's picture of the connection is wrong.
-type mustSucceed struct{ replies *replyq.Queue }
-
-func (m mustSucceed) Replied(_ feature.Call, reply []byte) []byte {
-	if resp.IsError(reply) && !resp.IsOwnError(reply) {
-		m.replies.Stop()
-	}
-	return reply
 }
 
 func (t *transactions) begin(m mode) {

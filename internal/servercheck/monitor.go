@@ -40,7 +40,7 @@ type Monitor struct {
 func NewMonitor(env feature.Env) *Monitor {
 	m := &Monitor{redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1), findings: map[string]string{}}
 	m.servers.Store(&[]server{{policy: unknownPolicy}})
-	env.Metrics.MustRegister(m)
+	env.Metrics.MustRegister(prometheus.CollectorFunc(m.collect))
 	return m
 }
 
@@ -55,16 +55,9 @@ func (m *Monitor) Configure(cfg *policy.Config, _ *source.Set) {
 func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {
-	ctx := m.tasks.Context()
-	for pause := checkPause; ; {
-		select {
-		case <-m.reloaded:
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return
-		}
+	for pause := checkPause; m.tasks.SleepUnless(pause, m.reloaded); {
 		cfg := m.config.Load()
-		servers := askAll(ctx, m.redis, cfg)
+		servers := askAll(m.tasks.Context(), m.redis, cfg)
 		pause = checkPause
 		for _, s := range servers {
 			if s.unreached != nil {
@@ -94,11 +87,7 @@ func (m *Monitor) report(check feature.Check, cfg *policy.Config) {
 	m.findings[check.Name] = finding
 }
 
-// Describe implements prometheus.Collector.
-func (*Monitor) Describe(descriptions chan<- *prometheus.Desc) { descriptions <- evictableMetric }
-
-// Collect implements prometheus.Collector.
-func (m *Monitor) Collect(metrics chan<- prometheus.Metric) {
+func (m *Monitor) collect(metrics chan<- prometheus.Metric) {
 	type series struct{ data, policy string }
 	evictable := map[series]float64{}
 	for _, s := range *m.servers.Load() {

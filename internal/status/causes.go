@@ -23,7 +23,7 @@ type cause struct {
 
 // Watch returns a logger that also tells c of its warnings and errors, whatever its level.
 func (c *Causes) Watch(log *slog.Logger) *slog.Logger {
-	return slog.New(watcher{log.Handler(), c})
+	return slog.New(slog.NewMultiHandler(watcher{c}, log.Handler()))
 }
 
 func (c *Causes) note(record slog.Record) {
@@ -63,29 +63,14 @@ func (c *Causes) latest(rule, words string) string {
 	return latest.text
 }
 
-type watcher struct {
-	next   slog.Handler
-	causes *Causes
-}
+// watcher is the log handler that feeds Causes.
+type watcher struct{ causes *Causes }
 
-func (w watcher) Enabled(ctx context.Context, level slog.Level) bool {
-	return level >= slog.LevelWarn || w.next.Enabled(ctx, level)
-}
+func (watcher) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelWarn }
+func (w watcher) WithAttrs([]slog.Attr) slog.Handler             { return w }
+func (w watcher) WithGroup(string) slog.Handler                  { return w }
 
-func (w watcher) Handle(ctx context.Context, record slog.Record) error {
-	if record.Level >= slog.LevelWarn {
-		w.causes.note(record)
-	}
-	if !w.next.Enabled(ctx, record.Level) {
-		return nil
-	}
-	return w.next.Handle(ctx, record)
-}
-
-func (w watcher) WithAttrs(attributes []slog.Attr) slog.Handler {
-	return watcher{w.next.WithAttrs(attributes), w.causes}
-}
-
-func (w watcher) WithGroup(name string) slog.Handler {
-	return watcher{w.next.WithGroup(name), w.causes}
+func (w watcher) Handle(_ context.Context, record slog.Record) error {
+	w.causes.note(record)
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/upstream/cluster"
 )
 
 // The first words of the names of the checks of a primary.
@@ -42,7 +43,7 @@ func checkWrites(ctx context.Context, upstream *upstream.Redis) (failed []featur
 		defer mu.Unlock()
 		code, _, _ := strings.Cut(err.Error(), " ")
 		_, answered := errors.AsType[redis.Error](err)
-		switch address := addressOf(node, upstream.Primaries()); {
+		switch address := cluster.Announced(node.Options().Addr, upstream.Primaries()); {
 		case refusals[code] != "":
 			check := feature.Check{Name: writesCheck, Err: errors.New(code + ": " + refusals[code])}
 			if upstream.Clustered() {
@@ -56,15 +57,4 @@ func checkWrites(ctx context.Context, upstream *upstream.Redis) (failed []featur
 	})
 	slices.SortFunc(failed, func(a, b feature.Check) int { return strings.Compare(a.Name, b.Name) })
 	return failed
-}
-
-// addressOf gives a primary's address back its host, which go-redis drops if it is a loopback address.
-func addressOf(node *redis.Client, primaries []string) string {
-	address := node.Options().Addr
-	for _, primary := range primaries {
-		if strings.HasPrefix(address, ":") && strings.HasSuffix(primary, address) {
-			return primary
-		}
-	}
-	return address
 }

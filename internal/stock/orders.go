@@ -5,7 +5,6 @@ import (
 	"context"
 	_ "embed"
 	"errors"
-	"log/slog"
 	"strconv"
 	"strings"
 	"sync"
@@ -13,11 +12,9 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
-	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -46,12 +43,8 @@ const (
 
 // orderSweeper deletes the lapsed orders that no later take does, and moves those of format 1 out of eviction's reach.
 type orderSweeper struct {
-	redis    *upstream.Redis
-	runner   *script.Runner
-	log      *slog.Logger
+	*Stock
 	warnings stats.Throttle
-	tasks    *feature.Tasks
-	rules    *atomic.Pointer[script.Rules[rule]]
 	// migrated has an entry for each database that is being swept: true once a sweep has left no order in format 1.
 	migrated sync.Map
 }

@@ -4,6 +4,7 @@ package stock
 import (
 	_ "embed"
 	"errors"
+	"log/slog"
 	"sync/atomic"
 
 	"github.com/google/uuid"
@@ -14,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -49,6 +51,8 @@ func Needs(settings *policy.Stock) []string {
 
 // Stock is the feature. It holds the background work, which outlives a change of rules.
 type Stock struct {
+	redis   *upstream.Redis
+	log     *slog.Logger
 	runner  *script.Runner
 	tasks   *feature.Tasks
 	orders  *orderSweeper
@@ -68,30 +72,27 @@ type rule struct {
 
 // New returns the feature with no rules.
 func New(env feature.Env) *Stock {
-	s := &Stock{runner: script.NewRunner(env), tasks: feature.NewTasks()}
-	s.orders = &orderSweeper{redis: env.Redis, runner: s.runner, log: env.Log, tasks: s.tasks, rules: &s.rules}
-	s.writer = newWriter(env, s.runner, s.tasks, &s.rules)
+	s := &Stock{redis: env.Redis, log: env.Log, runner: script.NewRunner(env), tasks: feature.NewTasks()}
+	s.orders, s.writer = &orderSweeper{Stock: s}, newWriter(s)
 	s.metrics = newMetrics(env.Metrics, s.writer.backlog)
 	return s
 }
 
 // Configure implements feature.Service.
 func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
-	records := false
 	build := func(settings *policy.Rule) *rule {
 		r := &rule{Stock: s, name: settings.Name, remember: script.Millis(settings.Stock.RememberIDs)}
 		if record := settings.Record(); record != nil {
-			records = true
 			r.recorder, r.lease = sources.Recorder(settings), script.Millis(batchTime+record.Source.Timeout)
 		}
 		r.stats = s.metrics.forRule(r.name, r.recorder != nil)
 		return r
 	}
 	s.rules.Store(script.NewRules(cfg, policy.Stocking, build, build(&policy.Rule{Stock: &policy.DefaultStock})))
-	if records {
-		s.writer.start()
-	}
 	for _, settings := range cfg.Rules {
+		if settings.Record() != nil {
+			s.writer.start()
+		}
 		if settings.Kind == policy.Stocking {
 			s.orders.watch(settings.DB)
 		}

@@ -5,24 +5,20 @@ import (
 	"crypto/rand"
 	_ "embed"
 	"errors"
-	"log/slog"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
-	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 var (
@@ -58,12 +54,8 @@ func salesKeys(key string, naming func(kind string, key []byte) string) []string
 
 // writer moves sales from Redis to SQL. A sale leaves Redis only after SQL has committed it.
 type writer struct {
-	redis    *upstream.Redis
-	runner   *script.Runner
-	log      *slog.Logger
+	*Stock
 	warnings stats.Throttle
-	rules    *atomic.Pointer[script.Rules[rule]]
-	tasks    *feature.Tasks
 	id       string // is the value of the leases that it holds
 	running  *semaphore.Weighted
 	sweeping sync.Once
@@ -73,11 +65,8 @@ type writer struct {
 	active map[stockKey]bool
 }
 
-func newWriter(env feature.Env, runner *script.Runner, tasks *feature.Tasks, rules *atomic.Pointer[script.Rules[rule]]) *writer {
-	return &writer{
-		redis: env.Redis, runner: runner, log: env.Log, rules: rules, tasks: tasks,
-		id: rand.Text(), running: semaphore.NewWeighted(parallelKeys), active: map[stockKey]bool{},
-	}
+func newWriter(s *Stock) *writer {
+	return &writer{Stock: s, id: rand.Text(), running: semaphore.NewWeighted(parallelKeys), active: map[stockKey]bool{}}
 }
 
 func (w *writer) start() { w.sweeping.Do(func() { w.tasks.Go(w.sweepForever) }) }
@@ -193,7 +182,7 @@ func (r *rule) record(ctx context.Context, sales []entry, end time.Time) (seen [
 			cause = err.Error()
 			r.stats.rejected.Inc()
 			// The cause may quote the row, so it goes with the row and not to the log.
-			r.writer.warnings.Warn(r.writer.log, "SQL rejected a sale, which is set aside", "rule", r.name, "event", sale.Event)
+			r.writer.warnings.Warn(r.log, "SQL rejected a sale, which is set aside", "rule", r.name, "event", sale.Event)
 		default:
 			return seen, err
 		}

@@ -122,7 +122,7 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 			return c.slots.Load().ranges, nil
 		},
 		NewClient: func(node *redis.Options) *redis.Client {
-			options := r.ClientOptions(c.announced(node.Addr), r.DialOwn)
+			options := r.ClientOptions(Announced(node.Addr, c.anyNodes()), r.DialOwn)
 			options.MaxRetries = -1
 			return redis.NewClient(options)
 		},
@@ -138,9 +138,9 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 	return client
 }
 
-// announced undoes what go-redis does to a loopback address: it drops the host.
-func (c *Cluster) announced(address string) string {
-	for _, node := range c.anyNodes() {
+// Announced returns the one of nodes that go-redis calls address. It drops the host of a loopback address.
+func Announced(address string, nodes []string) string {
+	for _, node := range nodes {
 		if strings.HasPrefix(address, ":") && strings.HasSuffix(node, address) {
 			return node
 		}

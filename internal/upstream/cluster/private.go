@@ -49,7 +49,7 @@ func (c *Cluster) Private(identity upstream.Identity, labels upstream.Labels, ow
 	s.router = c.newRouter(who, func(node string) nodeRoute {
 		s.state.Lock()
 		defer s.state.Unlock()
-		conn := c.redis.OpenPrivate(node, s.identity, s.labels, s.modes, nodeOwner{s})
+		conn := c.redis.OpenPrivate(node, s.identity, s.labels, s.modes, nodeOwner{owner, s})
 		if s.ended {
 			conn.Close()
 		}
@@ -121,7 +121,9 @@ func (s *privateRouter) route(u unit, r upstream.Receiver) {
 	case name == "ssubscribe" && len(u.args) > 1 || name == "sunsubscribe":
 		s.subscribeShards(u, r)
 	case u.slot != noSlot && s.caching != nil:
-		s.routeWithCaching(u, r)
+		s.prefix, s.caching = s.caching, nil
+		s.router.route(u, r)
+		s.prefix = nil
 	case u.slot != noSlot || u.after != noSlot:
 		s.router.route(u, r)
 	default:
@@ -130,12 +132,6 @@ func (s *privateRouter) route(u unit, r upstream.Receiver) {
 			s.toNode(s.home, s.newRequest(u, r))
 		}
 	}
-}
-
-func (s *privateRouter) routeWithCaching(u unit, r upstream.Receiver) {
-	s.prefix, s.caching = s.caching, nil
-	s.router.route(u, r)
-	s.prefix = nil
 }
 
 // everywhere sends a command on every open connection, and calls accepted, with state held, if all accept it.
@@ -205,20 +201,19 @@ func (s *privateRouter) reset(u unit, r upstream.Receiver) {
 }
 
 // nodeOwner is the Owner of each of a privateRouter's connections.
-type nodeOwner struct{ *privateRouter }
-
-func (req nodeOwner) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
-	if f, taken, sharded := req.shardFrame(frame, awaited); sharded {
-		return f, taken
-	}
-	return req.owner.Unsolicited(frame, awaited)
+type nodeOwner struct {
+	upstream.Owner
+	router *privateRouter
 }
 
-func (req nodeOwner) Patient() bool { return req.owner.Patient() }
+func (o nodeOwner) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
+	if f, taken, sharded := o.router.shardFrame(frame, awaited); sharded {
+		return f, taken
+	}
+	return o.Owner.Unsolicited(frame, awaited)
+}
 
-func (req nodeOwner) Backlog() <-chan struct{} { return req.owner.Backlog() }
-
-func (req nodeOwner) Lost() {
-	req.dead.Store(true)
-	req.owner.Lost()
+func (o nodeOwner) Lost() {
+	o.router.dead.Store(true)
+	o.Owner.Lost()
 }

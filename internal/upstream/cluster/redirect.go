@@ -176,7 +176,7 @@ func (req *request) follow() upstream.Flusher {
 	return nil
 }
 
-// handOver reports whether the upstream.TryAgainHandler will answer o.
+// handOver reports whether the upstream.TryAgainHandler will answer req.
 func (req *request) handOver() bool {
 	if req.replies != 1 {
 		return false

@@ -215,7 +215,7 @@ func (rt *router) start(req *request, route nodeRoute) {
 	rt.owe(route)
 }
 
-// admit counts o as in flight, once nothing ahead of it in its slot can be told to try again.
+// admit counts req as in flight, once nothing ahead of it in its slot can be told to try again.
 func (rt *router) admit(req *request) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
@@ -240,7 +240,7 @@ func (rt *router) admitBatch(batch upstream.Batch) {
 	rt.inflight++
 }
 
-// enter counts a request for a command that was admitted in a Batch.
+// enter counts a request that need not wait to be admitted, such as one out of a Batch.
 func (rt *router) enter() {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()

@@ -108,9 +108,7 @@ func (s *privateRouter) shardFrame(frame []byte, awaited bool) (f upstream.Flush
 	case kind == "sunsubscribe" && wanted:
 		// The channel's slot has moved. A plain Redis would not have dropped it.
 		req := s.channelRequest("SSUBSCRIBE", channel, resubscribed{s})
-		s.mu.Lock()
-		s.inflight++
-		s.mu.Unlock()
+		s.enter()
 		return req.retryLater(), true, true
 	case kind == "ssubscribe" || kind == "sunsubscribe":
 		return nil, !awaited, true

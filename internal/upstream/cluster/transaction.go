@@ -33,9 +33,7 @@ type watch struct {
 }
 
 func (s *privateRouter) multi(r upstream.Receiver) {
-	s.state.Lock()
-	login := s.identity.Login
-	s.state.Unlock()
+	login := s.who().Login
 	if s.mayUse == nil || *s.mayUse != login {
 		if err := s.cluster.redis.CheckACL(&upstream.Identity{Login: login}, multiCommand); err != nil {
 			if !errors.As(err, new(resp.ErrorReply)) {
@@ -109,11 +107,11 @@ func (s *privateRouter) openTransaction() {
 // opening takes the reply to a MULTI that the client has been told is accepted.
 type opening struct{ *privateRouter }
 
-func (req opening) Fail(error) upstream.Flusher { return nil }
+func (opening) Fail(error) upstream.Flusher { return nil }
 
-func (req opening) Receive(reply []byte) upstream.Flusher {
+func (o opening) Receive(reply []byte) upstream.Flusher {
 	if resp.IsError(reply) {
-		req.Close()
+		o.Close()
 	}
 	return nil
 }
@@ -137,9 +135,7 @@ func (q queued) Receive(reply []byte) upstream.Flusher {
 func (s *privateRouter) exec(u unit, r upstream.Receiver) {
 	tx, watch := s.tx, s.currentWatch()
 	defer s.endTransaction()
-	s.state.Lock()
-	aborted := resp.NullArray(s.identity.Protocol)
-	s.state.Unlock()
+	aborted := resp.NullArray(s.who().Protocol)
 
 	crosses := tx.whole.crosses || watch.slot != noSlot && tx.whole.slot != noSlot && watch.slot != tx.whole.slot
 	if crosses || watch.scattered {

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
 const (
@@ -280,5 +281,21 @@ func TestALostConnectionMovesOnlyItsFirstReadersToPrivateOnes(t *testing.T) {
 	}
 	if n := link.Connections(); n > 40 {
 		t.Errorf("100 clients now have %d connections", n)
+	}
+}
+
+func TestAScriptsErrorIsNoLossWhateverItSays(t *testing.T) {
+	p, _ := relay(t, `rules: [{prefix: "page:", also_invalidate: [sitemap]}]`)
+	words := string(resp.Text(resp.Error(upstream.ErrOutcomeUnknown)))
+	for _, before := range []string{"PING", "WATCH other"} {
+		for _, key := range []string{"plain", "page:1"} {
+			c := p.Dial()
+			c.Must("SET behind 0", "OK")
+			c.Do(before)
+			// After that write, WAIT keeps the last command back until the script has its reply.
+			raw := resp.Command("EVAL", "return redis.error_reply(ARGV[1])", "1", key, words)
+			c.SendRaw(string(slices.Concat(raw, resp.Command("WAIT", "0", "0"), resp.Command("SET", "behind", "1"))))
+			c.Expect(unknownOutcome, "0", "OK")
+		}
 	}
 }

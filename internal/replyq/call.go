@@ -21,6 +21,8 @@ type origin struct {
 	pipeline  uint64
 	onlyReads bool
 	unheard   bool // the client has turned its replies off
+	// A script can return any error text. So once it is sent, only Call.Fail shows that it was lost.
+	scriptSent bool
 }
 
 // Call is the place in the queue of one reply, or of a batch's replies. It is used again once they are in the Output.

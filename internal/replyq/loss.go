@@ -89,7 +89,7 @@ func (l *Losses) noteLocked(lost origin) {
 
 // noteReplyLocked finds the losses that come as a reply: from a feature, or for a command that was split among nodes.
 func (l *Losses) noteReplyLocked(reply []byte, to origin) {
-	if resp.IsError(reply) && upstream.IsLoss(reply) {
+	if resp.IsError(reply) && !to.scriptSent && upstream.IsLoss(reply) {
 		l.noteLocked(to)
 	}
 }

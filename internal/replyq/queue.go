@@ -6,6 +6,7 @@
 package replyq
 
 import (
+	"bytes"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -150,6 +151,9 @@ func (q *Queue) Expect(request feature.Request, hookOnly bool) *Call {
 	call := q.currentLocked()
 	if hookOnly {
 		call = q.enqueueLocked(true)
+	}
+	if q.Command.Spec.Is(command.Script) && bytes.Contains(request.Raw, q.Command.Raw) {
+		call.scriptSent, q.current.scriptSent = true, true
 	}
 	call.hook, call.key, call.note = request.Hook, request.Key, append(call.note, request.Note...)
 	call.left, call.size, call.flags, call.awaiting = 1+request.Extra, len(request.Raw), q.Command.Spec.Flags, true

@@ -12,7 +12,8 @@ NODE_CLIENTS := $(CLIENTS)/testdata
 # PostgreSQL will not run as root, so this must be a folder that other users can reach.
 NEWEST ?= $(or $(TMPDIR),/tmp)/cacheproxy-newest-$(shell id -u)
 # The tests mostly wait for servers, so more packages run at once than a small machine has cores.
-GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 go test -p 4 -race -vet=off -count=1
+# Every package that reaches go-redis compiles thousands of its method wrappers, which takes under half as long without inlining.
+GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 GOFLAGS="$(GOFLAGS) -gcflags=github.com/cacheproxy/cacheproxy/...=-l" go test -p 4 -race -vet=off -count=1
 
 .PHONY: build dist test test-newest lint bench servers clients
 

@@ -25,9 +25,10 @@ dist: $(GORELEASER)
 	VERSION="$(VERSION)" $(GORELEASER) release --snapshot --clean
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
+# Allocations are counted in an ordinary build.
 test: servers clients
-	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) $(PACKAGES)); done
-	go test -vet=off -count=1 -run AllocatesNothing ./proxy
+	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) -skip AllocatesNothing $(PACKAGES)); done
+	go test -vet=off -count=1 -run AllocatesNothing $(call packages_with,AllocatesNothing)
 
 # A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.
 test-newest: servers

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
 )
@@ -105,7 +106,11 @@ func readTable(ctx context.Context, conn *session, s *server, name tableName) (*
 	if err == nil {
 		columns, err = conn.query(ctx, "SHOW FULL COLUMNS FROM "+name.String())
 	}
-	if number := errorNumber(err); number == errTableDenied || number == errNoTable || number == errNoDatabase {
+	if number := errorNumber(err); number == errBeingAltered {
+		// Failing would restart the feed, and clear every rule of the source.
+		time.Sleep(20 * time.Millisecond)
+		return readTable(ctx, conn, s, name)
+	} else if number == errTableDenied || number == errNoTable || number == errNoDatabase {
 		t.denied = number == errTableDenied
 		return t, nil
 	} else if err != nil {

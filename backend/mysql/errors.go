@@ -24,6 +24,7 @@ const (
 	errCannotReadLog   = 1236
 	errUnknownTimeZone = 1298
 	errNeedsPrepare    = 1615
+	errBeingAltered    = 1684
 )
 
 // errorList classes errors whose SQLSTATE says too little. From 1900 on, each server has its own numbers.

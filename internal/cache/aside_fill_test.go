@@ -217,6 +217,10 @@ func TestAWriteThatCannotBeDroppedIsNotGivenToThoseWhoWaited(t *testing.T) {
 func TestALoneCallersWriteIsKept(t *testing.T) {
 	asideBare(t, func(_ *testing.T, w *asideWorld) {
 		c := w.lease(w.a, "c:k")
+		for range 20 {
+			c.Pipeline("DEL c:1", "GET c:1", "SET c:1 v", "GET c:1")
+			c.Expect("*", "nil", "OK", "v")
+		}
 		c.Must("DEL c:k", "0")
 		c.Must("GET c:k", "nil")
 		c.Must("SET c:k v", "OK")

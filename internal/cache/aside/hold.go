@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -84,13 +85,21 @@ func Follow(read Read, misses []Miss, final bool) {
 		r, w := miss.Rule, &waiters[place]
 		*w = waiter{hold: h, place: place, shape: shapeOf(miss.Key), mode: mode}
 		r.Stats.Misses.Inc()
-		if e, follow := r.noteMiss(w.shape, h.arrived); follow {
+		if e, follow := r.noteMiss(w.shape, h.arrived); follow && (final || !h.isAnswered(miss)) {
 			r.queues.add(w, r.terms(&e))
 		} else {
 			h.settle(w, verdict{})
 		}
 	}
 	h.countDown()
+}
+
+// isAnswered reports whether the client has stored the key right behind this read, and so is not about to load it.
+func (h *hold) isAnswered(miss Miss) bool {
+	use, locked := miss.Rule.memory.recent().use(miss.Rule.id, miss.Key)
+	stored := use.write == Stores && use.writer == h.peer.ID
+	locked.Unlock()
+	return stored && wake.Happened(h.signals().Overtaken)
 }
 
 // Record returns once the nils that a client is about to get are in their keys' records.

@@ -84,7 +84,11 @@ func (e Event) Command() []byte { return e.command("EVALSHA", recordDigest) }
 func (e Event) LoadingCommand() []byte { return e.command("EVAL", recordLua) }
 
 func (e Event) command(verb, script string) []byte {
-	return resp.Command(append([]string{verb, script, "1", string(e.Key), command.Companion(RecordKind, e.Key), e.Name, e.Terms.json()}, e.Args...)...)
+	declared, other := command.Companion(RecordKind, e.Key), string(e.Key)
+	if e.Name == "fill" || e.Name == "script" {
+		declared, other = other, declared
+	}
+	return resp.Command(append([]string{verb, script, "1", declared, other, e.Name, e.Terms.json()}, e.Args...)...)
 }
 
 // firstNilCommand creates a record in which one reader has the lease, and answers nil if there was none.

@@ -1,7 +1,10 @@
 -- Keeps the record of a cache-aside key's outstanding nils. docs/cache-aside.md has its layout.
--- KEYS: the key. ARGV: the record, the event, the Terms as JSON, then what the event takes.
--- The record is not declared, so that this also runs while a Cluster moves the slot.
-local key, record, event = KEYS[1], ARGV[1], ARGV[2]
+-- ARGV: the other of the key and its record, the event, the Terms as JSON, then what the event takes.
+--
+-- Only one of the two is declared, so that this also runs while a Cluster moves their slot. Behind a write that is the key.
+-- Otherwise it is the record, which is so never created on one node while the other has it: that would stop the move.
+local record, key, event = KEYS[1], ARGV[1], ARGV[2]
+if event == 'fill' or event == 'script' then key, record = record, key end
 local text = redis.call('GET', record)
 if not text and event ~= 'miss' and event ~= 'due' then return {} end
 
@@ -90,7 +93,7 @@ end
 
 if event == 'miss' then
   -- ARGV: for each reader, its mode, connection and host. A "wait" comes last, and gets a nil only with the lease.
-  local exists, granted, awaited = redis.call('EXISTS', key) == 1, 0, nil
+  local exists, granted, awaited = redis.pcall('EXISTS', key) == 1, 0, nil
   local cached = exists and not r.tainted and (r.suspect or 0) <= now
   local state, since, due = 'open', r.since or now, r.due or 0
   if r.tainted then
@@ -152,7 +155,8 @@ if event == 'fill' then
     return {}
   end
   -- A fill that comes while a reader waits shows that there are two callers. Two nils may be one caller's.
-  local raced, drop = r.awaited or n.beaten, false
+  local second = n.beaten and not n.old
+  local raced, drop = r.awaited or second, false
   if r.tainted and terms.drops and (r.awaited or terms.overlapped or r.deleter == 'not a client') then
     -- Each drop may cause loads that plain Redis would have saved. Once the spare ones are used, only stragglers are dropped.
     drop = n.old or (terms.pooled or n.conn ~= conn) and (r.spare > 0 or r.overdue and counted == 0)
@@ -167,7 +171,7 @@ if event == 'fill' then
   r.due, r.abandoned = nil, nil
   untaint()
   save()
-  return {now - n.at, flag(drop), flag(n.conn ~= conn), flag(n.twin and n.beaten), flag(n.beaten), flag(raced), unanswered}
+  return {now - n.at, flag(drop), flag(n.conn ~= conn), flag(n.twin and second), flag(n.beaten), flag(raced), unanswered}
 end
 
 if event == 'due' then

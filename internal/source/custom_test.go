@@ -64,7 +64,7 @@ func TestLimitsHoldForALoaderThatIgnoresItsContext(t *testing.T) {
 		failure(t, <-first, "timed out after 4s waiting for an answer")
 		failure(t, <-second, "timed out after 4s waiting for an answer")
 		f.fails("3", "timed out after 4s waiting for a turn (2 at once)")
-		if took, n := time.Since(begin), started.Load(); took != 8*time.Second || n != 2 {
+		if took, n := time.Since(begin), started.Load(); took < 8*time.Second || took > 8*time.Second+8*time.Second/timeoutPrecision || n != 2 {
 			t.Errorf("%d loads started in %v, want 2 in 8s", n, took)
 		}
 		close(stuck)

@@ -34,6 +34,7 @@ func (s *ruleset) read(c feature.Client, cmd *feature.Command) bool {
 	}
 	if keys > 1 || first.groups.HasSpellings() {
 		awaitSpellings(c)
+		s.vetSpellings(c, cmd)
 	}
 	due := 0
 	if first.aside != nil && first.aside.Samples(cmd.Draw) {

@@ -2,6 +2,7 @@ package cache
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/invalidate"
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -16,6 +17,7 @@ type related struct {
 	members map[*rule][][]byte // keys that it may store, which their groups must know
 	spelled [][]byte           // keys whose other spellings it outdates
 	chained [][]byte           // keys with also_invalidate
+	expects []int              // the places in before of commands for the index, whose failure must not stop the write
 }
 
 const mayIndex = "index "
@@ -43,7 +45,9 @@ func (p *plan) addRelated(t target, op command.Op) {
 	}
 	// The entry that counts is made after the write. This one is for a proxy that does not get that far.
 	if expect := r.groups.ExpectCommands(t.key); expect != nil {
-		p.before = append(p.before, expect...)
+		for _, entry := range expect {
+			related.expects, p.before = append(related.expects, len(p.before)), append(p.before, entry)
+		}
 		p.onOwn = p.onOwn || !r.allows(p.identity, mayIndex, p.original, r.groups.Rights()...)
 		if related.members == nil {
 			related.members = map[*rule][][]byte{}
@@ -59,7 +63,7 @@ func (p *plan) concludeRelated(reply []byte) (err error) {
 	// A full Redis has stored nothing, but the row has changed all the same.
 	if !resp.HasCode(reply, "OOM") {
 		for r, keys := range p.related.members {
-			err = cmp.Or(err, r.groups.Add(keys...))
+			err = cmp.Or(err, r.groups.AddOrMend(keys...))
 		}
 	}
 	if p.related.spelled != nil {
@@ -70,11 +74,45 @@ func (p *plan) concludeRelated(reply []byte) (err error) {
 
 // arrived is addRelated for a key that has come from another database.
 func (s *ruleset) arrived(r *rule, key []byte) error {
-	err := cmp.Or(r.groups.Add(key), s.invalidator.Dependents(r.Tasks.Context(), r.DB, key))
+	err := r.groups.AddOrMend(key)
 	if r.through != nil {
 		err = cmp.Or(err, s.invalidator.OtherSpellings(r.Tasks.Context(), r.DB, key))
 	}
-	return err
+	return cmp.Or(err, s.invalidator.Dependents(r.Tasks.Context(), r.DB, key))
+}
+
+// essential returns the replies to a plan's before, less those whose failure does not matter.
+func (r *related) essential(replies [][]byte) [][]byte {
+	if r.expects == nil {
+		return replies
+	}
+	replies = slices.Clone(replies)
+	for _, at := range r.expects {
+		replies[at] = nil
+	}
+	return slices.DeleteFunc(replies, func(reply []byte) bool { return reply == nil })
+}
+
+// vetSpellings deletes those of a command's keys that an invalidation may have missed while the index of spellings was not complete.
+func (s *ruleset) vetSpellings(c feature.Client, cmd *feature.Command) {
+	if !s.indexes.HasSpellings() {
+		return
+	}
+	var doubted map[*rule][][]byte
+	for at := range cmd.Spec.Keys(cmd.Args) {
+		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.groups.Doubts(cmd.Args[at]) {
+			if doubted == nil {
+				doubted = map[*rule][][]byte{}
+			}
+			doubted[r] = append(doubted[r], cmd.Args[at])
+		}
+	}
+	for r, keys := range doubted {
+		deleted, _ := r.groups.Vet(r.Tasks.Context(), keys) // If the keys are out of reach, the command finds that too.
+		for _, key := range deleted {
+			r.forget(key)
+		}
+	}
 }
 
 // spellingsName stands for the writes of a client that have other spellings to invalidate. No rule covers it.
@@ -91,6 +129,16 @@ func (r *related) order(request *feature.Request) {
 func awaitSpellings(c feature.Client) {
 	if c.Keys().Writing(spellingsName) {
 		c.Keys().Await(feature.KeyOf(spellingsName))
+	}
+}
+
+// awaitSpellingsOf is awaitSpellings for a write that may use the value of a key, such as GETDEL.
+func (s *ruleset) awaitSpellingsOf(c feature.Client, cmd *feature.Command) {
+	for at := range cmd.Spec.Keys(cmd.Args) {
+		if r := s.match(c.Identity().DB, cmd.Args[at]); r != nil && r.groups.HasSpellings() {
+			awaitSpellings(c)
+			return
+		}
 	}
 }
 

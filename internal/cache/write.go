@@ -61,6 +61,13 @@ type target struct {
 }
 
 func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
+	// Any write but a plain delete may show or keep a key's value.
+	if name := cmd.Args[0]; s.indexes.HasSpellings() && !bytes.EqualFold(name, []byte("DEL")) && !bytes.EqualFold(name, []byte("UNLINK")) {
+		if cmd.Spec.Op() != command.Replace {
+			s.awaitSpellingsOf(c, cmd)
+		}
+		s.vetSpellings(c, cmd)
+	}
 	if cmd.Spec.Op() == command.GetValue && cmd.Spec.OpOn(cmd.Args, command.Updates) == command.GetValue {
 		return s.getex(c, cmd)
 	}
@@ -176,7 +183,7 @@ func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 
 // clean reports whether before and after succeeded, given all the replies with theirs at the ends.
 func (p *plan) clean(all [][]byte) bool {
-	return resp.FirstError(all[:len(p.before)]) == nil && resp.FirstError(all[len(all)-len(p.after):]) == nil
+	return resp.FirstError(p.related.essential(all[:len(p.before)])) == nil && resp.FirstError(all[len(all)-len(p.after):]) == nil
 }
 
 // repair is for a write whose guards or companion commands failed, as when the
@@ -214,10 +221,11 @@ func (p *plan) record() {
 
 func (p *plan) runBefore() error {
 	replies, err := p.set.db(p.identity.DB).Do(p.before...)
-	if err == nil {
-		p.readProbes(replies)
+	if resp.FirstError(p.related.essential(replies)) != nil {
+		return err
 	}
-	return err
+	p.readProbes(replies)
+	return nil
 }
 
 func (p *plan) runAfter() error {
@@ -237,12 +245,17 @@ func (p *plan) conclude(reply []byte, guards [][]byte, rest func() error) []byte
 		p.fills.finish(p.set.db(p.identity.DB))
 	}
 	var err error
-	for _, work := range append([]func() error{rest}, p.elsewhere...) {
-		if work != nil && err == nil {
+	if rest != nil {
+		err = rest()
+	}
+	// Other spellings go before dependents, which could otherwise be made from one of them again.
+	relatedErr := p.concludeRelated(reply)
+	for _, work := range p.elsewhere {
+		if err == nil {
 			err = work()
 		}
 	}
-	err = cmp.Or(err, p.concludeRelated(reply))
+	err = cmp.Or(err, relatedErr)
 	p.forget()
 	switch {
 	case lost || resp.IsError(reply):

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"log/slog"
+	"maps"
 	"sync"
 	"time"
 
@@ -34,6 +35,7 @@ type database struct {
 	log     *slog.Logger
 	tasks   *feature.Tasks
 
+	sightings  map[string]*sighting // by shard
 	builds     singleflight.Group
 	verifySoon chan struct{}
 	warnings   stats.Throttle
@@ -99,13 +101,15 @@ func (d *database) marks(built map[string]string) (incomplete map[string]string,
 			commands = append(commands, resp.Command("EVAL", markLua, "1", shard, store.Millis(shardLife), fresh, built[shard]))
 		}
 	}
+	asked := time.Now()
 	replies, err := d.Do(commands...)
 	if err != nil {
 		return nil, err
 	}
 	incomplete = map[string]string{}
 	for i, reply := range replies {
-		if mark := string(resp.Text(reply)); mark != completeMark {
+		mark := string(resp.Text(reply))
+		if d.sightings[shards[i]].note(mark, asked); mark != completeMark {
 			incomplete[shards[i]] = mark
 		}
 	}
@@ -145,6 +149,7 @@ func (d *database) buildOrWait(ctx context.Context) error {
 
 // build fills the shards that are not complete. A key that is stored meanwhile enters itself, and one that was there
 // before is found. So a shard is complete if it has kept its mark from before the scan until after it.
+// A vetted table's keys are not entered but deleted, since invalidations have gone on without them.
 func (d *database) build(ctx context.Context) error {
 	began := time.Now()
 	incomplete, err := d.marks(nil)
@@ -152,13 +157,25 @@ func (d *database) build(ctx context.Context) error {
 		return err
 	}
 	err = d.indexes.scan(ctx, d.Number, d.tables, func(found []member) error {
-		stems := d.stems(found)
-		for shard := range stems {
-			if incomplete[shard] == "" {
-				delete(stems, shard)
+		toEnter, toVet := d.stems(found), stems{}
+		maps.DeleteFunc(toEnter, func(shard string, _ []string) bool { return incomplete[shard] == "" })
+		for _, t := range d.tables {
+			for _, shard := range t.shards {
+				if t.vetted() && toEnter[shard] != nil {
+					toVet[shard] = toEnter[shard]
+					delete(toEnter, shard)
+				}
 			}
 		}
-		_, err := d.Do(stems.add(forceAddLua)...)
+		strays, _, err := d.unlisted(toVet)
+		if err != nil {
+			return err
+		}
+		commands := toEnter.add(forceAddLua)
+		for _, key := range strays {
+			commands = append(commands, store.Unlink(key)...)
+		}
+		_, err = d.Do(commands...)
 		return err
 	})
 	if err != nil {

@@ -1,10 +1,12 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -37,6 +39,8 @@ type wanted struct {
 	setID
 	starts map[string]bool // nil for all of it
 	from   string          // where its next page starts, or empty for the first
+	blank  bool            // its shard had no mark
+	short  bool            // its shard was not complete for one of the pages
 }
 
 // Search returns an empty Search.
@@ -120,20 +124,35 @@ func (q *Search) holds(w *wanted, key []byte) bool {
 }
 
 // Invalidate hands the keys to remove, which must delete them and end their leases, and takes them out of the index.
-// If a shard that it needs is not complete, it waits for the scan that builds it.
+// If a shard that it needs is not complete, it waits for the scan that builds it, but not for the spellings of a read-through rule.
 func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) error) error {
 	if len(q.sets) == 0 {
 		return nil
 	}
-	var todo, unindexed []*wanted
+	var vetted, spellings, groups, unindexed []*wanted
 	for _, w := range q.sets {
-		if w.table.shards[0] == "" {
+		switch {
+		case w.table.shards[0] == "":
 			unindexed = append(unindexed, w)
-		} else {
-			todo = append(todo, w)
+		case w.table.vetted():
+			vetted = append(vetted, w)
+		case w.table.cut == bySpelling:
+			spellings = append(spellings, w)
+		default:
+			groups = append(groups, w)
 		}
 	}
 	d := q.indexes.databases[q.db]
+	err := q.invalidateAll(ctx, d, spellings, remove)
+	if Refused(err) {
+		// A rule has spellings without asking for them, so a user who lacks the rights must not stop its invalidations.
+		d.warn(ctx, err)
+		err = nil
+	}
+	return cmp.Or(err, q.invalidateVetted(ctx, d, vetted, remove), q.invalidateAll(ctx, d, groups, remove), q.throughScan(ctx, unindexed, remove))
+}
+
+func (q *Search) invalidateAll(ctx context.Context, d *database, todo []*wanted, remove func(keys [][]byte) error) error {
 	for builds := 0; len(todo) > 0; builds++ {
 		var err error
 		if todo, err = q.throughIndex(d, todo, remove); err != nil {
@@ -146,11 +165,14 @@ func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) erro
 			return err
 		}
 	}
-	return q.throughScan(ctx, append(unindexed, todo...), remove)
+	return q.throughScan(ctx, todo, remove)
 }
 
-// throughIndex returns the sets whose shards are not complete.
+// throughIndex removes the keys that have entries, and returns the sets whose shards are not complete.
 func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]byte) error) (incomplete []*wanted, err error) {
+	for _, w := range todo {
+		w.from, w.short = "", false
+	}
 	for len(todo) > 0 {
 		batch := todo[:min(len(todo), pagesAtOnce)]
 		todo = todo[len(batch):]
@@ -163,6 +185,7 @@ func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]
 			// The key's length follows the hash, and a colon sorts behind every digit.
 			shards[i], commands[i] = shard, resp.Command("EVAL", findLua, "1", shard, w.from, "("+hash+":", strconv.Itoa(pageSize))
 		}
+		asked := time.Now()
 		replies, err := d.Do(commands...)
 		if err != nil {
 			return nil, err
@@ -170,11 +193,12 @@ func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]
 
 		var keys, removals [][]byte
 		for i, w := range batch {
-			if resp.IsNull(replies[i]) {
-				incomplete = append(incomplete, w)
-				continue
+			answer := texts(replies[i])
+			mark, entries := answer[0], answer[1:]
+			d.sightings[shards[i]].note(mark, asked)
+			if w.blank = mark == ""; mark != completeMark && !w.short {
+				w.short, incomplete = true, append(incomplete, w)
 			}
-			entries := texts(replies[i])
 			if len(entries) == pageSize {
 				w.from, todo = "("+entries[pageSize-1], append(todo, w)
 			}
@@ -207,6 +231,13 @@ func removal(shard string, entries []string) []byte {
 func (q *Search) throughScan(ctx context.Context, sets []*wanted, remove func(keys [][]byte) error) error {
 	if len(sets) == 0 {
 		return nil
+	}
+	// A scan holds one of the proxy's own connections, which loads need too.
+	select {
+	case q.indexes.scanning <- struct{}{}:
+		defer func() { <-q.indexes.scanning }()
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 	var tables []*table
 	byID := map[setID]*wanted{}

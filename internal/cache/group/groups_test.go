@@ -111,8 +111,11 @@ func TestAStartInvalidatesWhatAProxyWithoutTheGroupHasStored(t *testing.T) {
 
 	old.Stop()
 	s.proxy(allRules)
-	testenv.Eventually(t, "they are gone", func() bool { return c.Do("MGET cat:5:page:0 cat:5:page:1 html:5:1") == "[2 2 nil]" })
+	testenv.Eventually(t, "the read-through keys are gone", func() bool { return c.Do("MGET cat:5:page:0 cat:5:page:1 html:5:1") == "[2 2 a]" })
 	c.Must("GET cat:6:page:1", "1")
+	// The cache-aside key, which may be a lock, has been given an entry instead.
+	c.Pipeline("DEL product:5", "GET html:5:1")
+	c.Expect("0", "nil")
 }
 
 func TestAGroupOfSeveralPagesOfEntriesIsInvalidatedWhole(t *testing.T) {
@@ -262,8 +265,8 @@ func TestAClusterNodeThatHasLostEntriesIsNotBelieved(t *testing.T) {
 func TestAGroupIsFoundEvenIfTheIndexIsNeverComplete(t *testing.T) {
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(allRules).Dial()
-	c.Pipeline("MGET cat:5:page:0 cat:5:page:1 cat:6:page:1 slug:MUG slug:MUD", "SET html:5:1 a")
-	c.Expect("[nil 1 1 1 1]", "OK")
+	c.Pipeline("MGET cat:5:page:0 cat:5:page:1 cat:6:page:1 slug:MUG", "SET html:5:1 a")
+	c.Expect("[nil 1 1 1]", "OK")
 	awaitUpkeep(t, s.store)
 
 	// It looks as if other proxies built the index again and again, and it was evicted each time.
@@ -280,8 +283,8 @@ func TestAGroupIsFoundEvenIfTheIndexIsNeverComplete(t *testing.T) {
 	defer stop()
 	loseIndex(t, s.store)
 	s.version.Store(2)
-	c.Pipeline("DEL product:5 slug:mug", "MGET cat:5:page:0 cat:5:page:1 html:5:1 slug:MUG cat:6:page:1 slug:MUD")
-	c.Expect("0", "[2 2 nil 2 1 1]")
+	c.Pipeline("DEL product:5 slug:mug", "MGET cat:5:page:0 cat:5:page:1 html:5:1 slug:MUG cat:6:page:1")
+	c.Expect("0", "[2 2 nil 2 1]")
 }
 
 func TestTheEntriesOfKeysThatHaveGoneArePruned(t *testing.T) {

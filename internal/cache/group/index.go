@@ -19,6 +19,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -40,7 +41,7 @@ var (
 )
 
 // Needs lists the commands, beside those of any cache rule, that a rule with an Index needs.
-const Needs = "SCAN EXISTS UNLINK ZADD ZREM ZSCORE ZRANGEBYLEX ZREMRANGEBYLEX ZRANDMEMBER"
+const Needs = "SCAN EXISTS UNLINK ZADD ZREM ZRANGEBYLEX ZREMRANGEBYLEX ZRANDMEMBER"
 
 // Indexed reports whether a rule has an Index.
 func Indexed(cfg *policy.Config, rule *policy.Rule) bool {
@@ -49,44 +50,56 @@ func Indexed(cfg *policy.Config, rule *policy.Rule) bool {
 
 // Indexes is the indexes of one configuration. Any goroutine may use it.
 type Indexes struct {
-	redis     *upstream.Redis
-	config    *policy.Config
-	byRule    map[*policy.Rule]*Index
-	databases map[int]*database
+	redis        *upstream.Redis
+	config       *policy.Config
+	byRule       map[*policy.Rule]*Index
+	databases    map[int]*database
+	hasSpellings bool
+	scanning     chan struct{} // is full while an invalidation scans for itself
 }
 
 // Index is the index of one rule. A rule that needs none has nil, whose Add does nothing.
 type Index struct {
-	db        store.DB
+	db        *database
 	tables    []*table
 	spellings *table // one of tables, or nil
 }
 
 // New returns the indexes of cfg. The scans that it starts end with tasks.
 func New(redis *upstream.Redis, log *slog.Logger, tasks *feature.Tasks, cfg *policy.Config) *Indexes {
-	s := &Indexes{redis: redis, config: cfg, byRule: map[*policy.Rule]*Index{}, databases: map[int]*database{}}
+	s := &Indexes{redis: redis, config: cfg, byRule: map[*policy.Rule]*Index{}, databases: map[int]*database{}, scanning: make(chan struct{}, 1)}
 	for _, rule := range cfg.Rules {
 		if !Indexed(cfg, rule) {
 			continue
 		}
-		x := &Index{db: store.DB{Redis: redis, Number: rule.DB}}
+		if s.databases[rule.DB] == nil {
+			s.databases[rule.DB] = &database{
+				DB: store.DB{Redis: redis, Number: rule.DB}, indexes: s, log: log, tasks: tasks,
+				sightings: map[string]*sighting{}, verifySoon: make(chan struct{}, 1),
+			}
+		}
+		x := &Index{db: s.databases[rule.DB]}
 		for _, literals := range cfg.GroupsOf(rule) {
 			if c := cutOf(literals); !slices.ContainsFunc(x.tables, func(t *table) bool { return t.cut == c }) {
 				x.tables = append(x.tables, newTable(rule, c))
 			}
 		}
 		if rule.HasSpellings() {
-			x.spellings = newTable(rule, bySpelling)
+			x.spellings, s.hasSpellings = newTable(rule, bySpelling), true
 			x.tables = append(x.tables, x.spellings)
 		}
-		if s.databases[rule.DB] == nil {
-			s.databases[rule.DB] = &database{DB: x.db, indexes: s, log: log, tasks: tasks, verifySoon: make(chan struct{}, 1)}
+		s.byRule[rule], x.db.tables = x, append(x.db.tables, x.tables...)
+		for _, t := range x.tables {
+			for _, shard := range t.shards {
+				x.db.sightings[shard] = &sighting{}
+			}
 		}
-		s.byRule[rule] = x
-		s.databases[rule.DB].tables = append(s.databases[rule.DB].tables, x.tables...)
 	}
 	return s
 }
+
+// HasSpellings reports whether any rule has them.
+func (s *Indexes) HasSpellings() bool { return s.hasSpellings }
 
 // Of returns a rule's Index, or nil.
 func (s *Indexes) Of(rule *policy.Rule) *Index { return s.byRule[rule] }
@@ -99,6 +112,26 @@ func (x *Index) Add(keys ...[]byte) error { return x.add(forceAddLua, keys) }
 
 // Expect enters keys that may be written soon. While Redis is out of memory, and so would refuse that, it does nothing.
 func (x *Index) Expect(keys ...[]byte) error { return x.add(addLua, keys) }
+
+// AddOrMend is Add for a write that must not fail for it. Keys that get no entry are
+// deleted under a read-through rule. Under a cache-aside rule they may be locks, and a scan enters them soon.
+func (x *Index) AddOrMend(keys ...[]byte) error {
+	err := x.Add(keys...)
+	if err == nil {
+		return nil
+	}
+	x.db.warn(x.db.tasks.Context(), err)
+	if x.tables[0].rule.Kind != policy.ReadThrough {
+		wake.Signal(x.db.verifySoon)
+		return nil
+	}
+	var commands [][]byte
+	for _, key := range keys {
+		commands = append(commands, store.Unlink(key)...)
+	}
+	_, err = x.db.Do(commands...)
+	return err
+}
 
 // ExpectCommands returns the commands that Expect sends.
 func (x *Index) ExpectCommands(keys ...[]byte) [][]byte { return x.stems(keys).add(addLua) }
@@ -132,12 +165,14 @@ func (x *Index) stems(keys [][]byte) stems {
 	return all
 }
 
-func (s stems) enter(x *Index, key []byte) {
+// enter reports whether the key needs an entry.
+func (s stems) enter(x *Index, key []byte) (entered bool) {
 	for _, t := range x.tables {
 		if shard, stem, ok := t.place(key); ok {
-			s[shard] = append(s[shard], stem)
+			s[shard], entered = append(s[shard], stem), true
 		}
 	}
+	return entered
 }
 
 func (s stems) add(script string) [][]byte {
@@ -169,20 +204,20 @@ type trackedStore struct {
 
 func (s trackedStore) Acquire(ctx context.Context, refreshBelow time.Duration, leases ...readthrough.Lease) []readthrough.Finding {
 	found := s.Store.Acquire(ctx, refreshBelow, leases...)
-	var granted []readthrough.Lease
-	var keys [][]byte
+	all := stems{}
+	var entered []int
 	for i, f := range found {
-		if f.Err == nil && f.State == readthrough.Granted {
-			granted, keys = append(granted, leases[i]), append(keys, leases[i].Key)
+		if f.Err == nil && f.State == readthrough.Granted && all.enter(s.index, leases[i].Key) {
+			entered = append(entered, i)
 		}
 	}
-	if err := s.index.Add(keys...); err != nil {
-		s.Renew(ctx, 0, granted...)
-		for i, f := range found {
-			if f.Err == nil && f.State == readthrough.Granted {
-				found[i] = readthrough.Finding{State: readthrough.Refused, Text: "the key cannot be indexed: " + err.Error()}
-			}
+	if _, err := s.index.db.Do(all.add(forceAddLua)...); err != nil {
+		var lost []readthrough.Lease
+		for _, i := range entered {
+			lost = append(lost, leases[i])
+			found[i] = readthrough.Finding{State: readthrough.Refused, Text: "the key cannot be indexed: " + err.Error()}
 		}
+		s.Renew(ctx, 0, lost...)
 	}
 	return found
 }

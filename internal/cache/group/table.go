@@ -82,8 +82,11 @@ func (t *table) setOf(key string) (name string, ok bool) {
 
 // locate returns the shard that holds a set, and the text with which its entries start.
 func (t *table) locate(set string) (shard, hash string) {
-	sum := crc32.ChecksumIEEE([]byte(set))
-	return t.shards[sum%shardCount], fmt.Sprintf("%0*x", hashLength, sum)
+	return t.shardOf(set), fmt.Sprintf("%0*x", hashLength, crc32.ChecksumIEEE([]byte(set)))
+}
+
+func (t *table) shardOf(set string) string {
+	return t.shards[crc32.ChecksumIEEE([]byte(set))%shardCount]
 }
 
 // place returns key's shard and its entry less the stamp. It reports false for a key that needs no entry:

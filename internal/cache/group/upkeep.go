@@ -23,9 +23,10 @@ const (
 	// An entry is kept so long even if its key is absent, since a write or, after a cache-aside miss, a fill may be on its way.
 	writeGrace, fillGrace = 10 * time.Second, time.Minute
 
-	// The index is compared with the keys this often, and after each start or reload: at once, and
-	// again when the proxy that this one replaces, which may not have kept the index, should be gone.
-	verifyPause, rolloutTime = time.Hour, time.Minute
+	// The index is compared with the keys this often, or far less often if it has only spellings, which no rule has asked for.
+	verifyPause, spellingsVerifyPause = time.Hour, 24 * time.Hour
+	// By this time after a start, the proxy that this one replaces, which may not have kept the index, should be gone.
+	rolloutTime = time.Minute
 	// That scan rests so many times as long as it works.
 	restFactor = 4
 	// A key that lacks an entry has this long to get it. So many such keys share one wait.
@@ -47,7 +48,7 @@ func (s *Indexes) Abandon(next *Indexes) {
 			kept := next.databases[number]
 			return kept != nil && slices.ContainsFunc(kept.tables, func(k *table) bool { return k.shards == t.shards })
 		})
-		_, _ = d.Do(unmark(dropped)...) // Whoever takes a table up again also verifies it.
+		_, _ = d.Do(unmark(dropped)...) // Otherwise a later scan finds the keys that have no entry.
 	}
 }
 
@@ -155,22 +156,33 @@ func (d *database) removeAbsent(shard string, entries []string, before time.Time
 // keepVerifying shares the schedule with the other proxies by a key that is there while no scan is due.
 func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [][]byte) error) {
 	d.Redis.AwaitCommands()
-	verified, rolledOut := d.nameFor("verified"), time.After(rolloutTime)
-	for wanted := true; ; {
+	hasGroups := slices.ContainsFunc(d.tables, func(t *table) bool { return t.cut != bySpelling })
+	verified, pause := d.nameFor("verified"), spellingsVerifyPause
+	var rolledOut <-chan time.Time
+	if hasGroups {
+		pause, rolledOut = verifyPause, time.After(rolloutTime)
+	}
+	for wanted, first := hasGroups, true; ; first = false {
 		if wanted {
 			_, err := d.Do(resp.Command("DEL", verified))
 			wanted = err != nil
 		}
 		if replies, err := d.Do(resp.Command("EXISTS", verified)); err == nil && string(replies[0]) == ":0\r\n" {
+			if first {
+				rolledOut = time.After(rolloutTime) // The tables may be new.
+			}
 			_, err = d.alone(ctx, "verify", func() error {
 				// It is set first, so that a request that comes during the scan leads to another.
-				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, store.Millis(verifyPause))); err != nil {
+				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, store.Millis(pause))); err != nil {
 					return err
 				}
 				return d.verify(ctx, remove)
 			})
-			d.warn(ctx, err)
-			wanted = wanted || err != nil
+			// A scan that was cut short is due again, also for another proxy. One that was refused would only be refused again.
+			if d.warn(ctx, err); err != nil && !Refused(err) {
+				_, err = d.Do(resp.Command("DEL", verified))
+				wanted = wanted || err != nil
+			}
 		}
 		select {
 		case <-time.After(upkeepPause):
@@ -189,6 +201,7 @@ const noteLua = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], '', 'P
 
 // verify invalidates the strays: keys that a complete shard lacks. They were stored
 // without the index, as by a proxy with other rules, and so may have missed an invalidation.
+// Those of a cache-aside rule may be locks or sessions, and get entries instead.
 func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte) error) error {
 	if incomplete, err := d.marks(nil); err != nil || len(incomplete) == len(d.tables)*shardCount {
 		return err
@@ -202,9 +215,17 @@ func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte
 		if suspects = nil; err != nil || len(strays) == 0 {
 			return err
 		}
-		keys := make([][]byte, len(strays))
-		for i, m := range strays {
-			keys[i] = m.key
+		var keys [][]byte
+		var kept []member
+		for _, m := range strays {
+			if m.rule.Kind == policy.ReadThrough {
+				keys = append(keys, m.key)
+			} else {
+				kept = append(kept, m)
+			}
+		}
+		if _, err := d.Do(d.stems(kept).add(forceAddLua)...); err != nil || keys == nil {
+			return err
 		}
 		d.log.Info("invalidating keys that were stored without the index of groups and spellings", "db", d.Number, "keys", len(keys))
 		return remove(d.Number, keys)
@@ -228,15 +249,16 @@ func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte
 
 // lacking returns those members that a complete shard has no entry for.
 func (d *database) lacking(members []member) ([]member, error) {
-	replies, err := d.Do(d.stems(members).eval(missingLua)...)
+	missing := map[string]bool{}
+	err := d.lookUp(d.stems(members), func(_, mark string, stems []string) {
+		if mark == completeMark {
+			for _, stem := range stems {
+				missing[string(keyOf(stem))] = true
+			}
+		}
+	})
 	if err != nil {
 		return nil, err
-	}
-	missing := map[string]bool{}
-	for _, reply := range replies {
-		for _, stem := range texts(reply) {
-			missing[string(keyOf(stem))] = true
-		}
 	}
 	return slices.DeleteFunc(members, func(m member) bool { return !missing[string(m.key)] }), nil
 }

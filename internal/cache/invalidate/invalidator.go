@@ -46,18 +46,18 @@ func (v *Invalidator) InvalidateGroups(ctx context.Context, db int, groups []pol
 
 // Dependents invalidates what also_invalidate reaches from keys.
 func (v *Invalidator) Dependents(ctx context.Context, db int, keys ...[]byte) error {
-	var reached policy.Outdated
-	for _, key := range keys {
-		one := v.config.Follow(db, [][]byte{key}, nil)
-		reached.Keys, reached.Groups = append(reached.Keys, one.Keys[1:]...), append(reached.Groups, one.Groups...)
-	}
+	reached := v.reachedFrom(db, keys)
 	return v.outdate(ctx, db, v.config.Follow(db, reached.Keys, reached.Groups))
 }
 
-// OtherSpellings invalidates the keys that may show the same rows as these, and leaves these as they are.
+// OtherSpellings invalidates the keys that may show the same rows as these, and what depends on those. It leaves these as they are.
 func (v *Invalidator) OtherSpellings(ctx context.Context, db int, keys ...[]byte) error {
 	search := v.indexes.Search(db)
-	return v.deleteFound(ctx, db, search.Spellings(keys), search)
+	spelled, err := v.deleteFound(ctx, db, search.Spellings(keys), search)
+	if len(spelled) == 0 {
+		return err
+	}
+	return cmp.Or(err, v.Dependents(ctx, db, spelled...))
 }
 
 func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) error {
@@ -66,8 +66,8 @@ func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) 
 	for _, g := range all.Groups {
 		search.Group(g)
 	}
-	err := v.deleteFound(ctx, db, append(keys, search.Spellings(keys)...), search)
-	var beyond policy.Outdated
+	spelled, err := v.deleteFound(ctx, db, append(keys, search.Spellings(keys)...), search)
+	beyond := v.reachedFrom(db, spelled)
 	for _, g := range all.Groups {
 		if g.Rule.Kind == policy.ReadThrough {
 			v.journal.noteGroup(g)
@@ -80,14 +80,31 @@ func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) 
 	if err != nil || beyond.Keys == nil && beyond.Groups == nil {
 		return err
 	}
-	// What depends on a group has gone before its members did, and may have been made from one of them again.
+	// What depends on a group or a spelling has gone before those keys did, and may have been made from one of them again.
 	return v.outdate(ctx, db, v.config.Follow(db, beyond.Keys, beyond.Groups))
 }
 
-// deleteFound deletes keys, and then what search finds.
-func (v *Invalidator) deleteFound(ctx context.Context, db int, keys [][]byte, search *group.Search) error {
-	err := v.delete(db, keys)
-	return cmp.Or(err, search.Invalidate(ctx, func(keys [][]byte) error { return v.delete(db, keys) }))
+// reachedFrom returns what also_invalidate reaches from keys, perhaps more than once.
+func (v *Invalidator) reachedFrom(db int, keys [][]byte) (reached policy.Outdated) {
+	for _, key := range keys {
+		one := v.config.Follow(db, [][]byte{key}, nil)
+		reached.Keys, reached.Groups = append(reached.Keys, one.Keys[1:]...), append(reached.Groups, one.Groups...)
+	}
+	return reached
+}
+
+// deleteFound deletes keys, and then what search finds. It returns those of them whose rules have both spellings and also_invalidate.
+func (v *Invalidator) deleteFound(ctx context.Context, db int, keys [][]byte, search *group.Search) (spelled [][]byte, err error) {
+	remove := func(keys [][]byte) error {
+		for _, key := range keys {
+			if r := v.config.Match(db, key); v.indexes.Of(r).HasSpellings() && len(r.AlsoInvalidate) > 0 {
+				spelled = append(spelled, key)
+			}
+		}
+		return v.delete(db, keys)
+	}
+	err = cmp.Or(remove(keys), search.Invalidate(ctx, remove))
+	return spelled, err
 }
 
 // isNoCache reports whether a rule says that key is something else. A key under no rule may be a cache.

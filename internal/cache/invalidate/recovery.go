@@ -101,11 +101,14 @@ func (r *Recovery) repeatGroups(db int, entries []entry) {
 					}
 				}
 			}
-			err := v.deleteFound(r.tasks.Context(), db, search.Spellings(keys), search)
+			_, err := v.deleteFound(r.tasks.Context(), db, search.Spellings(keys), search)
 			if err == nil {
 				return
 			}
-			r.env.Log.Warn("cannot repeat the invalidations of groups and spellings yet", "error", err)
+			r.env.Log.Warn("cannot repeat the invalidations of groups and spellings", "error", err)
+			if group.Refused(err) {
+				return
+			}
 		}
 	})
 }

@@ -1,0 +1,225 @@
+package group
+
+import (
+	"bytes"
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unicode"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/policy"
+)
+
+// This file lets writes under a read-through rule go on while its index of spellings is incomplete or refused.
+//
+// An invalidation then deletes only the keys that have entries. The others are deleted before they are read, or by the build.
+// A proxy reads unchecked for trustTime after it has seen a shard complete, so an invalidation first lets that time pass.
+
+const (
+	trustTime = 500 * time.Millisecond
+	// refusedMark stands for the mark of a shard that the proxy's user may not use. It is never stored.
+	refusedMark = "refused"
+)
+
+// epoch turns monotonic times into numbers.
+var epoch = time.Now()
+
+// sighting is what this proxy has last seen of a shard.
+type sighting struct {
+	trustedUntil atomic.Int64 // since epoch
+
+	mu    sync.Mutex
+	mark  string
+	since time.Time // when it first saw the mark
+}
+
+// note takes the mark that a command has found, which was sent at asked.
+func (s *sighting) note(mark string, asked time.Time) {
+	if mark == completeMark {
+		s.trustedUntil.Store(int64(asked.Sub(epoch) + trustTime))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A build's mark never returns, so a shard that still has it has not been complete in between.
+	// Having none proves nothing, unless the proxy may not write one.
+	if mark == "" && s.mark != refusedMark || mark != "" && mark != s.mark {
+		s.mark, s.since = mark, time.Now()
+	}
+}
+
+// distrustedAt returns when no proxy trusts a shard any more that has just been found incomplete.
+func (s *sighting) distrustedAt() time.Time {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.mark == completeMark {
+		return time.Now().Add(trustTime)
+	}
+	return s.since.Add(trustTime)
+}
+
+// vetted reports whether the table's keys may be deleted at any time, and so are when they lack an entry.
+func (t *table) vetted() bool { return t.cut == bySpelling && t.rule.Kind == policy.ReadThrough }
+
+// Refused reports whether err comes from the access rules of the proxy's user. Redis words that differently inside a script.
+func Refused(err error) bool {
+	return err != nil && slices.ContainsFunc([]string{"NOPERM", "ACL failure in script", "The user executing the script"}, func(words string) bool {
+		return strings.Contains(err.Error(), words)
+	})
+}
+
+// Doubts reports whether key must go through Vet before its value is used.
+func (x *Index) Doubts(key []byte) bool {
+	if !x.HasSpellings() || !x.spellings.vetted() {
+		return false
+	}
+	// Most keys are plain at a glance.
+	text := key[len(x.spellings.rule.Prefix):]
+	if !bytes.Contains(text, []byte("ss")) && !slices.ContainsFunc(text, func(c byte) bool { return c <= ' ' || c >= unicode.MaxASCII || 'A' <= c && c <= 'Z' }) {
+		return false
+	}
+	set, _ := x.spellings.setOf(string(key))
+	return set != string(key) && int64(time.Since(epoch)) >= x.db.sightings[x.spellings.shardOf(set)].trustedUntil.Load()
+}
+
+// Vet deletes those of the keys that an invalidation may have missed, and returns them. It takes keys that Doubts has reported.
+func (x *Index) Vet(ctx context.Context, keys [][]byte) (deleted [][]byte, err error) {
+	d, all := x.db, stems{}
+	for _, key := range keys {
+		shard, stem, _ := x.spellings.place(key)
+		all[shard] = append(all[shard], stem)
+	}
+	deleted, shards, err := d.unlisted(all)
+	// A small database is built at once, which spares the keys that are just getting their entries.
+	if len(deleted) > 0 && d.awaitBuildUntil(ctx, d.distrustedAt(shards)) {
+		deleted, _, err = d.unlisted(all)
+	}
+	if err != nil {
+		deleted = keys
+	}
+	var commands [][]byte
+	for _, key := range deleted {
+		commands = append(commands, store.Unlink(key)...)
+	}
+	_, err = d.Do(commands...)
+	return deleted, err
+}
+
+// unlisted returns the keys that have no entry in a shard that is not complete, and those shards.
+func (d *database) unlisted(all stems) (keys [][]byte, incomplete []string, err error) {
+	err = d.lookUp(all, func(shard, mark string, missing []string) {
+		if mark != completeMark {
+			incomplete = append(incomplete, shard)
+			for _, stem := range missing {
+				keys = append(keys, keyOf(stem))
+			}
+		}
+	})
+	return keys, incomplete, err
+}
+
+// lookUp tells found each shard's mark, and the stems that have no entry there.
+func (d *database) lookUp(all stems, found func(shard, mark string, missing []string)) error {
+	var shards []string
+	var commands [][]byte
+	for shard, some := range all {
+		for _, command := range (stems{shard: some}).eval(missingLua) {
+			shards, commands = append(shards, shard), append(commands, command)
+		}
+	}
+	asked := time.Now()
+	replies, err := d.Do(commands...)
+	if err != nil {
+		return err
+	}
+	for i, reply := range replies {
+		answer := texts(reply)
+		d.sightings[shards[i]].note(answer[0], asked)
+		found(shards[i], answer[0], answer[1:])
+	}
+	return nil
+}
+
+func (d *database) distrustedAt(shards []string) (last time.Time) {
+	for _, shard := range shards {
+		if at := d.sightings[shard].distrustedAt(); at.After(last) {
+			last = at
+		}
+	}
+	return last
+}
+
+// awaitBuildUntil reports whether a build has ended by the deadline.
+func (d *database) awaitBuildUntil(ctx context.Context, deadline time.Time) bool {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	return ctx.Err() == nil && d.awaitBuild(ctx) == nil
+}
+
+// invalidateVetted is Invalidate for sets of vetted tables. It waits for trustTime at most.
+func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*wanted, remove func(keys [][]byte) error) error {
+	var removeErr error
+	// pass leaves the sets whose shards are not complete, and returns those shards.
+	pass := func() (shards []string, err error) {
+		left, err := q.throughIndex(d, slices.Clone(sets), func(keys [][]byte) error {
+			removeErr = remove(keys)
+			return removeErr
+		})
+		if err == nil {
+			sets = left
+			err = d.markBlank(sets)
+		}
+		for _, w := range sets {
+			shards = append(shards, w.table.shardOf(w.name))
+		}
+		if removeErr == nil && Refused(err) {
+			err = d.discard(ctx, shards, err)
+		}
+		return shards, err
+	}
+
+	shards, err := pass()
+	if err != nil || shards == nil {
+		return err
+	}
+	deadline := d.distrustedAt(shards)
+	if !time.Now().Before(deadline) {
+		return nil
+	}
+	if d.awaitBuildUntil(ctx, deadline) {
+		if shards, err = pass(); err != nil || shards == nil {
+			return err
+		}
+	}
+	if !sleep(ctx, time.Until(deadline)) {
+		return ctx.Err()
+	}
+	_, err = pass() // A proxy that still trusted a key may have given it an entry.
+	return err
+}
+
+// markBlank gives the sets' shards marks if one has none, so that the next invalidation can tell how long they have been incomplete.
+func (d *database) markBlank(sets []*wanted) (err error) {
+	if slices.ContainsFunc(sets, func(w *wanted) bool { return w.blank }) {
+		_, err = d.marks(nil)
+	}
+	return err
+}
+
+// discard deletes shards that an invalidation was refused, so that they are built anew once the user has the rights.
+func (d *database) discard(ctx context.Context, shards []string, cause error) error {
+	d.warn(ctx, cause)
+	var commands [][]byte
+	for _, shard := range shards {
+		d.sightings[shard].note(refusedMark, time.Now())
+		commands = append(commands, resp.Command("DEL", shard))
+	}
+	if _, err := d.Do(commands...); !Refused(err) {
+		return err
+	}
+	return nil
+}

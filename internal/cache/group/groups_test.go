@@ -340,13 +340,13 @@ func TestAFillThatIsOlderThanItsGroupsInvalidationIsNotKept(t *testing.T) {
 	c := p.Dial()
 	awaitUpkeep(t, s.store)
 	for category, evicted := range []bool{false, true} {
-		key := fmt.Sprintf("html:%d:1", category)
-		p.Dial().Must("GET "+key, "nil")
+		key, filler := fmt.Sprintf("html:%d:1", category), p.Dial()
+		filler.Must("GET "+key, "nil")
 		if evicted {
 			loseIndex(t, s.store)
 		}
 		c.Must(fmt.Sprint("DEL product:", category), "0")
-		p.Dial().Must("SET "+key+" old", "OK")
+		filler.Must("SET "+key+" old", "OK")
 		c.Must("EXISTS "+key, "0")
 	}
 }

@@ -67,7 +67,7 @@ func (r *Rule) judge(q *queue, all, staying []*waiter, answer Answer, now time.T
 	}
 	q.terms = r.terms(&e)
 	for _, w := range all {
-		if w.held && w.settled && answer.State != Cached && !(answer.Granted && w == all[0]) {
+		if w.held && w.settled && answer.State != Cached && (!answer.Granted || w != all[0]) {
 			r.Stats.HoldsLapsed.Inc()
 		}
 	}

@@ -4,7 +4,7 @@
 -- Only one of the two is declared, so that this also runs while a Cluster moves their slot. Behind a write that is the key.
 -- Otherwise it is the record, which is so never created on one node while the other has it: that would stop the move.
 local record, key, event = KEYS[1], ARGV[1], ARGV[2]
-if event == 'fill' or event == 'script' then key, record = record, key end
+if event == 'fill' or event == 'script' then key, record = KEYS[1], ARGV[1] end
 local text = redis.call('GET', record)
 if not text and event ~= 'miss' and event ~= 'due' then return {} end
 

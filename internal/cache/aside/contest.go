@@ -153,7 +153,7 @@ func (r *Rule) conclude(q *queue, answer Answer, now time.Time) (over bool) {
 	switch {
 	case c.tainted || c.lastWanted.IsZero():
 	case answer.State == Cached && c.lapsedAt.IsZero():
-		r.pools.noteRoom(c.pool)
+		r.pools.noteRoom(c.pool, now)
 		r.shapes.update(shape, func(e *evidence) {
 			// A fill through this proxy has been timed already.
 			if !c.writtenHere && c.held || e.fills == 0 {
@@ -192,7 +192,12 @@ func (r *Rule) conclude(q *queue, answer Answer, now time.Time) (over bool) {
 //   - if it was lost, the first fill is already one of theirs.
 func (r *Rule) explainLapse(key []byte, c *contest, filledAt time.Time) {
 	held := c.lapsedAt.Sub(c.since)
-	if !r.Tasks.Sleep(held * 5 / 4) {
+	if r.pools.mayBeFull(c.pool) && c.pool > 1 && filledAt.Sub(c.lapsedAt) > held/4 {
+		// The next burst may come before the verdict.
+		r.pools.refresh(r.store, r.Now())
+		r.store.SetPause(r.pools.suspect(filledAt.Add(held*5/4 + pauseRefresh)))
+	}
+	if !r.Tasks.Sleep(filledAt.Add(held * 5 / 4).Sub(r.Now())) {
 		return
 	}
 	use, locked := r.memory.recent().use(r.id, key)

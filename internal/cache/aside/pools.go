@@ -19,6 +19,8 @@ type Pause struct {
 	Pool   Pool
 	Until  time.Time
 	Length time.Duration
+	// Nobody is held before Suspect either, while a proxy finds out whether a pool raises.
+	Suspect time.Time
 }
 
 const (
@@ -50,20 +52,33 @@ func (p *pools) refresh(store Store, now time.Time) {
 	defer p.mu.Unlock()
 	p.readAt = now
 	if pause.Until.After(p.pause.Until) {
-		p.pause = pause
+		p.pause.Pool, p.pause.Until, p.pause.Length = pause.Pool, pause.Until, pause.Length
+	}
+	if pause.Suspect.After(p.pause.Suspect) {
+		p.pause.Suspect = pause.Suspect
 	}
 }
 
 func (p *pools) passes(onHoldersHost bool, now time.Time) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return now.Before(p.pause.Until) && (onHoldersHost || p.pause.Pool == Raises)
+	return now.Before(p.pause.Suspect) || now.Before(p.pause.Until) && (onHoldersHost || p.pause.Pool == Raises)
 }
 
-func (p *pools) noteRoom(held int) {
+// noteRoom is for a fill that came in time. During a pause that may be because others were not held.
+func (p *pools) noteRoom(held int, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.largest = max(p.largest, held)
+	if now.After(p.pause.Until) && now.After(p.pause.Suspect) {
+		p.largest = max(p.largest, held)
+	}
+}
+
+func (p *pools) suspect(until time.Time) Pause {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pause.Suspect = until
+	return p.pause
 }
 
 func (p *pools) mayBeFull(held int) bool {
@@ -87,6 +102,6 @@ func (p *pools) noteFull(pool Pool, now time.Time) (_ Pause, changed bool) {
 	if pool == Blocks {
 		length = min(length, longestBlockingPause)
 	}
-	p.pause = Pause{pool, now.Add(length), length}
+	p.pause = Pause{Pool: pool, Until: now.Add(length), Length: length}
 	return p.pause, true
 }

@@ -153,22 +153,22 @@ func (s RedisStore) NoteLate(event LateEvent, keys ...[]byte) error {
 
 func (s RedisStore) pauseKey() string { return command.ReservedPrefix + "pools:" + s.Rule.Name }
 
-const pauseFormat = "%s %d %d"
+const pauseFormat = "%q %d %d %d"
 
 // Pause implements Store. One that cannot be read is none.
 func (s RedisStore) Pause() Pause {
 	replies, _ := s.DB.Do(resp.Command("GET", s.pauseKey()))
 	var p Pause
-	var until, length int64
-	if _, err := fmt.Sscanf(string(resp.Text(replies[0])), pauseFormat, &p.Pool, &until, &length); err != nil {
+	var until, length, suspect int64
+	if _, err := fmt.Sscanf(string(resp.Text(replies[0])), pauseFormat, &p.Pool, &until, &length, &suspect); err != nil {
 		return Pause{}
 	}
-	p.Until, p.Length = time.UnixMilli(until), milliseconds(length)
+	p.Until, p.Length, p.Suspect = time.UnixMilli(until), milliseconds(length), time.UnixMilli(suspect)
 	return p
 }
 
 // SetPause implements Store. If it fails, each proxy learns for itself.
 func (s RedisStore) SetPause(p Pause) {
-	text := fmt.Sprintf(pauseFormat, p.Pool, p.Until.UnixMilli(), p.Length.Milliseconds())
+	text := fmt.Sprintf(pauseFormat, p.Pool, p.Until.UnixMilli(), p.Length.Milliseconds(), p.Suspect.UnixMilli())
 	_, _ = s.DB.Do(resp.Command("SET", s.pauseKey(), text, "PX", store.Millis(p.Length+longestPoolPause)))
 }

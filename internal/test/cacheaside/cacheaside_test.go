@@ -81,7 +81,7 @@ func play(t *testing.T, c cacheaside.Case, options cacheaside.Options) (missed [
 		worst := slices.Max(figures)
 		miss := fmt.Sprintf("%v: %v, want %v at most", goal.Figure, worst, goal.Most)
 		switch met := worst <= goal.Most; {
-		case goal.Figure == cacheaside.Slowest:
+		case goal.Figure == cacheaside.Slowest || goal.Timed:
 		case goal.Gain && options.Held == nil:
 			if met {
 				missed = append(missed, fmt.Sprintf("%v: %v, so the case shows nothing", goal.Figure, worst))

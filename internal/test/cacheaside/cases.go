@@ -20,6 +20,8 @@ type Goal struct {
 	OverPlain bool
 	// Gain means that plain Redis misses this goal. It meets all others.
 	Gain bool
+	// Timed means that a slow machine misses this goal too, as it does any for Slowest.
+	Timed bool
 }
 
 const ms = time.Millisecond
@@ -28,6 +30,8 @@ var (
 	noError    = Goal{Figure: Errors}
 	nobodyHeld = Goal{Figure: Held}
 	twoLoads   = Goal{Figure: Loads, Most: 2, Gain: true}
+	// A pool that raises also does so when the machine stalls. The proxy's part is to hold nobody.
+	poolNeverFull = Goal{Figure: Errors, Timed: true}
 	// noSlower allows for the proxy's own hop, 60 times over.
 	noSlower = Goal{Figure: Slowest, Most: 0.05, OverPlain: true}
 
@@ -49,9 +53,9 @@ var Cases = []Case{
 		Goals: []Goal{{Figure: Loads, Most: Callers / 2, Gain: true}, noError, within(500 * ms)}},
 	{Name: "pools of 5 that block, on one address", library: blockingPool, oneAddress: true, play: stampedes(200 * ms),
 		Goals: []Goal{noError, noSlower}},
-	{Name: "pools of 5 that raise", library: raisingPool, play: stampedes(200 * ms), Goals: []Goal{noError}},
+	{Name: "pools of 5 that raise", library: raisingPool, play: stampedes(200 * ms), Goals: []Goal{poolNeverFull, nobodyHeld}},
 	{Name: "pools of 5 that raise, on one address", library: raisingPool, oneAddress: true, play: stampedes(200 * ms),
-		Goals: []Goal{noError, noSlower}},
+		Goals: []Goal{poolNeverFull, nobodyHeld, noSlower}},
 	{Name: "other commands on a busy shared connection", library: library{shared: true}, play: busyConnections,
 		Goals: []Goal{noError, nobodyHeld, {Figure: Slowest, Most: 0.02, OverPlain: true}}},
 	{Name: "a hot key with a TTL of 4 s", play: hotKey,

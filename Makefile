@@ -25,9 +25,10 @@ dist: $(GORELEASER)
 	VERSION="$(VERSION)" $(GORELEASER) release --snapshot --clean
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
-# Allocations are counted in an ordinary build.
+# What the proxy learns from real times is tested with the machine to itself, and allocations are counted in an ordinary build.
 test: servers clients
-	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) -skip AllocatesNothing $(PACKAGES)); done
+	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) -skip 'AllocatesNothing|BarePrefixHelps' $(PACKAGES)); done
+	$(GO_TEST) -run BarePrefixHelps ./internal/test/cacheaside
 	go test -vet=off -count=1 -run AllocatesNothing $(call packages_with,AllocatesNothing)
 
 # A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.

@@ -204,7 +204,7 @@ func (r *Rule) explainLapse(key []byte, c *contest, filledAt time.Time) {
 	lastFill := use.writtenAt
 	locked.Unlock()
 	load := lastFill.Sub(c.lapsedAt)
-	atOnce := filledAt.Sub(c.lapsedAt) <= max(load/3, 2*heldPoll)
+	atOnce := filledAt.Sub(c.lapsedAt) <= max(load/2, 2*heldPoll)
 	switch {
 	case load <= 0 || atOnce && load > held*9/10 || !atOnce && lastFill.Sub(filledAt) > held/2:
 	case r.pools.mayBeFull(c.pool) && atOnce:

@@ -5,6 +5,7 @@
 listen: 127.0.0.1:6380      # where clients connect; or unix:/path
 admin: 127.0.0.1:9380       # the status page, /metrics, /healthz and /readyz; or off
 protected_mode: true        # refuse other hosts while Redis asks for no password
+drain_delay: 0              # go on serving this long after SIGTERM, for a load balancer
 local_memory: 256MB         # for the copies of all rules with local
 
 # TLS towards clients. Relative paths start from this file's folder.
@@ -93,13 +94,14 @@ rules:
       query: SELECT player, points FROM scores WHERE game_id = :game
       as: zset
 
-  # Cache-aside: with no load, the application fills these keys itself.
+  # Cache-aside: with no load, the application fills these keys itself. The prefix is usually enough.
   - prefix: "page:"
-    ttl: 1h                 # for fills that bring none
-    jitter: 20%             # only ever shortens a TTL
-    hold: 800ms             # the longest wait for another reader's fill; learned if left out
-    nx_is_fill: false       # true if no locks live here, so that SET NX is a fill
-    late_fill_ttl: 1s       # the life of a fill that may be older than a delete
+    # ttl: 1h               # for fills that bring none
+    # jitter: 20%           # only ever shortens a TTL; the default is 10%
+    # hold: 800ms           # the longest wait for another reader's fill; learned if left out
+    # refresh_ahead: 2s     # one reader refills a hot key this long before it expires; learned if left out
+    # nx_is_fill: true      # only if no locks live here: SET NX is then a fill
+    # late_fill_ttl: 1s     # the life of a fill that may be older than a delete, and was not dropped
 
   # An exception inside a shorter prefix: the application keeps these itself.
   - prefix: "price:0:"

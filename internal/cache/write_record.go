@@ -70,7 +70,7 @@ func (p *plan) placeEvent(c feature.Client, f fill, asClient bool) {
 	fs := &p.fills
 	first := !slices.ContainsFunc(fs.all, fill.isUnsent)
 	// In a client's transaction, a later command may count on the value. And to run a write as the proxy, the client's others must wait.
-	if f.event.Terms.Drops && c.State() == 0 && (asClient || f.write.FollowsNil()) && first && p.inOneSlot() {
+	if f.event.Terms.Drops && c.State() == 0 && (asClient || f.write.FollowsMiss()) && first && p.inOneSlot() {
 		fs.atomic = true
 	}
 	if fs.atomic && !asClient {

@@ -107,6 +107,12 @@ func (qs *queues) wake(key []byte) {
 	}
 }
 
+func (qs *queues) has(key []byte) bool {
+	qs.mu.Lock()
+	defer qs.mu.Unlock()
+	return qs.byKey[string(key)] != nil
+}
+
 func (qs *queues) holds(w *waiter) bool {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()

@@ -52,8 +52,10 @@ type Write struct {
 // Fills reports whether the connection has a nil outstanding for the key, so that its held reads may be waiting for this write.
 func (w *Write) Fills() bool { return w.ownNil }
 
-// FollowsNil reports whether this proxy has given a nil that the write is likely to answer.
-func (w *Write) FollowsNil() bool { return w.ownNil || w.sinceNil < longestWindow }
+// FollowsMiss reports whether this proxy has seen a miss that the write is likely to answer.
+func (w *Write) FollowsMiss() bool {
+	return w.ownNil || w.sinceNil < longestWindow || w.rule.queues.has(w.key)
+}
 
 // NoteWrite learns from a write that is about to be sent. pipeline tells apart what its client has sent together,
 // and life is the TTL that it gives, or 0. key must not change.

@@ -131,11 +131,13 @@ func TestAnMGETThatGetsALeaseWaitsForNothing(t *testing.T) {
 		w.direct("SET c:{x}cached old")
 		first, second := w.lease(w.a, "c:{x}1"), w.dial(w.b)
 		second.Must("MGET c:{x}1 c:{x}2 c:{x}cached", "[nil nil old]")
+		// It may have been held for the first key until it got the lease of the second.
+		lapsed := w.sum(asideLapsed)
 		third := w.reader(w.a, "MGET c:{x}1 c:{x}cached other{x} c:{x}2")
 		first.Must("SET c:{x}1 one", "OK")
 		second.Must("SET c:{x}2 two", "OK")
 		third.Expect("[one old nil two]")
-		w.counted(asideLapsed, 0)
+		w.counted(asideLapsed, lapsed)
 	})
 }
 

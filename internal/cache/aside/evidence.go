@@ -123,6 +123,16 @@ func (e *evidence) noteHold(filled bool, now time.Time) {
 	}
 }
 
+// isLessKnownThan puts last what would cost loads or waits to learn again, however many nils another shape has had.
+func (e *evidence) isLessKnownThan(other *evidence) bool {
+	costly := func(e *evidence) bool { return e.fills > 1 || e.unfilled > 0 }
+	seen := func(e *evidence) float32 { return float32(e.fills+e.nils) + e.rewrites.chances + e.renewals.chances }
+	if costly(e) != costly(other) {
+		return costly(other)
+	}
+	return seen(e) < seen(other)
+}
+
 func (e *evidence) neverFilled(now time.Time) bool {
 	return e.fills == 0 && !e.written && (e.unfilled > 0 || e.nils >= nilsToJudge && now.After(e.judgedAt))
 }

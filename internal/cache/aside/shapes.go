@@ -113,10 +113,9 @@ func (t *shapeTable) count(e *evidence, sign int) {
 func (t *shapeTable) add(id uint64, e evidence) *evidence {
 	if len(t.shapes) == maxShapes {
 		const candidates = 8
-		known := func(e *evidence) float32 { return float32(e.fills+e.nils) + e.rewrites.chances + e.renewals.chances }
 		victim, looked := uint64(0), 0
 		for id, e := range t.shapes {
-			if looked == 0 || known(e) < known(t.shapes[victim]) {
+			if looked == 0 || e.isLessKnownThan(t.shapes[victim]) {
 				victim = id
 			}
 			looked++

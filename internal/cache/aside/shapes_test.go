@@ -22,11 +22,13 @@ func TestKeysWithNoCommonShapePushOutOnlyEachOther(t *testing.T) {
 		table.update(known, func(e *evidence) { e.noteFill(time.Second) })
 	}
 	random, key := rand.New(rand.NewPCG(1, 2)), make([]byte, 12)
-	for range 100 * maxShapes {
+	for range 25 * maxShapes {
 		for i := range key {
 			key[i] = "abcdefghijklmnopqrstuvwxyz:"[random.IntN(27)]
 		}
-		table.update(shapeOf(key), func(e *evidence) { e.noteNil(time.Time{}, time.Second) })
+		for range 4 {
+			table.update(shapeOf(key), func(e *evidence) { e.noteNil(time.Time{}, time.Second) })
+		}
 	}
 	if len(table.shapes) != maxShapes || table.get(known).usual != time.Second || table.filled != 1 {
 		t.Errorf("there are %d shapes, %d of them filled, and the known one loads in %v", len(table.shapes), table.filled, table.get(known).usual)

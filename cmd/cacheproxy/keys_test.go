@@ -20,6 +20,7 @@ func tagsFile(t *testing.T, server *testenv.Redis) (string, *testenv.Database) {
 rules:
   - {prefix: "tag:", db: 2, params: "<name:text>", ttl: 1h, load: {source: shop, as: raw, query: "SELECT note FROM tags WHERE name = :name"}}
   - {prefix: "dice", db: 2, params: "", ttl: 1h, load: {source: shop, query: "SELECT random()"}}
+  - {prefix: "report:", db: 2}
 `, db.URL)), db
 }
 
@@ -43,6 +44,7 @@ func TestAnIncidentFromTheCommandLine(t *testing.T) {
 	run("", 0, "purge tag:a", "purged: 1 values")
 	run("", 1, "audit --repair --settle 1ms", "repaired  tag:b", `cached  string "\x1b]0;x"`, "unstable  dice: *a different answer each time", "0 same, 2 stale")
 	run("", 1, "purge tags:*", "no key of a cache rule")
+	run("", 1, "audit report:*", "no key of a read-through rule")
 	run("", 80, "warm --rate 0", "is not a rate")
 	run(strings.Repeat("x", 70000), 1, "warm", "longer than 64 KB")
 }

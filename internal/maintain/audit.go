@@ -2,9 +2,12 @@ package maintain
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 const (
@@ -25,6 +28,9 @@ type AuditOptions struct {
 
 // Audit compares the values and negative entries of the read-through keys that match a Redis glob with their sources.
 func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptions, report func(Result)) error {
+	if !k.canMatch(db, glob, func(kind policy.Kind) bool { return kind == policy.ReadThrough }) {
+		return errors.New("no key of a read-through rule in this database can match the pattern, and only those have a query to compare with")
+	}
 	pace := k.newPacer(options.Rate)
 	var suspects []*job // in the order of their next look
 	compare := func(jobs []*job) error {

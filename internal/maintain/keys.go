@@ -60,6 +60,9 @@ type Result struct {
 
 // Purge invalidates the keys of cache rules that match a Redis glob, with their dependents. A dry run only reports them.
 func (k Keys) Purge(ctx context.Context, db int, glob string, dryRun bool, report func(Result)) error {
+	if !k.canMatch(db, glob, policy.Kind.Caches) {
+		return errors.New("no key of a cache rule in this database can match the pattern")
+	}
 	return k.matching(ctx, db, glob, func(keys []string, companions bool) error {
 		if !dryRun {
 			if err := k.cache.Invalidate(ctx, db, keys); err != nil {
@@ -78,9 +81,6 @@ func (k Keys) Purge(ctx context.Context, db int, glob string, dryRun bool, repor
 }
 
 func (k Keys) matching(ctx context.Context, db int, glob string, page func(keys []string, companions bool) error) error {
-	if !k.canMatch(db, glob) {
-		return errors.New("no key of a cache rule in this database can match the pattern")
-	}
 	return k.cache.Invalidator().Matching(ctx, db, glob, func(found [][]byte, companions bool) error {
 		keys := make([]string, len(found))
 		for i, key := range found {
@@ -91,10 +91,10 @@ func (k Keys) matching(ctx context.Context, db int, glob string, page func(keys 
 }
 
 // canMatch keeps a slip in the pattern or the database from passing for an empty cache.
-func (k Keys) canMatch(db int, glob string) bool {
+func (k Keys) canMatch(db int, glob string, wanted func(policy.Kind) bool) bool {
 	start := command.GlobPrefix(glob)
 	for _, rule := range k.config.Rules {
-		if rule.DB == db && rule.Kind.Caches() && (strings.HasPrefix(start, rule.Prefix) || strings.HasPrefix(rule.Prefix, start)) {
+		if rule.DB == db && wanted(rule.Kind) && (strings.HasPrefix(start, rule.Prefix) || strings.HasPrefix(rule.Prefix, start)) {
 			return true
 		}
 	}

@@ -153,6 +153,13 @@ func serve(t *testing.T, yaml string) (p *program, file string, listen, admin *t
 	return p, file, listen, admin
 }
 
+func TestAReloadWithNoFileSaysSo(t *testing.T) {
+	p := start(t, "serve", "--redis", testenv.NewRedis(t).URL(), "--listen", testenv.NewPort(t).Addr, "--admin", "off")
+	p.awaits("serving")
+	p.signal(syscall.SIGHUP).awaits("nothing was reloaded")
+	p.signal(syscall.SIGTERM).exits(0)
+}
+
 func TestServeReloadsAndStops(t *testing.T) {
 	yaml := shop(t, userQuery)
 	p, file, listen, admin := serve(t, yaml)

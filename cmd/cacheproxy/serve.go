@@ -77,7 +77,11 @@ func (s *serveCommand) obey(ctx context.Context, signals <-chan os.Signal, p *pr
 		case received := <-signals:
 			switch received {
 			case syscall.SIGHUP:
-				_ = p.Reload(s.read) // It has logged the outcome.
+				if s.Config == "" {
+					slog.Warn("nothing was reloaded, since serve was started without --config")
+				} else {
+					_ = p.Reload(s.read) // It has logged the outcome.
+				}
 			case syscall.SIGUSR2:
 				if err := upgrader.Upgrade(); err != nil {
 					slog.Error("the upgrade failed; this process goes on serving", "error", err)

@@ -46,7 +46,7 @@ func (p *Proxy) LogHotKeys() {
 	}
 }
 
-// watchStatus keeps a history from the start in a proxy that has a name. Any other begins one when its page is first opened.
+// watchStatus keeps a history from the start in a proxy that has a name or a version. Any other begins one when its page is first opened.
 func (p *Proxy) watchStatus(named bool) {
 	p.status = status.NewMonitor(status.Proxy{
 		Config: p.config, Metrics: p.registry, Health: p.health, Redis: p.redis, Fleet: p.fleet, Causes: &p.causes, Sampler: p.sampler,

@@ -95,7 +95,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 		Redis: p.redis, ACL: checker, Features: p.features, Observer: p.observer, Limits: cfg.Limits, ProtectedMode: cfg.ProtectedMode,
 		TLS: func() *tls.Config { return p.current.Load().tls }, Watcher: p.watcher, Log: p.log, Metrics: p.registry,
 	})
-	p.watchStatus(options.Instance != "")
+	p.watchStatus(options.Instance != "" || options.Version != "")
 	if theirs := options.Registerer; theirs != nil {
 		ours := exportMetrics(p.registry)
 		if err := theirs.Register(ours); err != nil {

@@ -135,11 +135,12 @@ func dropScriptFlags(_ *server.Peer, command string, args ...string) (answered b
 // keepTime moves the embedded Redis's TTLs, which stand still by themselves.
 func keepTime(ctx context.Context, embedded *miniredis.Miniredis) {
 	defer embedded.Close()
-	const step = 100 * time.Millisecond
-	for tick := time.Tick(step); ; {
+	// A cache-aside rule times its loads by a TTL, so the steps are short.
+	for last, tick := time.Now(), time.Tick(5*time.Millisecond); ; {
 		select {
-		case <-tick:
-			embedded.FastForward(step)
+		case now := <-tick:
+			embedded.FastForward(now.Sub(last))
+			last = now
 		case <-ctx.Done():
 			return
 		}

@@ -4,18 +4,25 @@ GORELEASER_VERSION := v2.17.0
 GORELEASER ?= .tools/$(GORELEASER_VERSION)/goreleaser
 VERSION ?= $(shell deploy/version)
 PACKAGES ?= ./...
-# The tests with real client libraries are a module of their own. They are left out when PACKAGES names some packages.
+# The tests with real client libraries are a module of their own.
 CLIENTS := internal/test/clients
 MODULES := . $(if $(filter ./...,$(PACKAGES)),$(CLIENTS))
 NODE_CLIENTS := $(CLIENTS)/testdata
 
 # PostgreSQL will not run as root, so this must be a folder that other users can reach.
 NEWEST ?= $(or $(TMPDIR),/tmp)/cacheproxy-newest-$(shell id -u)
-# The tests mostly wait for servers, so more packages run at once than a small machine has cores.
+# On a fresh machine half of the time goes to compiling, which is quicker with no debugging symbols and fewer garbage collections.
+QUICK_FLAGS := $(GOFLAGS) -gcflags=all=-dwarf=false
+QUICKLY := GOGC=300 GOFLAGS="$(QUICK_FLAGS)"
 # Every package that reaches go-redis compiles thousands of its method wrappers, which takes under half as long without inlining.
-GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 GOFLAGS="$(GOFLAGS) -gcflags=github.com/cacheproxy/cacheproxy/...=-l" go test -p 4 -race -vet=off -count=1
+# SQLite is C that was translated to Go, and checking each of its pointers is slow.
+RACE_FLAGS := '-gcflags=github.com/cacheproxy/cacheproxy/...=-dwarf=false -l' '-gcflags=modernc.org/...=-dwarf=false -d=checkptr=0'
+# The tests mostly wait for servers, so more packages run at once than a small machine has cores.
+GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 GOGC=300 GOFLAGS="$(QUICK_FLAGS) $(RACE_FLAGS)" go test -p 4 -race -vet=off -count=1
+# The longest start first, so that none of them runs alone at the end.
+LONGEST := $(if $(filter ./...,$(PACKAGES)),./internal/cache ./proxy ./internal/source)
 
-.PHONY: build dist test test-newest lint bench servers clients
+.PHONY: build dist test test-newest newest-redis newest-sql lint bench servers clients
 
 build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
@@ -26,16 +33,25 @@ dist: $(GORELEASER)
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
 # What the proxy learns from real times is tested with the machine to itself, and allocations are counted in an ordinary build.
+# Those two and the client libraries are left out when PACKAGES names some packages.
 test: servers clients
-	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) -skip 'AllocatesNothing|BarePrefixHelps' $(PACKAGES)); done
+	$(GO_TEST) -skip 'AllocatesNothing|BarePrefixHelps' $(LONGEST) $(PACKAGES)
+ifeq ($(PACKAGES),./...)
+	cd $(CLIENTS) && $(GO_TEST) ./...
 	$(GO_TEST) -run BarePrefixHelps ./internal/test/cacheaside
-	go test -vet=off -count=1 -run AllocatesNothing $(call packages_with,AllocatesNothing)
+	$(QUICKLY) go test -vet=off -count=1 -run AllocatesNothing $(call packages_with,AllocatesNothing)
+endif
 
 # A test whose outcome depends on the server's version ends its name with _redisVersions or _sqlVersions.
 test-newest: servers
 	@scripts/install-newest $(NEWEST)
+	@$(MAKE) --no-print-directory -j2 newest-redis newest-sql
+
+newest-redis:
 	CACHEPROXY_REDIS_SERVER=$(NEWEST)/redis/bin/redis-server $(GO_TEST) -run _redisVersions $(call packages_with,_redisVersions)
 	CACHEPROXY_REDIS_SERVER=$(NEWEST)/valkey/bin/valkey-server $(GO_TEST) -run _redisVersions $(call packages_with,_redisVersions)
+
+newest-sql:
 	CACHEPROXY_POSTGRES_BIN=$(NEWEST)/postgres/bin CACHEPROXY_MYSQL_SERVER=$(NEWEST)/mysql/bin/mysqld \
 		$(GO_TEST) -run _sqlVersions $(call packages_with,_sqlVersions)
 
@@ -44,7 +60,7 @@ packages_with = $(sort $(dir $(shell grep -rl --include='*_test.go' '$(1)' .)))
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \
 		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
-	set -e; for module in $(MODULES); do (cd $$module && go vet $(PACKAGES) && $(abspath $(GOLANGCI_LINT)) run $(PACKAGES)); done
+	set -e; for module in $(MODULES); do (cd $$module && $(QUICKLY) go vet $(PACKAGES) && $(QUICKLY) $(abspath $(GOLANGCI_LINT)) run $(PACKAGES)); done
 
 bench: servers
 	go run ./bench
@@ -61,7 +77,7 @@ $(NODE_CLIENTS)/node_modules/.package-lock.json: $(NODE_CLIENTS)/package-lock.js
 	cd $(NODE_CLIENTS) && npm ci --omit=optional --ignore-scripts --no-audit --no-fund
 
 .tools/%/golangci-lint:
-	GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$*
+	$(QUICKLY) GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$*
 
 .tools/%/goreleaser:
-	GOBIN="$(CURDIR)/$(@D)" go install github.com/goreleaser/goreleaser/v2@$*
+	$(QUICKLY) GOBIN="$(CURDIR)/$(@D)" go install github.com/goreleaser/goreleaser/v2@$*

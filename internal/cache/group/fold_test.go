@@ -30,7 +30,7 @@ func TestSpellingsFoldAlikeAndOtherTextsDoNot(t *testing.T) {
 	}
 }
 
-func TestCharactersThatTheDatabaseTakesToBeEqualFoldAlike(t *testing.T) {
+func TestCharactersThatTheDatabaseTakesToBeEqualFoldAlike_sqlVersions(t *testing.T) {
 	db := testenv.NewMariaDB(t)
 	var characters []string
 	// From Latin to Arabic; Latin and Greek with more accents, and symbols; kana; and ligatures and other widths.

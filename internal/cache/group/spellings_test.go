@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-func TestEverySpellingThatLoadsARowIsInvalidatedWithIt(t *testing.T) {
+func TestEverySpellingThatLoadsARowIsInvalidatedWithIt_sqlVersions(t *testing.T) {
 	for name, engine := range map[string]struct {
 		open      func(testing.TB) *testenv.Database
 		schema    string

@@ -5,17 +5,6 @@ import (
 	"strings"
 )
 
-// Dependents returns every key that also_invalidate reaches from key, which
-// falls under rule. Chains are followed in the rule's database. Each key comes
-// once, nearest first, and key itself never. For a rule with no also_invalidate
-// it returns nil and allocates nothing. [Config.Follow] gives the groups too.
-func (c *Config) Dependents(rule *Rule, key []byte) [][]byte {
-	if len(rule.AlsoInvalidate) == 0 {
-		return nil
-	}
-	return append([][]byte(nil), c.Follow(rule.DB, [][]byte{key}, nil).Keys[1:]...)
-}
-
 // Outdated is keys and groups of one database, each once.
 type Outdated struct {
 	Keys   [][]byte
@@ -80,8 +69,8 @@ func (w *chainWalk) follow(r *Rule, args []Arg) {
 	}
 }
 
-// DependentRules returns the rules that the Dependents of any key of rule can
-// fall under, each once, nearest first. In doubt it includes a rule.
+// DependentRules returns the rules that also_invalidate can reach from any key
+// of rule, each once, nearest first. In doubt it includes a rule.
 func (c *Config) DependentRules(rule *Rule) []*Rule {
 	rules := []*Rule{rule}
 	seen := map[*Rule]bool{rule: true}

@@ -8,8 +8,10 @@ import (
 	"strings"
 )
 
-// readInvalidation reads what read-through and cache-aside rules have in common.
-func (d *ruleDraft) readInvalidation() {
+// readCacheSettings reads what read-through and cache-aside rules have in common.
+func (d *ruleDraft) readCacheSettings() {
+	read(d.from.get("local"), &d.Local, parseDurationOrZero)
+	read(d.from.get("exact_keys"), &d.ExactKeys, parseBool)
 	for _, item := range d.from.get("also_invalidate").items() {
 		var t KeyTemplate
 		if read(item, &t, d.parseDependent) && d.keysKnown {
@@ -123,12 +125,14 @@ func (d *ruleDraft) parseRowKey(text string) (KeyTemplate, error) {
 	return t, nil
 }
 
-// linkRules reports each faulty entry of also_invalidate where it is written.
+// linkRules links the rules and plans their groups. It reports each faulty entry of also_invalidate where it is written.
 func (c *Config) linkRules(drafts []ruleDraft) {
 	var rules []*Rule
 	written := map[*Rule][]setting{}
 	for _, d := range drafts {
 		rules, written[d.Rule] = append(rules, d.Rule), d.dependents
 	}
-	c.link(rules, func(e entry, err error) { written[e.rule][e.at].failf("%v", err) })
+	refuse := func(e entry, err error) { written[e.rule][e.at].failf("%v", err) }
+	c.link(rules, refuse)
+	c.planGroups(rules, refuse)
 }

@@ -96,7 +96,6 @@ func (c *Config) readRules(items []setting) {
 	}
 	c.nameRules()
 	c.linkRules(covering)
-	c.linkGroups(covering)
 }
 
 // readKeys reads which keys the rule covers, and reports whether that went well.
@@ -162,9 +161,7 @@ func (d *ruleDraft) readThrough() {
 	d.readNegative(hasTTL)
 	read(d.from.get("on_write"), &d.OnWrite, choice[OnWrite](onWriteNames))
 	read(d.from.get("audit"), &d.Audit, parseDurationOrZero)
-	read(d.from.get("local"), &d.Local, parseDurationOrZero)
-	read(d.from.get("exact_keys"), &d.ExactKeys, parseBool)
-	d.readInvalidation()
+	d.readCacheSettings()
 }
 
 func (d *ruleDraft) cacheAside() {
@@ -178,9 +175,7 @@ func (d *ruleDraft) cacheAside() {
 	read(d.from.get("nx_is_fill"), &d.NXIsFill, parseBool)
 	read(d.from.get("late_fill_ttl"), &d.LateFillTTL, parseDuration)
 	d.readRefreshAhead()
-	read(d.from.get("local"), &d.Local, parseDurationOrZero)
-	read(d.from.get("exact_keys"), &d.ExactKeys, parseBool)
-	d.readInvalidation()
+	d.readCacheSettings()
 }
 
 func (d *ruleDraft) readRefreshAhead() {
@@ -240,11 +235,9 @@ func (d *ruleDraft) readLoad(s *section) {
 		return
 	}
 	read(batch, &d.Load.BatchQuery, d.parseBatchQuery)
-	reported := map[string]bool{}
-	for _, m := range d.Load.Query.marks {
-		if !d.Params.has(m.name) && !reported[m.name] {
-			reported[m.name] = true
-			query.failf("uses :%s, which is not in params: add <%[1]s:type> there, or use a name that it has", m.name)
+	for _, name := range d.Load.Query.Names() {
+		if !d.Params.has(name) {
+			query.failf("uses :%s, which is not in params: add <%[1]s:type> there, or use a name that it has", name)
 		}
 	}
 }

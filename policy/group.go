@@ -77,16 +77,6 @@ type entry struct {
 
 var errMisplacedStar = errors.New(`has its * in the middle of a word: end a group where a parameter starts, as in "cat:<cat>:page:*"`)
 
-// linkGroups plans the groups of a file, and refuses those that cannot be found.
-func (c *Config) linkGroups(drafts []ruleDraft) {
-	var rules []*Rule
-	written := map[*Rule][]setting{}
-	for _, d := range drafts {
-		rules, written[d.Rule] = append(rules, d.Rule), d.dependents
-	}
-	c.planGroups(rules, func(e entry, err error) { written[e.rule][e.at].failf("%v", err) })
-}
-
 // planGroups fills in c.groups, and reports each faulty entry once.
 func (c *Config) planGroups(rules []*Rule, refuse func(entry, error)) {
 	c.groups = groupLinks{}
@@ -145,7 +135,7 @@ func (p *groupPlanner) targets(e entry, cause *KeyTemplate) []*Rule {
 	t := e.rule.AlsoInvalidate[e.at]
 	rules, last := p.reach(e.rule, t)
 	switch {
-	case len(rules) == 0 && last != nil: // linkRules has refused it.
+	case len(rules) == 0 && last != nil: // Config.link has refused it.
 	case len(rules) == 0 && t.group:
 		p.refuse(e, errors.New("is a group under no cache rule, so nothing keeps track of its keys: add a rule that covers them"))
 	case len(rules) == 0:

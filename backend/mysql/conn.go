@@ -16,6 +16,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/backend/internal/cell"
 	"github.com/cacheproxy/cacheproxy/backend/internal/sqlconn"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -145,10 +146,7 @@ func (c *conn) kill(ctx context.Context) {
 			return
 		}
 		_, _ = killer.QueryText(ctx, "KILL "+c.id) // the next look tells whether it worked
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
+		wake.Sleep(ctx, pause)
 	}
 }
 

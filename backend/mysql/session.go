@@ -13,6 +13,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 	"github.com/cacheproxy/cacheproxy/backend/internal/sqlconn"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // silenceLimit is how long the server keeps the session, and so the lock, of a follower that says nothing.
@@ -104,12 +105,7 @@ func (s *session) pairs(ctx context.Context, sql string) (map[string]string, err
 
 // keepAlive returns when ctx or the session ends.
 func (s *session) keepAlive(ctx context.Context) {
-	for {
-		select {
-		case <-time.After(hold.TickInterval):
-		case <-ctx.Done():
-			return
-		}
+	for wake.Sleep(ctx, hold.TickInterval) {
 		if _, err := s.query(ctx, "SELECT 1"); err != nil {
 			return // the stream's next query fails too
 		}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -81,7 +82,7 @@ func (a *applier) clearRules(ctx context.Context) error {
 		if err := a.apply(ctx, func(t target) error { return t.clear(ctx, rules) }, a.backlog.clears.done); err != nil {
 			return err
 		}
-		pause(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
+		wake.Sleep(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
 	}
 }
 
@@ -109,7 +110,7 @@ func (a *applier) eachTarget(deletes func(target) error) error {
 func retry(ctx context.Context, try func() error) error {
 	err := try()
 	giveUp := time.Now().Add(redisRetryLimit)
-	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && pause(ctx, redisRetryPause) {
+	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && wake.Sleep(ctx, redisRetryPause) {
 		err = try()
 	}
 	return err

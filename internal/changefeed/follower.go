@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -72,7 +73,7 @@ func (f *follower) run(ctx context.Context) {
 		default:
 			f.report(err)
 		}
-		if !pause(ctx, retryPause) {
+		if !wake.Sleep(ctx, retryPause) {
 			return
 		}
 	}
@@ -138,14 +139,4 @@ func (f *follower) readMark() error {
 	}
 	f.seen, f.group = latest, latest.group
 	return nil
-}
-
-// pause reports false if ctx ends first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

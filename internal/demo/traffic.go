@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -27,7 +29,7 @@ func (s *Stage) keepBusy(ctx context.Context, proxy net.Addr) {
 	for range visitors {
 		group.Go(func() {
 			popular := rand.NewZipf(rand.New(rand.NewPCG(rand.Uint64(), 0)), 1.3, 2, products-1)
-			for sleep(ctx, rand.N(2*pause)) {
+			for wake.Sleep(ctx, rand.N(2*pause)) {
 				// A failure shows on the status page, which is what the traffic is for.
 				client.Get(ctx, "demo:product:"+strconv.FormatUint(1+popular.Uint64(), 10))
 				switch rand.N(4) {
@@ -45,16 +47,7 @@ func (s *Stage) keepBusy(ctx context.Context, proxy net.Addr) {
 
 // compute is an application's own cache-aside.
 func compute(ctx context.Context, client *redis.Client, key string, ttl time.Duration) {
-	if errors.Is(client.Get(ctx, key).Err(), redis.Nil) && sleep(ctx, 100*time.Millisecond+rand.N(80*time.Millisecond)) {
+	if errors.Is(client.Get(ctx, key).Err(), redis.Nil) && wake.Sleep(ctx, 100*time.Millisecond+rand.N(80*time.Millisecond)) {
 		client.Set(ctx, key, "computed at "+time.Now().Format(time.TimeOnly), ttl)
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

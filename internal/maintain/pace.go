@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -76,9 +77,6 @@ type job struct {
 func (j *job) fail(err error) { j.Outcome, j.Err = Failed, err }
 
 func sleepUntil(ctx context.Context, moment time.Time) error {
-	select {
-	case <-time.After(time.Until(moment)):
-	case <-ctx.Done():
-	}
+	wake.Sleep(ctx, time.Until(moment))
 	return ctx.Err()
 }

@@ -1,5 +1,10 @@
-// Package wake sends and checks for signals between goroutines, without ever blocking.
+// Package wake has the signals between goroutines that never block, and the sleep that a context cuts short.
 package wake
+
+import (
+	"context"
+	"time"
+)
 
 // Signal wakes the goroutine that waits on a channel with room for one, if it is not due to wake already.
 func Signal(waiter chan<- struct{}) {
@@ -15,6 +20,16 @@ func Happened(event <-chan struct{}) bool {
 	case <-event:
 		return true
 	default:
+		return false
+	}
+}
+
+// Sleep waits for d. It reports false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
 		return false
 	}
 }

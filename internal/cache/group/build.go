@@ -17,6 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -215,7 +216,7 @@ func (d *database) alone(ctx context.Context, purpose string, work func() error)
 	ctx, done := context.WithCancel(ctx)
 	var renewing sync.WaitGroup
 	renewing.Go(func() {
-		for sleep(ctx, claimLife/4) {
+		for wake.Sleep(ctx, claimLife/4) {
 			_, _ = d.Do(resp.Command("PEXPIRE", name, store.Millis(claimLife)))
 		}
 	})
@@ -224,13 +225,4 @@ func (d *database) alone(ctx context.Context, purpose string, work func() error)
 	renewing.Wait()
 	_, _ = d.Do(resp.Command("DEL", name)) // It lapses otherwise.
 	return "", err
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -195,7 +196,7 @@ func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*want
 			return err
 		}
 	}
-	if !sleep(ctx, time.Until(deadline)) {
+	if !wake.Sleep(ctx, time.Until(deadline)) {
 		return ctx.Err()
 	}
 	_, err = pass() // A proxy that still trusted a key may have given it an entry.

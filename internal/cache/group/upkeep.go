@@ -208,7 +208,7 @@ func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte
 	}
 	var suspects []member
 	settle := func() error {
-		if len(suspects) == 0 || !sleep(ctx, entryDelay) {
+		if len(suspects) == 0 || !wake.Sleep(ctx, entryDelay) {
 			return ctx.Err()
 		}
 		strays, err := d.lacking(suspects)
@@ -234,7 +234,7 @@ func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte
 	err := d.indexes.scan(ctx, d.Number, d.tables, func(found []member) error {
 		// A cache-aside companion holds no value, and may outlive its key's entry.
 		lacking, err := d.lacking(slices.DeleteFunc(found, func(m member) bool { return m.byCompanion && m.rule.Kind == policy.CacheAside }))
-		sleep(ctx, min(restFactor*time.Since(rested), time.Second))
+		wake.Sleep(ctx, min(restFactor*time.Since(rested), time.Second))
 		if suspects = append(suspects, lacking...); err == nil && len(suspects) >= straysAtOnce {
 			err = settle()
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -154,12 +155,10 @@ func (t *tracker) keepListening(ctx context.Context, node string) {
 		} else if ctx.Err() == nil && !t.warned.Swap(true) {
 			t.log.Warn("no local copies, since Redis is not tracking", "error", refusal(replies[0]))
 		}
-		select {
-		case <-time.After(pause):
-			keepOpen()
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, pause) {
 			return
 		}
+		keepOpen()
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 type homeNode struct {
@@ -29,13 +30,8 @@ type homeFinder struct {
 const homeInterval = 250 * time.Millisecond
 
 func (h *homeFinder) follow() {
-	for {
-		select {
-		case <-time.After(homeInterval):
-			_ = h.search()
-		case <-h.discovery.ctx.Done():
-			return
-		}
+	for wake.Sleep(h.discovery.ctx, homeInterval) {
+		_ = h.search()
 	}
 }
 

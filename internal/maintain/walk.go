@@ -3,7 +3,6 @@ package maintain
 import (
 	"context"
 	"math/rand/v2"
-	"regexp"
 	"sync"
 
 	"github.com/redis/go-redis/v9"
@@ -18,8 +17,6 @@ const (
 	scanCount    = 500
 	scansPerTurn = 10
 )
-
-var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)
 
 // walk goes round and round the values and negative entries of a rule, a key at a time. It holds no connection in between.
 type walk struct {
@@ -38,7 +35,7 @@ type scan struct {
 }
 
 func newWalk(keys Keys, rule *policy.Rule) *walk {
-	return &walk{keys: keys, rule: rule, glob: globSpecials.ReplaceAllString(rule.Prefix, `\$0`) + "*", cursors: map[scan]uint64{}}
+	return &walk{keys: keys, rule: rule, glob: store.GlobFor([]string{rule.Prefix}), cursors: map[scan]uint64{}}
 }
 
 // next passes over keys that have gone since they were found. One SCAN lasts for hundreds of turns, which can be longer than the rule's ttl.

@@ -50,35 +50,24 @@ type member struct {
 	byCompanion bool
 }
 
-// scan calls page, one call at a time, with the keys of rules that share the tables' prefix. The companions come first: a load
-// that was running at the start then still has its lease, or has filled its key before the second pass, which therefore finds it.
+// scan calls page, one call at a time, with the keys of rules that share the tables' prefix.
 func (s *Indexes) scan(ctx context.Context, db int, tables []*table, page func([]member) error) error {
 	var mu sync.Mutex
-	for _, companions := range []bool{true, false} {
-		glob := globFor(tables)
-		if companions {
-			glob = command.CompanionGlob(glob)
-		}
-		err := s.redis.Scan(ctx, db, glob, func(names []string) error {
-			var found []member
-			for _, name := range names {
-				key, ok := []byte(name), true
-				if companions {
-					_, key, ok = command.CompanionOwner(name)
-				}
-				if rule := s.config.Match(db, key); ok && rule != nil {
-					found = append(found, member{rule, key, companions})
-				}
+	return store.DB{Redis: s.redis, Number: db}.Scan(ctx, globFor(tables), func(names []string, companions bool) error {
+		var found []member
+		for _, name := range names {
+			key, ok := []byte(name), true
+			if companions {
+				_, key, ok = command.CompanionOwner(name)
 			}
-			mu.Lock()
-			defer mu.Unlock()
-			return page(found)
-		})
-		if err != nil {
-			return err
+			if rule := s.config.Match(db, key); ok && rule != nil {
+				found = append(found, member{rule, key, companions})
+			}
 		}
-	}
-	return nil
+		mu.Lock()
+		defer mu.Unlock()
+		return page(found)
+	})
 }
 
 func (d *database) stems(members []member) stems {
@@ -172,11 +161,7 @@ func (d *database) build(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		commands := toEnter.add(forceAddLua)
-		for _, key := range strays {
-			commands = append(commands, store.Unlink(key)...)
-		}
-		_, err = d.Do(commands...)
+		_, err = d.Do(append(toEnter.add(forceAddLua), store.Unlink(strays...)...)...)
 		return err
 	})
 	if err != nil {

@@ -125,11 +125,7 @@ func (x *Index) AddOrMend(keys ...[]byte) error {
 		wake.Signal(x.db.verifySoon)
 		return nil
 	}
-	var commands [][]byte
-	for _, key := range keys {
-		commands = append(commands, store.Unlink(key)...)
-	}
-	_, err = x.db.Do(commands...)
+	_, err = x.db.Do(store.Unlink(keys...)...)
 	return err
 }
 

@@ -102,11 +102,7 @@ func (x *Index) Vet(ctx context.Context, keys [][]byte) (deleted [][]byte, err e
 	if err != nil {
 		deleted = keys
 	}
-	var commands [][]byte
-	for _, key := range deleted {
-		commands = append(commands, store.Unlink(key)...)
-	}
-	_, err = d.Do(commands...)
+	_, err = d.Do(store.Unlink(deleted...)...)
 	return deleted, err
 }
 

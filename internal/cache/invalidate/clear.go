@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
-	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -58,23 +57,12 @@ func (v *Invalidator) clear(ctx context.Context, rules []*policy.Rule, withStray
 	return nil
 }
 
-// run takes the companions first. A load that began before the clear then has either lost its
-// lease, or has filled its key before the second scan starts, which therefore finds it.
-// One scan for both could pass the key while it is absent, and the lease after it is gone.
 func (w *sweep) run(ctx context.Context) error {
 	// A SCAN costs Redis the same whatever it matches, so all the rules share one.
-	pattern := store.GlobFor(w.prefixes)
-	if err := w.deleteMatching(ctx, command.CompanionGlob(pattern), ownerOf); err != nil {
-		return err
-	}
-	return w.deleteMatching(ctx, pattern, func(name string) []byte { return []byte(name) })
-}
-
-func (w *sweep) deleteMatching(ctx context.Context, pattern string, keyOf func(name string) []byte) error {
-	return w.redis.Scan(ctx, w.db, pattern, func(names []string) error {
+	return store.DB{Redis: w.redis, Number: w.db}.Scan(ctx, store.GlobFor(w.prefixes), func(names []string, companions bool) error {
 		var keys [][]byte
 		for _, name := range names {
-			if key := keyOf(name); key != nil && w.covers(key) {
+			if key := keyOf(name, companions); key != nil && w.covers(key) {
 				keys = append(keys, key)
 			}
 		}

@@ -144,8 +144,11 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 	return err
 }
 
-// ownerOf returns the key whose lease, negative entry or outstanding misses name holds, or nil.
-func ownerOf(name string) []byte {
+// keyOf returns the key that a scan has found. For a companion that is the key whose lease, negative entry or outstanding misses it holds, or nil.
+func keyOf(name string, companion bool) []byte {
+	if !companion {
+		return []byte(name)
+	}
 	if kind, key, _ := command.CompanionOwner(name); kind == "" || kind == aside.LateKind || kind == aside.RecordKind {
 		return key
 	}

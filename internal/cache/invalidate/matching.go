@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 )
 
@@ -11,31 +12,18 @@ import (
 // have a companion, and then those that have a value: in that order, invalidating them leaves no earlier load behind.
 func (v *Invalidator) Matching(ctx context.Context, db int, glob string, page func(keys [][]byte, companions bool) error) error {
 	var mu sync.Mutex
-	for _, companions := range []bool{true, false} {
-		pattern := glob
-		if companions {
-			pattern = command.CompanionGlob(glob)
-		}
-		err := v.redis.Scan(ctx, db, pattern, func(names []string) error {
-			keys := v.Select(db, glob, names, companions)
-			mu.Lock()
-			defer mu.Unlock()
-			return page(keys, companions)
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return store.DB{Redis: v.redis, Number: db}.Scan(ctx, glob, func(names []string, companions bool) error {
+		keys := v.Select(db, glob, names, companions)
+		mu.Lock()
+		defer mu.Unlock()
+		return page(keys, companions)
+	})
 }
 
 // Select returns the keys of cache rules that match glob, among the names from a SCAN or among the owners of those names.
 func (v *Invalidator) Select(db int, glob string, names []string, companions bool) (keys [][]byte) {
 	for _, name := range names {
-		key := []byte(name)
-		if companions {
-			key = ownerOf(name)
-		}
+		key := keyOf(name, companions)
 		if r := v.config.Match(db, key); key != nil && r != nil && r.Kind.Caches() && command.MatchGlob(glob, string(key)) {
 			keys = append(keys, key)
 		}

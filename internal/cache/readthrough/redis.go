@@ -135,7 +135,7 @@ func (s RedisStore) Renew(ctx context.Context, life time.Duration, leases ...Lea
 
 // Drop implements Store.
 func (s RedisStore) Drop(_ context.Context, keys ...[]byte) error {
-	_, err := s.DB.Do(slices.Concat(each(keys, store.Unlink)...)...)
+	_, err := s.DB.Do(store.Unlink(keys...)...)
 	return err
 }
 

@@ -24,10 +24,13 @@ var ErrMoving = errors.New("the key's Cluster slot is being moved")
 // Companion names the key that holds key's lease or negative entry.
 func Companion(key []byte) string { return command.Companion("", key) }
 
-// Unlink returns the commands that delete key and void its load. The lease goes first, so that no fill can
-// follow the key's delete. They are two because a Cluster that is moving the slot may have them on different nodes.
-func Unlink(key []byte) [][]byte {
-	return [][]byte{resp.Command("UNLINK", Companion(key)), resp.Command("UNLINK", string(key))}
+// Unlink returns the commands that delete keys and void their loads. The lease goes first, so that no fill can
+// follow the key's delete. A key takes two because a Cluster that is moving the slot may have them on different nodes.
+func Unlink(keys ...[]byte) (commands [][]byte) {
+	for _, key := range keys {
+		commands = append(commands, resp.Command("UNLINK", Companion(key)), resp.Command("UNLINK", string(key)))
+	}
+	return commands
 }
 
 var globSpecials = regexp.MustCompile(`[\\*?\[\]]`)
@@ -65,6 +68,16 @@ func (db DB) Do(commands ...[]byte) (replies [][]byte, err error) {
 		err = fmt.Errorf("the proxy's own command was refused: %w", err)
 	}
 	return replies, err
+}
+
+// Scan is upstream.Redis.Scan for the companions of the keys that match glob, and then for those keys. In that order, a load
+// that was running at the start either still has its lease, or has filled its key before the second pass, which therefore finds it.
+// One pass for both could go by the key while it is absent, and by the lease after it is gone.
+func (db DB) Scan(ctx context.Context, glob string, page func(names []string, companions bool) error) error {
+	if err := db.Redis.Scan(ctx, db.Number, command.CompanionGlob(glob), func(names []string) error { return page(names, true) }); err != nil {
+		return err
+	}
+	return db.Redis.Scan(ctx, db.Number, glob, func(names []string) error { return page(names, false) })
 }
 
 // Call is one run of a script, on keys in one slot.

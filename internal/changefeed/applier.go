@@ -64,8 +64,8 @@ func (a *applier) invalidateKeys(ctx context.Context) error {
 		}
 		a.backlog.add(changes)
 		a.follower.status.setCaughtUp(changes.CaughtUp)
-		err = a.apply(ctx, func(t target) error { return t.invalidate(ctx, changes.List) }, func() { a.backlog.keysDeleted(changes.Reached) })
-		if err != nil {
+		deletes := func() error { return a.invalidate(ctx, changes.List) }
+		if err := a.apply(ctx, deletes, func() { a.backlog.keysDeleted(changes.Reached) }); err != nil {
 			return err
 		}
 	}
@@ -79,22 +79,33 @@ func (a *applier) clearRules(ctx context.Context) error {
 			return ctx.Err()
 		}
 		began := time.Now()
-		if err := a.apply(ctx, func(t target) error { return t.clear(ctx, rules) }, a.backlog.clears.done); err != nil {
+		deletes := func() error { return a.eachTarget(func(t target) error { return t.clear(ctx, rules) }) }
+		if err := a.apply(ctx, deletes, a.backlog.clears.done); err != nil {
 			return err
 		}
 		wake.Sleep(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
 	}
 }
 
-// apply runs deletes for each target, then done, and then a checkpoint, until all succeed in a row.
-func (a *applier) apply(ctx context.Context, deletes func(target) error, done func()) error {
-	return retry(ctx, func() error {
-		if err := a.eachTarget(deletes); err != nil {
+// apply runs deletes, then done, and then a checkpoint, until all succeed in a row or Redis has failed for too long.
+func (a *applier) apply(ctx context.Context, deletes func() error, done func()) error {
+	try := func() error {
+		if err := deletes(); err != nil {
 			return err
 		}
 		done()
 		return a.checkpoint()
-	})
+	}
+	err := try()
+	giveUp := time.Now().Add(redisRetryLimit)
+	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && wake.Sleep(ctx, redisRetryPause) {
+		err = try()
+	}
+	return err
+}
+
+func (a *applier) invalidate(ctx context.Context, changes []backend.Change) error {
+	return a.eachTarget(func(t target) error { return t.invalidate(ctx, changes) })
 }
 
 func (a *applier) eachTarget(deletes func(target) error) error {
@@ -104,16 +115,6 @@ func (a *applier) eachTarget(deletes func(target) error) error {
 		}
 	}
 	return nil
-}
-
-// retry is for work on Redis.
-func retry(ctx context.Context, try func() error) error {
-	err := try()
-	giveUp := time.Now().Add(redisRetryLimit)
-	for err != nil && !errors.Is(err, errMarkLost) && time.Now().Before(giveUp) && wake.Sleep(ctx, redisRetryPause) {
-		err = try()
-	}
-	return err
 }
 
 // checkpoint confirms a position only once Redis has the deletes up to it, and has recorded that.

@@ -22,14 +22,7 @@ func (a *applier) runLookups(ctx context.Context) error {
 		if changes == nil {
 			return ctx.Err()
 		}
-		err := retry(ctx, func() error {
-			if err := a.lookUp(ctx, changes, from); err != nil {
-				return err
-			}
-			a.backlog.lookups.done()
-			return a.checkpoint()
-		})
-		if err != nil {
+		if err := a.apply(ctx, func() error { return a.lookUp(ctx, changes, from) }, a.backlog.lookups.done); err != nil {
 			return err
 		}
 	}
@@ -56,7 +49,7 @@ func (a *applier) lookUp(ctx context.Context, changes map[lookupID]backend.Chang
 				return ctx.Err()
 			}
 			if err == nil {
-				return a.eachTarget(func(t target) error { return t.invalidate(ctx, found) })
+				return a.invalidate(ctx, found)
 			}
 			if _, already := cleared.LoadOrStore(change.Rule, true); !already {
 				f.warnings.Warn(f.log, "a lookup has failed, so its rule is cleared", "rule", change.Rule.Name, "error", err)

@@ -89,8 +89,7 @@ func (d *decoder) decode(e logEvent) {
 // rotate moves to the next file. One that just stops was cut off by a crash, after which log and tables may disagree.
 func (d *decoder) rotate(header *replication.EventHeader, event *replication.RotateEvent) {
 	if header.Flags&replication.LOG_EVENT_ARTIFICIAL_F == 0 {
-		d.at, d.fileEnded = boundary{logOffset: logOffset{string(event.NextLogName), event.Position}}, true
-		return
+		d.fileEnded = true
 	}
 	if !d.fileEnded {
 		d.clearAll()

@@ -79,9 +79,7 @@ func (s *stream) coverGap(ctx context.Context) error {
 	committing, err := s.visibility.committing(ctx)
 	if len(committing) > 0 {
 		s.queue.Begin(commit{waitsFor: committing})
-		for _, change := range s.clears {
-			s.queue.Add(change)
-		}
+		s.queue.Add(s.clears...)
 	}
 	return err
 }

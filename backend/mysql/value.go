@@ -2,6 +2,7 @@ package mysql
 
 import (
 	"fmt"
+	"reflect"
 	"regexp"
 	"slices"
 	"strconv"
@@ -95,16 +96,8 @@ func (t *table) value(row *rowImage, i int) backend.RowValue {
 		return backend.RowValue{Kind: backend.NullValue}
 	case *replication.JsonDiff:
 		return backend.RowValue{}
-	case int8:
-		return c.integer(int64(v))
-	case int16:
-		return c.integer(int64(v))
-	case int32:
-		return c.integer(int64(v))
-	case int:
-		return c.integer(int64(v))
-	case int64:
-		return c.integer(v)
+	case int8, int16, int32, int64, int:
+		return c.integer(reflect.ValueOf(v).Int())
 	case string:
 		return c.text(v)
 	case []byte:

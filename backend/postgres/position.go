@@ -42,8 +42,6 @@ func (s *stream) coverGap(ctx context.Context, after backend.Position, end pglog
 	var next int64
 	err := s.feed.queryRow(ctx, "SELECT txid_current()", nil, &next)
 	s.queue.Begin(commit{xid: uint32(next), barrier: true})
-	for _, change := range s.gap {
-		s.queue.Add(change)
-	}
+	s.queue.Add(s.gap...)
 	return err
 }

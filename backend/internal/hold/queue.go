@@ -43,11 +43,11 @@ func (q *Queue[C]) Begin(commit C) *Transaction[C] {
 	return t
 }
 
-// Add adds a change to the transaction that was begun last.
-func (q *Queue[C]) Add(change backend.Change) {
+// Add adds changes to the transaction that was begun last.
+func (q *Queue[C]) Add(changes ...backend.Change) {
 	t := q.list[len(q.list)-1]
-	t.changes = append(t.changes, change)
-	q.held++
+	t.changes = append(t.changes, changes...)
+	q.held += len(changes)
 }
 
 // Transactions returns the queue's own list, in which the caller marks those that are visible.

@@ -38,17 +38,15 @@ type batcher struct {
 
 // batch is the loads that one query answers.
 type batch struct {
-	cancel context.CancelCauseFunc
-	full   chan struct{}
-	done   chan struct{}
+	sharedTurn // guarded by the batcher's mu
+
+	full chan struct{}
+	done chan struct{}
 
 	// Guarded by the batcher's mu.
 	requests    []backend.Request // one for each key
 	indexes     map[string]int    // in requests, by the parameter's text
-	waiting     int
 	lastArrival time.Time
-	sealed      bool // nobody may join, as the query is about to begin or never will
-
 	// Set before done is closed.
 	answers []answer // for requests, unless err is set
 	err     error
@@ -111,24 +109,14 @@ func (b *batcher) open(now time.Time) {
 	}
 	busy := !idle && (b.expected > 0 || b.latest != nil)
 	ctx, cancel := context.WithCancelCause(b.loader.lifetime)
-	b.latest = &batch{cancel: cancel, full: make(chan struct{}), done: make(chan struct{}), indexes: map[string]int{}}
+	b.latest = &batch{sharedTurn: sharedTurn{cancel: cancel}, full: make(chan struct{}), done: make(chan struct{}), indexes: map[string]int{}}
 	go b.run(ctx, b.latest, busy)
 }
 
 func (b *batcher) leave(left *batch, cause error) interruption {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	doing := awaitingAnswer
-	if !left.sealed {
-		doing = awaitingTurn
-		b.loader.addQueued(-1)
-	}
-	left.waiting--
-	if left.waiting == 0 {
-		left.sealed = true
-		left.cancel(cause)
-	}
-	return doing
+	return left.leave(b.loader, cause)
 }
 
 func (b *batcher) run(ctx context.Context, own *batch, busy bool) {

@@ -99,6 +99,28 @@ func (l *ruleLoader) addQueued(n int) int64 {
 	return l.share.queued.Add(int64(n))
 }
 
+// sharedTurn is what a batch and a pipeline have in common: loads that wait together for one permit.
+type sharedTurn struct {
+	cancel  context.CancelCauseFunc
+	waiting int
+	sealed  bool // nobody may join, as the queries are about to begin or never will
+}
+
+// leave takes out a load that has given up, and says what it was waiting for. The last to leave cancels the turn.
+func (t *sharedTurn) leave(l *ruleLoader, cause error) interruption {
+	doing := awaitingAnswer
+	if !t.sealed {
+		doing = awaitingTurn
+		l.addQueued(-1)
+	}
+	t.waiting--
+	if t.waiting == 0 {
+		t.sealed = true
+		t.cancel(cause)
+	}
+	return doing
+}
+
 // send runs one query, if the breaker lets it and a permit comes free in time.
 func (l *ruleLoader) send(ctx context.Context, query func(context.Context) error) error {
 	attempt, err := l.breaker.allow(ctx)

@@ -74,11 +74,9 @@ type pipeliner struct {
 
 // pipeline is the loads that share a turn. The pipeliner's mu guards it.
 type pipeline struct {
-	cancel  context.CancelCauseFunc
+	sharedTurn
 	room    int
 	loads   []*pipelinedLoad
-	waiting int
-	sealed  bool           // nobody may join, as the queries are about to begin or never will
 	current *pipelinedLoad // whose answer comes next; nil before the first
 	cause   error          // why the last load that left did so
 }
@@ -150,7 +148,7 @@ func (p *pipeliner) join(load *pipelinedLoad) (*pipeline, error) {
 		p.unfinished++
 		budget := min(pipelineTime*time.Duration(p.unfinished), maxPipelineTime)
 		ctx, cancel := context.WithCancelCause(p.loader.lifetime)
-		open = &pipeline{cancel: cancel, room: min(p.sql.pace.within(budget), maxPipelineLoads)}
+		open = &pipeline{sharedTurn: sharedTurn{cancel: cancel}, room: min(p.sql.pace.within(budget), maxPipelineLoads)}
 		p.latest = open
 		go p.run(ctx, open)
 	}
@@ -165,18 +163,8 @@ func (p *pipeliner) leave(left *pipeline, load *pipelinedLoad, cause error) inte
 	if load.settled {
 		return awaitingAnswer
 	}
-	doing := awaitingAnswer
-	if !left.sealed {
-		doing = awaitingTurn
-		p.loader.addQueued(-1)
-	}
 	load.settled, left.cause = true, cause
-	left.waiting--
-	if left.waiting == 0 {
-		left.sealed = true
-		left.cancel(cause)
-	}
-	return doing
+	return left.leave(p.loader, cause)
 }
 
 // settle answers a load, unless it has left. The caller holds the pipeliner's mu.

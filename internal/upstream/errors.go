@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
@@ -31,12 +32,7 @@ var lossReplies = [][]byte{
 
 // IsLoss reports whether reply stands for ErrNotSent or ErrOutcomeUnknown.
 func IsLoss(reply []byte) bool {
-	for _, loss := range lossReplies {
-		if bytes.HasPrefix(reply, loss) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(lossReplies, func(loss []byte) bool { return bytes.HasPrefix(reply, loss) })
 }
 
 // evictionSuspects is how many senders, from the oldest that is unanswered, are suspected when Redis closes a connection.

@@ -118,6 +118,14 @@ func (p *Pool) OpenProbe(node string, identity Identity, patience time.Duration)
 	return p.start(c)
 }
 
+// Probe runs one command on a connection from OpenProbe, and closes it. With an error, the reply says the same.
+func (p *Pool) Probe(node string, identity Identity, patience time.Duration, command []byte) (reply []byte, err error) {
+	conn := p.OpenProbe(node, identity, patience)
+	defer conn.Close()
+	replies, err := conn.Do(command)
+	return replies[0], err
+}
+
 func (p *Pool) newConn(node string, identity Identity, owner Owner, purpose purpose) *Conn {
 	c := &Conn{pool: p, node: node, identity: identity, owner: owner, purpose: purpose, patience: p.patience}
 	c.ctx, c.cancel = context.WithCancel(p.ctx)

@@ -83,19 +83,13 @@ func (r *Redis) Commands() *command.Table { return r.commands.table.Load() }
 func (r *Redis) AwaitCommands() { <-r.commands.learned }
 
 func (r *Redis) askForCommands() (reply []byte, err error) {
-	conn := r.OpenProbe(r.Home(false).Node, r.OwnIdentity(0, 2), r.Timeout())
-	defer conn.Close()
-	replies, err := conn.Do(resp.Command("COMMAND"))
-	return replies[0], err
+	return r.Probe(r.Home(false).Node, r.OwnIdentity(0, 2), r.Timeout(), resp.Command("COMMAND"))
 }
 
 // PingPrimary checks that one of Primaries answers, and accepts the proxy's own credentials.
 func (r *Redis) PingPrimary(node string) error {
-	probe := r.OpenProbe(node, r.OwnIdentity(0, 2), r.Timeout())
-	defer probe.Close()
-	replies, err := probe.Do(pingCommand)
-	if resp.IsError(replies[0]) {
-		return cmp.Or(err, errors.New(string(resp.Text(replies[0]))))
+	if reply, err := r.Probe(node, r.OwnIdentity(0, 2), r.Timeout(), pingCommand); resp.IsError(reply) {
+		return cmp.Or(err, errors.New(string(resp.Text(reply))))
 	}
 	return nil
 }

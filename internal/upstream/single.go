@@ -63,10 +63,8 @@ func (s *Single) Suspect(identity Identity, readOnly bool) {
 
 // IsPrimary asks a node for its role on a new connection, by HELLO, which every user may send.
 func (s *Single) IsPrimary(node string, identity Identity) bool {
-	conn := s.redis.OpenProbe(node, identity, s.redis.Timeout())
-	defer conn.Close()
-	replies, _ := conn.Do(helloCommand)
-	return bytes.Contains(replies[0], []byte("$4\r\nrole\r\n$6\r\nmaster\r\n"))
+	reply, _ := s.redis.Probe(node, identity, s.redis.Timeout(), helloCommand)
+	return bytes.Contains(reply, []byte("$4\r\nrole\r\n$6\r\nmaster\r\n"))
 }
 
 // Address implements Topology.

@@ -98,9 +98,7 @@ func (d *discovery) replaced(old, next *slotMap) {
 		case !slices.Contains(next.primaries, node):
 			// It has failed, or has given its slots away and will still answer what it was sent.
 			go func() {
-				probe := r.OpenProbe(node, r.OwnIdentity(0, 2), discoveryTimeout)
-				defer probe.Close()
-				if _, err := probe.Do(pingCommand); err != nil && !errors.Is(err, upstream.ErrLogin) {
+				if _, err := r.Probe(node, r.OwnIdentity(0, 2), discoveryTimeout, pingCommand); err != nil && !errors.Is(err, upstream.ErrLogin) {
 					r.Leave(node)
 				}
 			}()

@@ -2,6 +2,7 @@ package sample
 
 import (
 	"cmp"
+	"slices"
 	"time"
 )
 
@@ -95,10 +96,7 @@ var bounds = [...]time.Duration{ms, 5 * ms, 10 * ms, 20 * ms, 50 * ms, 100 * ms,
 type Durations [len(bounds)]float64
 
 func (d *Durations) add(took time.Duration, weight float64) {
-	i := 0
-	for i < len(bounds)-1 && took > bounds[i] {
-		i++
-	}
+	i, _ := slices.BinarySearch(bounds[:len(bounds)-1], took)
 	d[i] += weight
 }
 

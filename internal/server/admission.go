@@ -111,9 +111,8 @@ func (a *admission) needsPassword() (needs, ok bool) {
 		return false, false
 	case a.exposed && !needs:
 		c.server.denied.WithLabelValues("protected_mode").Inc()
-		c.replies.Reply(resp.Errorf("protected mode: Redis asks for no password, so only clients on this host are let in. " +
+		c.replyAndStop(resp.Errorf("protected mode: Redis asks for no password, so only clients on this host are let in. " +
 			"Give Redis a password, require client certificates with tls.client_ca, or set protected_mode: false"))
-		c.replies.Stop()
 		return false, false
 	}
 	a.exposed = false

@@ -98,7 +98,6 @@ func (m markStore) run(args ...string) (mark, error) {
 	case resp.IsNull(reply):
 		return mark{}, errMarkLost
 	}
-	fields := resp.Elements(reply)
-	text := func(i int) string { return string(resp.Text(fields[i])) }
-	return mark{text(0), text(1), text(2), backend.Position(text(3))}, nil
+	fields := resp.Texts(reply)
+	return mark{fields[0], fields[1], fields[2], backend.Position(fields[3])}, nil
 }

@@ -12,6 +12,15 @@ const ownPrefix = "ERR cacheproxy: "
 // OK is the reply +OK. Nobody may change it.
 var OK = []byte("+OK\r\n")
 
+// The requests that several packages send. Nobody may change them.
+var (
+	Ping    = Command("PING")
+	Asking  = Command("ASKING")
+	Multi   = Command("MULTI")
+	Exec    = Command("EXEC")
+	Discard = Command("DISCARD")
+)
+
 // AppendCommand appends args as a request.
 func AppendCommand[T string | []byte](b []byte, args ...T) []byte {
 	b = redcon.AppendArray(b, len(args))

@@ -55,6 +55,14 @@ func Text(reply []byte) []byte {
 	return reply[1 : len(reply)-2]
 }
 
+// Texts returns the Text of each element of an aggregate. They are copies.
+func Texts(reply []byte) (texts []string) {
+	for _, element := range Elements(reply) {
+		texts = append(texts, string(Text(element)))
+	}
+	return texts
+}
+
 // Int returns the integer in a number or string reply.
 func Int(reply []byte) (int64, bool) { return ParseInt(Text(reply)) }
 

@@ -28,11 +28,8 @@ const (
 	migrateTimeout = time.Second
 )
 
-var (
-	askingCommand = resp.Command("ASKING")
-	errMigrating  = resp.Errorf("the key's slot is being moved, and neither node has all that the command needs; " +
-		"the command was not run: try again when the move is complete")
-)
+var errMigrating = resp.Errorf("the key's slot is being moved, and neither node has all that the command needs; " +
+	"the command was not run: try again when the move is complete")
 
 // onTryAgain is the upstream.TryAgainHandler. It takes only this package's scripts.
 func (r *Runner) onTryAgain(raw []byte) func(upstream.Identity) []byte {
@@ -60,7 +57,7 @@ func (r *Runner) InMovingSlot(raw []byte, do func(node string, commands ...[]byt
 		reply := do(node, oneKey)[0]
 		importer, redirected := r.redis.Redirection(node, reply)
 		if importer != "" && r.moveCompanions(node, importer, companions) {
-			reply = do(importer, askingCommand, oneKey)[1]
+			reply = do(importer, resp.Asking, oneKey)[1]
 			_, redirected = r.redis.Redirection(importer, reply)
 		}
 		if !redirected && !outOfReach(reply) {

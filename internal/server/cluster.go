@@ -33,7 +33,7 @@ func answerAsOneNode(c *client) bool {
 	case spec.HasKeys() && role == command.Ordinary:
 		return false
 	case name == "readonly" || name == "readwrite" || name == "asking":
-		replaceReply(c, resp.Command("PING"), func([]byte) []byte { return resp.OK })
+		replaceReply(c, resp.Ping, func([]byte) []byte { return resp.OK })
 	case name == "info":
 		replaceReply(c, c.cmd.Raw, withoutReplicas)
 	case name == "role":

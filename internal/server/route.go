@@ -287,7 +287,7 @@ func (r *route) do(commands [][]byte) [][]byte {
 		raw = bytes.Join(commands, nil)
 	}
 	r.choose(len(raw))
-	if r.c.state.has(watch) && slices.ContainsFunc(commands, func(command []byte) bool { return bytes.Equal(command, execCommand) }) {
+	if r.c.state.has(watch) && slices.ContainsFunc(commands, func(command []byte) bool { return bytes.Equal(command, resp.Exec) }) {
 		// An EXEC on the private connection would end the client's WATCH.
 		r.c.replies.Drain()
 		if r.c.cmd.Spec.Is(command.Shared) && len(raw) <= maxSharedRequest {

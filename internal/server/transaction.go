@@ -13,12 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-var (
-	multiCommand   = resp.Command("MULTI")
-	execCommand    = resp.Command("EXEC")
-	discardCommand = resp.Command("DISCARD")
-	execAborted    = []byte("-EXECABORT Transaction discarded because of previous errors.\r\n")
-)
+var execAborted = []byte("-EXECABORT Transaction discarded because of previous errors.\r\n")
 
 // transactions handles a client's WATCH, MULTI and EXEC.
 type transactions struct {
@@ -96,7 +91,7 @@ func (t *transactions) beginLate() bool {
 	if busy == nil {
 		c.route.attach()
 		c.state.mode = inMulti
-		reply := c.route.ask(multiCommand)
+		reply := c.route.ask(resp.Multi)
 		if resp.IsError(reply) {
 			c.replyAndStop(reply)
 		}
@@ -247,7 +242,7 @@ func (t *transactions) exec() {
 		}
 	}
 	if failure != nil {
-		if resp.IsError(c.route.ask(discardCommand)) {
+		if resp.IsError(c.route.ask(resp.Discard)) {
 			defer c.replies.Stop()
 		}
 		c.replies.Reply(failure)

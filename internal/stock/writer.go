@@ -205,12 +205,11 @@ func (w *writer) nextBatch(ctx context.Context, at stockKey, keys []string, leas
 		return nil, errLeased
 	}
 	var sales []entry
-	for words := range slices.Chunk(resp.Elements(replies[0]), 4) {
-		text := func(i int) string { return string(resp.Text(words[i])) }
-		sale := entry{text(0), source.Sale{Key: at.key, Event: text(1), Order: text(2)}}
+	for words := range slices.Chunk(resp.Texts(replies[0]), 4) {
+		sale := entry{words[0], source.Sale{Key: at.key, Event: words[1], Order: words[2]}}
 		millis, _, _ := strings.Cut(sale.id, "-")
 		sale.At, _ = strconv.ParseInt(millis, 10, 64)
-		sale.Units, _ = resp.Int(words[3])
+		sale.Units, _ = resp.ParseInt([]byte(words[3]))
 		sales = append(sales, sale)
 	}
 	return sales, nil

@@ -56,7 +56,7 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 	}
 	err = h.use(identities[len(identities)-1].Given, func(c *handshakeConn) error {
 		// The command follows only once MULTI is accepted. Otherwise it would run.
-		reply, err := c.begin(g, multiCommand, func([][]byte) [][]byte { return nil })
+		reply, err := c.begin(g, resp.Multi, func([][]byte) [][]byte { return nil })
 		if err == nil && resp.IsError(reply) {
 			err = errors.New("cannot check the client's access: allow MULTI to its user, or ACL DRYRUN to the proxy's")
 		}
@@ -64,7 +64,7 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 			c.spoiled = c.spoiled || c.noReset
 			return err
 		}
-		replies, err := c.Do(slices.Concat([][]byte{command, discardCommand}, c.undo(g.commands()))...)
+		replies, err := c.Do(slices.Concat([][]byte{command, resp.Discard}, c.undo(g.commands()))...)
 		// Redis counts the arguments before it looks at access.
 		if resp.IsRefusal(replies[0]) || resp.HasCode(replies[0], "ERR wrong number") {
 			refusal = replies[0]

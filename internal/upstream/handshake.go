@@ -19,12 +19,7 @@ import (
 
 const handshakePoolSize = 4
 
-var (
-	resetCommand   = resp.Command("RESET")
-	pingCommand    = resp.Command("PING")
-	multiCommand   = resp.Command("MULTI")
-	discardCommand = resp.Command("DISCARD")
-)
+var resetCommand = resp.Command("RESET")
 
 // Handshakes is a few connections on which Redis answers a client's handshake and
 // questions about its rights. Each question has a connection to itself and starts
@@ -91,7 +86,7 @@ func (h *Handshakes) TryAnonymously(command []byte) (reply []byte, err error) {
 
 // NeedsPassword reports whether Redis would, right now, make a new client log in.
 func (h *Handshakes) NeedsPassword() (bool, error) {
-	reply, err := h.Try(Identity{Protocol: 2}, Labels{}, pingCommand)
+	reply, err := h.Try(Identity{Protocol: 2}, Labels{}, resp.Ping)
 	return resp.HasCode(reply, "NOAUTH"), err
 }
 
@@ -169,7 +164,7 @@ func (c *handshakeConn) fits(home *Home, logsIn bool) bool {
 // isAnonymous reports whether a connection that has never logged in has the rights of a new one.
 // One that was opened while no password was needed stays logged in after one is set.
 func (c *handshakeConn) isAnonymous() bool {
-	if replies, _ := c.Do(pingCommand); resp.HasCode(replies[0], "NOAUTH") {
+	if replies, _ := c.Do(resp.Ping); resp.HasCode(replies[0], "NOAUTH") {
 		return true
 	}
 	// Any password is right for a user that needs none.

@@ -88,7 +88,7 @@ func (r *Redis) askForCommands() (reply []byte, err error) {
 
 // PingPrimary checks that one of Primaries answers, and accepts the proxy's own credentials.
 func (r *Redis) PingPrimary(node string) error {
-	if reply, err := r.Probe(node, r.OwnIdentity(0, 2), r.Timeout(), pingCommand); resp.IsError(reply) {
+	if reply, err := r.Probe(node, r.OwnIdentity(0, 2), r.Timeout(), resp.Ping); resp.IsError(reply) {
 		return cmp.Or(err, errors.New(string(resp.Text(reply))))
 	}
 	return nil

@@ -200,7 +200,7 @@ func (s *sharedConn) openSpares() {
 		spares := slices.DeleteFunc(s.spares[reads], (*Conn).Dead)
 		if len(spares) < maxSpares && !slices.ContainsFunc(spares, func(c *Conn) bool { return !c.stalled.Load() }) {
 			conn := s.newConn(asSpare)
-			conn.extra = greeting{{command: pingCommand, optional: true}}
+			conn.extra = greeting{{command: resp.Ping, optional: true}}
 			spares = append(spares, s.pool.start(conn))
 		}
 		s.spares[reads] = spares

@@ -193,7 +193,7 @@ func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]
 
 		var keys, removals [][]byte
 		for i, w := range batch {
-			answer := texts(replies[i])
+			answer := resp.Texts(replies[i])
 			mark, entries := answer[0], answer[1:]
 			d.sightings[shards[i]].note(mark, asked)
 			if w.blank = mark == ""; mark != completeMark && !w.short {

@@ -218,13 +218,6 @@ func (s trackedStore) Acquire(ctx context.Context, refreshBelow time.Duration, l
 	return found
 }
 
-func texts(reply []byte) (all []string) {
-	for _, element := range resp.Elements(reply) {
-		all = append(all, string(resp.Text(element)))
-	}
-	return all
-}
-
 // globFor matches the keys of all the tables, and perhaps more. A SCAN costs Redis the same whatever it matches, so they share one.
 func globFor(tables []*table) string {
 	var prefixes []string

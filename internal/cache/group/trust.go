@@ -134,7 +134,7 @@ func (d *database) lookUp(all stems, found func(shard, mark string, missing []st
 		return err
 	}
 	for i, reply := range replies {
-		answer := texts(reply)
+		answer := resp.Texts(reply)
 		d.sightings[shards[i]].note(answer[0], asked)
 		found(shards[i], answer[0], answer[1:])
 	}

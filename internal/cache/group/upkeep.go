@@ -115,7 +115,7 @@ func (d *database) prune(ctx context.Context) error {
 			return err
 		}
 		for i, shard := range shards {
-			sample := texts(samples[i])
+			sample := resp.Texts(samples[i])
 			removed, err := d.removeAbsent(shard, sample, time.Now().Add(-graces[shard]))
 			if err != nil {
 				return err

@@ -26,10 +26,7 @@ const (
 	longestPause = 5 * time.Second
 )
 
-var (
-	listUsers = resp.Command("ACL", "LIST")
-	ping      = resp.Command("PING")
-)
+var listUsers = resp.Command("ACL", "LIST")
 
 // tracker has each primary broadcast its changes. While one does not, its keys have no copies.
 type tracker struct {
@@ -173,7 +170,7 @@ func (t *tracker) listen(l *listener, node string, users []byte) {
 	// Redis sends no notice when a user's rights change, so the list is watched, if the proxy may see it.
 	question := listUsers
 	if resp.IsError(users) {
-		question = ping
+		question = resp.Ping
 	}
 	for tick := time.Tick(heartbeat); ; {
 		select {

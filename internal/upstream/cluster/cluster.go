@@ -25,12 +25,6 @@ const (
 	discoveryTimeout = 500 * time.Millisecond
 )
 
-var (
-	pingCommand    = resp.Command("PING")
-	multiCommand   = resp.Command("MULTI")
-	discardCommand = resp.Command("DISCARD")
-)
-
 // Cluster is the upstream.Topology of a Redis Cluster.
 type Cluster struct {
 	*discovery

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
@@ -98,7 +99,7 @@ func (d *discovery) replaced(old, next *slotMap) {
 		case !slices.Contains(next.primaries, node):
 			// It has failed, or has given its slots away and will still answer what it was sent.
 			go func() {
-				if _, err := r.Probe(node, r.OwnIdentity(0, 2), discoveryTimeout, pingCommand); err != nil && !errors.Is(err, upstream.ErrLogin) {
+				if _, err := r.Probe(node, r.OwnIdentity(0, 2), discoveryTimeout, resp.Ping); err != nil && !errors.Is(err, upstream.ErrLogin) {
 					r.Leave(node)
 				}
 			}()

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
@@ -45,7 +46,7 @@ func (h *homeFinder) search() error {
 				r := h.discovery.redis
 				conn = r.OpenProbe(node, r.OwnIdentity(0, 2), discoveryTimeout)
 			}
-			if _, err = conn.Do(pingCommand); err == nil || errors.Is(err, upstream.ErrLogin) {
+			if _, err = conn.Do(resp.Ping); err == nil || errors.Is(err, upstream.ErrLogin) {
 				if h.probe != nil && h.probe != conn {
 					h.probe.Close()
 				}

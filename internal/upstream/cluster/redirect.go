@@ -24,7 +24,6 @@ const (
 )
 
 var (
-	askingCommand  = resp.Command("ASKING")
 	errForeignNode = errors.New("the command was redirected to a node that is not in the Cluster")
 	errUnsettled   = errors.New("the key's slot is being moved, and did not settle within redis.timeout; the command was not run")
 )
@@ -194,7 +193,7 @@ func (req *request) redirectTo(node string, asked bool) upstream.Flusher {
 	}
 	var asking []byte
 	if asked {
-		asking = askingCommand
+		asking = resp.Asking
 	}
 	req.node = node
 	route := req.router.nodeRoute(node)

@@ -35,7 +35,7 @@ type watch struct {
 func (s *privateRouter) multi(r upstream.Receiver) {
 	login := s.who().Login
 	if s.mayUse == nil || *s.mayUse != login {
-		if err := s.cluster.redis.CheckACL(&upstream.Identity{Login: login}, multiCommand); err != nil {
+		if err := s.cluster.redis.CheckACL(&upstream.Identity{Login: login}, resp.Multi); err != nil {
 			if !errors.As(err, new(resp.ErrorReply)) {
 				s.Close() // As when MULTI is lost on its way: what follows it must not run.
 			}
@@ -44,7 +44,7 @@ func (s *privateRouter) multi(r upstream.Receiver) {
 		}
 		s.mayUse = &login
 	}
-	s.tx = &clusterTransaction{whole: unit{raw: slices.Clone(multiCommand), replies: 1, slot: noSlot}, prefix: s.caching}
+	s.tx = &clusterTransaction{whole: unit{raw: slices.Clone(resp.Multi), replies: 1, slot: noSlot}, prefix: s.caching}
 	s.caching = nil
 	upstream.Flush(r.Receive(resp.OK))
 }
@@ -100,8 +100,8 @@ func (s *privateRouter) openTransaction() {
 	if tx.prefix != nil {
 		s.sendInTransaction(tx.prefix, 1, discard{})
 	}
-	s.sendInTransaction(multiCommand, 1, opening{s})
-	s.sendInTransaction(tx.whole.raw[len(multiCommand):], tx.whole.replies-1, discard{})
+	s.sendInTransaction(resp.Multi, 1, opening{s})
+	s.sendInTransaction(tx.whole.raw[len(resp.Multi):], tx.whole.replies-1, discard{})
 }
 
 // opening takes the reply to a MULTI that the client has been told is accepted.
@@ -139,7 +139,7 @@ func (s *privateRouter) exec(u unit, r upstream.Receiver) {
 
 	crosses := tx.whole.crosses || watch.slot != noSlot && tx.whole.slot != noSlot && watch.slot != tx.whole.slot
 	if crosses || watch.scattered {
-		s.sendInTransaction(discardCommand, 1, discard{})
+		s.sendInTransaction(resp.Discard, 1, discard{})
 		if crosses {
 			aborted = crossSlotReply
 		}

@@ -55,14 +55,11 @@ func (f *RequestFramer) Arguments() int { return f.total - f.left }
 //
 // frame borrows from buf, whose line ends Next may repair: Redis skips them unread.
 func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
-	if f.pos == 0 {
-		if f.Args, n = splitShort(buf, limits, f.Args[:0]); n > 0 {
-			f.scanned = 0
-			return buf[:n], n, nil
-		}
-	}
-	if frame, n, err = f.resume(buf, limits); frame != nil {
-		f.Args, _ = Args(frame, f.Args)
+	// The bytes may have moved since the last call, so only a request that has come whole is split as it is framed.
+	resumed := f.pos > 0
+	f.Args = f.Args[:0]
+	if frame, n, err = f.resume(buf, limits); frame != nil && (resumed || len(f.Args) == 0) {
+		f.Args, _ = Args(frame, f.Args[:0])
 	}
 	return frame, n, err
 }
@@ -125,6 +122,9 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 		buf[end+1] = '\n'
 		f.pos = end + 2 + int(size) + 2
 		f.left--
+		if f.pos <= len(buf) {
+			f.Args = append(f.Args, buf[end+2:f.pos-2])
+		}
 	}
 	return nil, 0, nil
 }

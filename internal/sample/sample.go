@@ -27,7 +27,7 @@ const (
 	rotation = time.Minute
 )
 
-// Sampler holds both samples. The features First and Last feed it.
+// Sampler holds both samples. It observes the clients' commands.
 type Sampler struct {
 	started time.Time
 	tasks   *feature.Tasks
@@ -49,7 +49,7 @@ type Sampler struct {
 	hot  hotKeys
 }
 
-// New starts a sampler. Closing its First stops it.
+// New starts a sampler. Close stops it.
 func New() *Sampler {
 	s := newSampler()
 	s.tasks.Go(func() {

@@ -65,7 +65,9 @@ func clusterGets(l *lab) error {
 		return err
 	}
 	missed, err := l.infoCounter("keyspace_misses", cluster.Primaries...)()
-	if err != nil || missed > 0 {
+	found, foundErr := hits()
+	// The proxy itself looks for the list of other proxies every few seconds. One key that is not stored would miss far more often.
+	if err := errors.Join(err, foundErr); err != nil || missed > max(100, found/1e5) {
 		return errors.Join(err, fmt.Errorf("%.0f reads found no key, and went uncounted", missed))
 	}
 	l.paragraph("`direct` is `redis-benchmark --cluster`. The rate is that of hits, as the shards count them in the middle of each run.")

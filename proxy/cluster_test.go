@@ -96,8 +96,10 @@ func TestBlockingAndWaitOnACluster(t *testing.T) {
 	awaitInfo(t, store.Primaries[1], "blocked_clients", 1)
 	_ = leaver.Close()
 	awaitInfo(t, store.Primaries[1], "blocked_clients", 0)
-	c.Pipeline("GET b", "RPUSH {a}2 job", "RPUSH c job", "LLEN c", "WAIT 1 0")
-	c.Expect("nil", "1", "1", "1", "1")
+	// On its own, since in one pipeline the push to another node could run first.
+	c.Must("GET b", "nil")
+	c.Pipeline("RPUSH {a}2 job", "RPUSH c job", "LLEN c", "WAIT 1 0")
+	c.Expect("1", "1", "1", "1")
 	blocked.Expect("[{a}2 job]", "OK")
 
 	store.Replicas[1].Freeze()

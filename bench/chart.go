@@ -104,18 +104,27 @@ func barChart(title string, races []standings) string {
 
 // lineChart draws each timeline's rate over time.
 func lineChart(title string, lines ...*timeline) string {
-	const left, right, bottom = 70.0, chartWidth - 30, 340.0
+	const bottom = 340.0
 	var legend []string
-	var end, highest float64
+	var rates [][]point
 	for _, line := range lines {
-		legend = append(legend, line.name)
-		for _, p := range line.rates() {
-			end, highest = max(end, p.at), max(highest, p.value)
-		}
+		legend, rates = append(legend, line.name), append(rates, line.rates())
 	}
-	c, across, up := newCanvas(title, bottom+30, legend), ticks(end), ticks(highest)
+	c := newCanvas(title, bottom+30, legend)
+	c.plot(plotTop, bottom, rates)
+	return c.finish()
+}
+
+// plot draws lines over time, with their axes, between two heights.
+func (c *canvas) plot(top, bottom float64, lines [][]point) {
+	const left, right = 70.0, chartWidth - 30
+	var end, highest float64
+	for _, p := range slices.Concat(lines...) {
+		end, highest = max(end, p.at), max(highest, p.value)
+	}
+	across, up := ticks(end), ticks(highest)
 	x := func(at float64) float64 { return left + (right-left)*at/across[len(across)-1] }
-	y := func(value float64) float64 { return bottom - (bottom-plotTop)*value/up[len(up)-1] }
+	y := func(value float64) float64 { return bottom - (bottom-top)*value/up[len(up)-1] }
 	for _, tick := range across {
 		c.text(x(tick), bottom+18, "middle", humanize.Commaf(tick)+" s")
 	}
@@ -125,12 +134,11 @@ func lineChart(title string, lines ...*timeline) string {
 	}
 	for i, line := range lines {
 		fmt.Fprintf(c, `<polyline fill="none" stroke="%s" stroke-width="2" points="`, colour(i))
-		for _, p := range line.rates() {
+		for _, p := range line {
 			fmt.Fprintf(c, "%.1f,%.1f ", x(p.at), y(p.value))
 		}
 		c.WriteString("\"/>\n")
 	}
-	return c.finish()
 }
 
 // saveChart writes a chart under --out, and links it from the report.

@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
@@ -228,30 +226,4 @@ func incidentChart(title string, courses []*course) string {
 		top += height + gap
 	}
 	return c.finish()
-}
-
-// plot draws lines over time, with their axes, between two heights.
-func (c *canvas) plot(top, bottom float64, lines [][]point) {
-	const left, right = 70.0, chartWidth - 30
-	var end, highest float64
-	for _, p := range slices.Concat(lines...) {
-		end, highest = max(end, p.at), max(highest, p.value)
-	}
-	across, up := ticks(end), ticks(highest)
-	x := func(at float64) float64 { return left + (right-left)*at/across[len(across)-1] }
-	y := func(value float64) float64 { return bottom - (bottom-top)*value/up[len(up)-1] }
-	for _, tick := range across {
-		c.text(x(tick), bottom+18, "middle", humanize.Commaf(tick)+" s")
-	}
-	for _, tick := range up {
-		c.rect(left, y(tick), right-left, 1, "#e4e4e4")
-		c.text(left-8, y(tick)+4, "end", humanize.Commaf(tick))
-	}
-	for i, line := range lines {
-		fmt.Fprintf(c, `<polyline fill="none" stroke="%s" stroke-width="2" points="`, colour(i))
-		for _, p := range line {
-			fmt.Fprintf(c, "%.1f,%.1f ", x(p.at), y(p.value))
-		}
-		c.WriteString("\"/>\n")
-	}
 }

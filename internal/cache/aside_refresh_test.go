@@ -52,6 +52,21 @@ func TestRefreshAheadGivesOneReaderOfAHotKeyAnEarlyNil(t *testing.T) {
 	})
 }
 
+func TestAnEarlyNilsFillOnAnotherConnectionIsNotTakenForASession(t *testing.T) {
+	asideRun(t, asideAhead, func(_ *testing.T, w *asideWorld) {
+		w.showFills()
+		for i := range 4 {
+			key := fmt.Sprint("c:", i)
+			w.direct("SET " + key + " old EX 50")
+			w.heat(w.a, "GET "+key, "old")
+			w.dial(w.a).Must("GET "+key, "nil")
+			other := w.dial(w.a)
+			other.Must("GET "+key, "old")
+			other.Must("SET "+key+" new EX 1000000", "OK")
+		}
+	})
+}
+
 func TestAKeyThatKeepsBeingReadComesDueWithTime(t *testing.T) {
 	asideRun(t, asideAhead, func(t *testing.T, w *asideWorld) {
 		w.showFills()

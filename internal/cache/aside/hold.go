@@ -125,6 +125,7 @@ func (r recordedRead) Finish()            { close(r.done) }
 type verdict struct {
 	cached bool          // the key is there now; else the reader gets nil
 	leased bool          // others will wait for this reader's fill
+	early  bool          // the key is there, but is due for a refresh
 	window time.Duration // for which the nil is outstanding; 0 if it was not recorded
 }
 

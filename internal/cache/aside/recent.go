@@ -17,7 +17,8 @@ type recentKeys [8192]struct {
 // keyUse is what is remembered of one key.
 type keyUse struct {
 	nilAt     time.Time
-	nilClient int // 0 once the key has been written
+	nilClient int  // 0 once the key has been written
+	nilEarly  bool // the key had a value
 
 	// The latest write, and its client's pipeline.
 	writtenAt time.Time

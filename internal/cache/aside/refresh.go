@@ -127,7 +127,7 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
 	}
 	r.Stats.Refreshes.Inc()
 	r.expectFills(key)
-	r.noteNil(peer.ID, c, key, shapeOf(key), verdict{leased: true, window: terms.Window})
+	r.noteNil(peer.ID, c, key, shapeOf(key), verdict{leased: true, early: true, window: terms.Window})
 	return true
 }
 

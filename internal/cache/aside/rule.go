@@ -102,7 +102,7 @@ func (r *Rule) noteNil(clientID int, c *client, key []byte, shape shapeID, v ver
 	}
 	use, locked := r.memory.recent().use(r.id, key)
 	defer locked.Unlock()
-	use.nilAt, use.nilClient, use.reader = now, clientID, 0
+	use.nilAt, use.nilClient, use.nilEarly, use.reader = now, clientID, v.early, 0
 }
 
 // expectFills is called before the application is told that keys are absent.

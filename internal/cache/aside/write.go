@@ -41,6 +41,7 @@ type Write struct {
 	evidence      evidence
 	sinceNil      time.Duration // the latest that this proxy remembers
 	firstSinceNil bool
+	refreshes     bool // that nil was an early one, so this write replaces a value even if it is its fill
 	stray         bool // that nil went to another connection
 	ownDelete     bool // its client has sent it together with a delete of the key
 	followsRead   bool // on its own connection
@@ -66,8 +67,10 @@ func (r *Rule) NoteWrite(clientID int, pipeline time.Time, key []byte, effect Ef
 	use, locked := r.memory.recent().use(r.id, key)
 	w.followsFill = use.write == Stores && now.Sub(use.writtenAt) < followsWithin && life >= use.life
 	w.ownDelete = use.write == Deletes && use.writer == clientID && use.pipeline.Equal(pipeline)
-	w.followsRead = effect == Stores && use.reader == clientID && now.Sub(use.readAt) < renewsWithin
 	w.sinceNil, w.firstSinceNil, w.stray = now.Sub(use.nilAt), use.nilClient != 0, use.nilClient != clientID
+	// A pool may send that fill on a connection which has just read the old value for another caller.
+	w.refreshes = use.nilEarly && w.firstSinceNil && w.sinceNil < longestWindow
+	w.followsRead = effect == Stores && !w.refreshes && use.reader == clientID && now.Sub(use.readAt) < renewsWithin
 	if stores {
 		use.nilClient, use.reader = 0, 0
 	}
@@ -134,7 +137,7 @@ func (w *Write) Filled(reply []byte, replaced bool) {
 		w.rule.Stats.Voided.Inc()
 	}
 	answers := len(fields) > 0
-	if !answers && !replaced && w.firstSinceNil && w.sinceNil < longestWindow && w.effect != Runs {
+	if !answers && (!replaced || w.refreshes) && w.firstSinceNil && w.sinceNil < longestWindow && w.effect != Runs {
 		// The nil had expired, or was not recorded.
 		answers, took, stray = true, w.sinceNil, w.stray
 	}

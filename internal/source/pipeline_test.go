@@ -125,7 +125,8 @@ func TestAQueryIsPreparedOnlyOnADirectConnection(t *testing.T) {
 func TestAConnectionThatLosesItsStatementsStopsPreparing(t *testing.T) {
 	db := testenv.NewPostgres(t)
 	db.Exec(t, "CREATE FUNCTION forget(n int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN IF n = 1 THEN DEALLOCATE ALL; END IF; RETURN 0; END $$")
-	f := setup{url: db.URL, as: "raw", query: "SELECT forget(:id) + (SELECT count(*) FROM pg_prepared_statements)"}.open(t)
+	// A load is answered before its connection is free, so with more turns the next could open another.
+	f := setup{url: db.URL, as: "raw", query: "SELECT forget(:id) + (SELECT count(*) FROM pg_prepared_statements)", limits: "max_concurrent: 1"}.open(t)
 	f.gives("2", "1")
 	f.gives("1", "0")
 	f.gives("2", "0")

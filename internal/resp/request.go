@@ -55,11 +55,9 @@ func (f *RequestFramer) Arguments() int { return f.total - f.left }
 //
 // frame borrows from buf, whose line ends Next may repair: Redis skips them unread.
 func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
-	// The bytes may have moved since the last call, so only a request that has come whole is split as it is framed.
-	resumed := f.pos > 0
 	f.Args = f.Args[:0]
-	if frame, n, err = f.resume(buf, limits); frame != nil && (resumed || len(f.Args) == 0) {
-		f.Args, _ = Args(frame, f.Args[:0])
+	if frame, n, err = f.resume(buf, limits); frame != nil && len(f.Args) == 0 {
+		f.Args, _ = Args(frame, f.Args)
 	}
 	return frame, n, err
 }
@@ -82,7 +80,9 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 	if buf[0] != '*' {
 		return f.inline(buf, limits)
 	}
-	if f.pos == 0 {
+	// The bytes may have moved since the last call, so only a request that has come whole is split as it is framed.
+	begins := f.pos == 0
+	if begins {
 		end := f.lineEnd(buf)
 		if end < 0 {
 			return nil, 0, f.checkLine(buf, limits, "too big mbulk count string")
@@ -122,7 +122,7 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 		buf[end+1] = '\n'
 		f.pos = end + 2 + int(size) + 2
 		f.left--
-		if f.pos <= len(buf) {
+		if begins && f.pos <= len(buf) {
 			f.Args = append(f.Args, buf[end+2:f.pos-2])
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // scope owns processes, ports, files and connections, and ends them together. It knows no option and reports nothing.
@@ -47,14 +48,7 @@ func (s *scope) reservePort() (*testenv.Port, error) {
 }
 
 // sleep ends early when the scope does.
-func (s *scope) sleep(d time.Duration) { sleep(s.ctx, d) }
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}
+func (s *scope) sleep(d time.Duration) { wake.Sleep(s.ctx, d) }
 
 // await tries until try succeeds, and gives its last error if it never does.
 func (s *scope) await(what string, try func() error) error {

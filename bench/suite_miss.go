@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -245,7 +246,7 @@ func absentMGET(l *lab) error {
 		race, err = l.race(someRounds, sides...)
 		return err
 	}, func(ctx context.Context) error {
-		for ; ctx.Err() == nil; sleep(ctx, 20*time.Millisecond) {
+		for ; ctx.Err() == nil; wake.Sleep(ctx, 20*time.Millisecond) {
 			now, err := p.metric("go_goroutines")
 			if err != nil {
 				return err

@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // A timeline reads its counter ten times a second, and gives rates over a second.
@@ -30,7 +32,7 @@ func (t *timeline) following(counter func() (float64, error)) func(context.Conte
 		}
 		t.totals = []point{{}}
 		for began, total := time.Now(), 0.0; ctx.Err() == nil; {
-			sleep(ctx, readingPause)
+			wake.Sleep(ctx, readingPause)
 			if now, err := counter(); err == nil {
 				if now < last {
 					last = 0

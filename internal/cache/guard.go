@@ -20,9 +20,6 @@ var (
 	//go:embed guard.lua
 	guardLua string
 
-	multiCommand = resp.Command("MULTI")
-	execCommand  = resp.Command("EXEC")
-
 	errUnguarded = errors.New("this write could leave a part of a read-through value; " +
 		"to prevent that, its user needs MULTI, EXEC, PEXPIRE and DEL on the key")
 )
@@ -42,7 +39,7 @@ func (p *plan) guard(t target, guard []byte) {
 	if p.unguarded {
 		return
 	}
-	examples := [][]byte{multiCommand, execCommand, dropFragment(t.key), dropKey(t.key)}
+	examples := [][]byte{resp.Multi, resp.Exec, dropFragment(t.key), dropKey(t.key)}
 	p.unguarded = !t.rule.allows(p.identity, mayGuard, p.original, examples...)
 	if p.unguarded && (p.inMulti || p.spec.HidesKeys) {
 		// The write will be refused, which takes an answer about this very key.
@@ -69,7 +66,7 @@ func (p *plan) guarded(raw []byte) [][]byte {
 	if p.guards == nil && !p.fills.atomic {
 		return append([][]byte{raw}, p.fills.commands()...)
 	}
-	return slices.Concat([][]byte{multiCommand, raw}, p.guards, p.fills.commands(), [][]byte{execCommand})
+	return slices.Concat([][]byte{resp.Multi, raw}, p.guards, p.fills.commands(), [][]byte{resp.Exec})
 }
 
 // unwrap takes the replies to guarded apart. whole is false if the guards did not run with the write.

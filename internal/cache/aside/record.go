@@ -132,7 +132,7 @@ func BeforeDelete(rule *policy.Rule, key []byte) (commands [][]byte) {
 func RecordRights(key []byte) [][]byte {
 	name, record := string(key), command.Companion(RecordKind, key)
 	return [][]byte{
-		resp.Command("MULTI"), resp.Command("EXEC"), resp.Command("EVAL", "", "1", record), resp.Command("EVALSHA", recordDigest, "1", name),
+		resp.Multi, resp.Exec, resp.Command("EVAL", "", "1", record), resp.Command("EVALSHA", recordDigest, "1", name),
 		resp.Command("GET", record), resp.Command("SET", record, ""), resp.Command("SETRANGE", record, "0", ""),
 		resp.Command("EXISTS", record), resp.Command("PTTL", record), resp.Command("PTTL", name), resp.Command("DEL", record, name),
 	}

@@ -118,6 +118,7 @@ type loading struct {
 	missesShape bool // it has had a nil for some key of the shape
 	ownNil      bool // and one for this key is outstanding
 	interleaved bool // and it has read other keys since, as it does for other callers in a pool
+	lateNil     bool // it has had one for this key that has expired, or was never recorded
 }
 
 // takeNil is for a write, which answers the connection's nil for key if there is one.
@@ -125,11 +126,15 @@ func (c *client) takeNil(key []byte, shape shapeID, now time.Time) (l loading) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.missesShape = c.shapes&shape.bit() != 0
-	at := slices.IndexFunc(c.nils[:], func(given givenNil) bool { return string(given.key) == string(key) && now.Before(given.until) })
-	if at >= 0 {
-		l.ownNil, l.interleaved = true, c.reads.Load() != c.nils[at].reads
-		c.nils[at] = givenNil{}
+	outstanding := func(at time.Time) int {
+		return slices.IndexFunc(c.nils[:], func(given givenNil) bool { return string(given.key) == string(key) && at.Before(given.until) })
+	}
+	if i := outstanding(now); i >= 0 {
+		l.ownNil, l.interleaved = true, c.reads.Load() != c.nils[i].reads
+		c.nils[i] = givenNil{}
 		c.fills.Add(1)
+	} else if i = outstanding(now.Add(-longestWindow)); i >= 0 {
+		l.lateNil, c.nils[i] = true, givenNil{}
 	}
 	return l
 }

@@ -19,6 +19,7 @@ type keyUse struct {
 	nilAt     time.Time
 	nilClient int  // 0 once the key has been written
 	nilEarly  bool // the key had a value
+	loaders   int  // nils that no write has followed yet; one client's in a row count once
 
 	// The latest write, and its client's pipeline.
 	writtenAt time.Time

@@ -102,6 +102,11 @@ func (r *Rule) noteNil(clientID int, c *client, key []byte, shape shapeID, v ver
 	}
 	use, locked := r.memory.recent().use(r.id, key)
 	defer locked.Unlock()
+	if now.Sub(use.nilAt) >= longestWindow {
+		use.loaders = 1
+	} else if use.nilClient != clientID {
+		use.loaders++
+	}
 	use.nilAt, use.nilClient, use.nilEarly, use.reader = now, clientID, v.early, 0
 }
 

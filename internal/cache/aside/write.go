@@ -43,6 +43,7 @@ type Write struct {
 	firstSinceNil bool
 	refreshes     bool // that nil was an early one, so this write replaces a value even if it is its fill
 	stray         bool // that nil went to another connection
+	expected      bool // the key has had more nils than writes lately
 	ownDelete     bool // its client has sent it together with a delete of the key
 	followsRead   bool // on its own connection
 	followsFill   bool
@@ -71,8 +72,9 @@ func (r *Rule) NoteWrite(clientID int, pipeline time.Time, key []byte, effect Ef
 	// A pool may send that fill on a connection which has just read the old value for another caller.
 	w.refreshes = use.nilEarly && w.firstSinceNil && w.sinceNil < longestWindow
 	w.followsRead = effect == Stores && !w.refreshes && use.reader == clientID && now.Sub(use.readAt) < renewsWithin
+	w.expected = use.loaders > 0 && w.sinceNil < longestWindow
 	if stores {
-		use.nilClient, use.reader = 0, 0
+		use.nilClient, use.reader, use.loaders = 0, 0, max(use.loaders-1, 0)
 	}
 	use.writtenAt, use.write, use.life, use.writer, use.pipeline, use.nextLook = now, effect, life, clientID, pipeline, time.Time{}
 	locked.Unlock()
@@ -154,7 +156,11 @@ func (w *Write) Filled(reply []byte, replaced bool) {
 			e.pooled = e.pooled || n[3] == 1 || stray && w.missesShape
 			e.overlapped = e.overlapped || n[5] == 1
 			e.unansweredAfterOthers.add(int(n[6]), int(n[6]+n[4]))
-		case replaced && w.effect == Stores && !w.ownNil && (w.followsRead || w.sinceNil > max(shortestWindow, 2*e.slowest)):
+		case !replaced || w.effect != Stores || w.ownNil:
+		case w.expected && w.missesShape:
+			// A burst slows its own loads, so their fills may outlast the record of their nils.
+			e.overlapped = true
+		case w.followsRead || !w.lateNil && w.sinceNil > max(shortestWindow, 2*e.slowest):
 			e.rewrites.add(1, 1)
 		}
 	})

@@ -7,6 +7,9 @@ import (
 	"strings"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
+	"github.com/cacheproxy/cacheproxy/internal/command"
 )
 
 const (
@@ -33,7 +36,7 @@ func (s *Stage) performAside(ctx context.Context, out io.Writer, direct, proxied
 	fmt.Fprintf(out, "\nStampede: %d readers miss one key at once\n", crowd)
 	for i, app := range apps {
 		before := queries.Load()
-		if err := stampedeOfWorkers(ctx, app, clients[i], clients[i] == direct); err != nil {
+		if err := stampedeOfWorkers(ctx, app, clients[i], direct); err != nil {
 			return err
 		}
 		fmt.Fprintf(out, "  %-18s queries: %3d\n", sides[i], queries.Load()-before)
@@ -52,8 +55,8 @@ func (s *Stage) performAside(ctx context.Context, out io.Writer, direct, proxied
 }
 
 // stampedeOfWorkers gives each reader an open connection of its own, as a web server's workers have.
-// With allLoad, no query ends before all have begun, as on a machine that is not busy.
-func stampedeOfWorkers(ctx context.Context, app application, client *redis.Client, allLoad bool) error {
+// No query ends before the readers have met, as on a machine that is not busy.
+func stampedeOfWorkers(ctx context.Context, app application, client, direct *redis.Client) error {
 	workers := make([]application, crowd)
 	for i := range workers {
 		conn := client.Conn()
@@ -63,14 +66,17 @@ func stampedeOfWorkers(ctx context.Context, app application, client *redis.Clien
 		}
 		workers[i] = application{conn, app.prefix, app.db}
 	}
-	begun := int64(1)
-	if allLoad {
-		begun = crowd
+	before, record := queries.Load(), command.Companion(aside.RecordKind, []byte(app.key(stampedeUser)))
+	met := func() bool {
+		return queries.Load()-before >= crowd || strings.Contains(direct.Get(ctx, record).Val(), `"awaited":true`)
 	}
 	return duringQueries(ctx, crowd, func(i int) error {
 		_, err := workers[i].read(ctx, stampedeUser)
 		return err
-	}, begun, func() error { return nil })
+	}, 1, func() error {
+		await(ctx, met)
+		return nil
+	})
 }
 
 // staleReads counts the reads that give a user's old name after its update has ended.

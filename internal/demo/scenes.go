@@ -20,6 +20,8 @@ const (
 	repeats     = 20  // reads of the missing row
 	missingUser = 99999
 	newName     = "new name"
+	// slowMachine is how long any step may take.
+	slowMachine = 30 * time.Second
 )
 
 var sides = [...]string{"without the proxy", "with the proxy"}
@@ -71,6 +73,13 @@ func (s *Stage) scenes() []scene {
 	}
 }
 
+// await returns once done reports true. It gives up in the end, so that a scene which has gone wrong still prints its figures.
+func await(ctx context.Context, done func() bool) {
+	for giveUp := time.Now().Add(slowMachine); !done() && ctx.Err() == nil && time.Now().Before(giveUp); {
+		time.Sleep(time.Millisecond)
+	}
+}
+
 // duringQueries starts readers, and runs meanwhile once so many queries have begun and before any has ended.
 func duringQueries(ctx context.Context, readers int, read func(i int) error, begun int64, meanwhile func() error) error {
 	gate.Lock()
@@ -79,9 +88,7 @@ func duringQueries(ctx context.Context, readers int, read func(i int) error, beg
 	for i := range readers {
 		group.Go(func() error { return read(i) })
 	}
-	for giveUp := time.Now().Add(2 * time.Second); queries.Load() < begun && reading.Err() == nil && time.Now().Before(giveUp); {
-		time.Sleep(time.Millisecond)
-	}
+	await(reading, func() bool { return queries.Load() >= begun })
 	err := meanwhile()
 	gate.Unlock()
 	return errors.Join(err, group.Wait())
@@ -171,6 +178,7 @@ func (s *Stage) Perform(ctx context.Context, out io.Writer, proxy net.Addr) erro
 func (s *Stage) client(proxy net.Addr) *redis.Client {
 	options, _ := redis.ParseURL(s.Config.Redis.URL) // The configuration has been checked.
 	options.PoolSize = 2 * crowd                     // The stampede keeps a connection for each reader.
+	options.ReadTimeout = slowMachine
 	if proxy != nil {
 		options.Network, options.Addr, options.TLSConfig = proxy.Network(), proxy.String(), nil
 	}

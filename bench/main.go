@@ -40,19 +40,21 @@ var suites = []suite{
 	{"board", boardSuite},
 	{"cluster", clusterSuite},
 	{"sampling", samplingSuite},
+	{"baseline", baselineSuite},
 }
 
 type options struct {
-	Suites  []string          `arg:"" optional:"" name:"suite" enum:"${suites}" help:"Any of ${suites}. By default all."`
-	Quick   bool              `help:"Use the smallest sizes, to see that everything works. The figures mean nothing."`
-	Rounds  int               `placeholder:"N" help:"Rounds of each comparison. By default 3 to 15, by its importance."`
-	RunTime time.Duration     `default:"600ms" help:"The length of one side's run in one round."`
-	Only    *regexp.Regexp    `placeholder:"REGEXP" help:"Run only the workloads whose names match."`
-	Targets []string          `placeholder:"NAME" help:"What the relay suite compares with direct Redis: noise, twemproxy, haproxy, cacheproxy, or a name from --compare. By default all."`
-	Compare map[string]string `placeholder:"NAME=ADDR" help:"A further address for the relay suite, but for its TLS workloads. Keys under ${prefix} are written and deleted there."`
-	Redis   string            `placeholder:"ADDR" help:"The Redis for the relay suite, but for its TLS workloads, so that a compared proxy can front it too. Keys under ${prefix} are written and deleted there; nothing is flushed."`
-	Binary  string            `type:"existingfile" placeholder:"FILE" help:"The cacheproxy to measure. By default it is built from this checkout."`
-	Out     string            `type:"path" placeholder:"DIR" help:"Where the charts go. By default a new temporary folder."`
+	Suites   []string          `arg:"" optional:"" name:"suite" enum:"${suites}" help:"Any of ${suites}. By default all."`
+	Quick    bool              `help:"Use the smallest sizes, to see that everything works. The figures mean nothing."`
+	Rounds   int               `placeholder:"N" help:"Rounds of each comparison. By default 3 to 15, by its importance."`
+	RunTime  time.Duration     `default:"600ms" help:"The length of one side's run in one round."`
+	Only     *regexp.Regexp    `placeholder:"REGEXP" help:"Run only the workloads whose names match."`
+	Targets  []string          `placeholder:"NAME" help:"What the relay suite compares with direct Redis: noise, twemproxy, haproxy, cacheproxy, or a name from --compare. By default all."`
+	Compare  map[string]string `placeholder:"NAME=ADDR" help:"A further address for the relay suite, but for its TLS workloads. Keys under ${prefix} are written and deleted there."`
+	Redis    string            `placeholder:"ADDR" help:"The Redis for the relay suite, but for its TLS workloads, so that a compared proxy can front it too. Keys under ${prefix} are written and deleted there; nothing is flushed."`
+	Binary   string            `type:"existingfile" placeholder:"FILE" help:"The cacheproxy to measure. By default it is built from this checkout."`
+	Baseline string            `type:"existingfile" placeholder:"FILE" help:"Another cacheproxy, such as the last release, whose CPU time the suite baseline compares with this one's."`
+	Out      string            `type:"path" placeholder:"DIR" help:"Where the charts go. By default a new temporary folder."`
 }
 
 // Validate is called by kong.

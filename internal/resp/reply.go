@@ -1,9 +1,9 @@
 package resp
 
 import (
-	"bytes"
 	"errors"
 	"math"
+	"slices"
 )
 
 // ErrMalformed means that the server's bytes are not RESP.
@@ -30,7 +30,8 @@ func (f *ReplyFramer) Next(buf []byte) (n int, tooDeep bool, err error) {
 		if f.pos+f.scanned >= len(buf) {
 			return 0, false, nil
 		}
-		i := bytes.IndexByte(buf[f.pos+f.scanned:], '\n')
+		// Most lines are a few bytes long, too short for bytes.IndexByte to pay.
+		i := slices.Index(buf[f.pos+f.scanned:], '\n')
 		if i < 0 {
 			f.scanned = len(buf) - f.pos
 			return 0, false, nil

@@ -83,11 +83,10 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 	// The bytes may have moved since the last call, so only a request that has come whole is split as it is framed.
 	begins := f.pos == 0
 	if begins {
-		end := f.lineEnd(buf)
+		count, end, ok := f.length(buf)
 		if end < 0 {
 			return nil, 0, f.checkLine(buf, limits, "too big mbulk count string")
 		}
-		count, ok := ParseInt(buf[1:end])
 		switch {
 		case !ok || count > math.MaxInt32:
 			return nil, 0, ProtocolError("invalid multibulk length")
@@ -105,14 +104,13 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 			*f = RequestFramer{Args: f.Args}
 			return buf[:n], n, nil
 		}
-		end := f.lineEnd(buf)
+		size, end, ok := f.length(buf)
 		if end < 0 {
 			return nil, 0, f.checkLine(buf, limits, "too big bulk count string")
 		}
 		if buf[f.pos] != '$' {
 			return nil, 0, ProtocolError("expected '$', got '" + string(buf[f.pos:f.pos+1]) + "'")
 		}
-		size, ok := ParseInt(buf[f.pos+1 : end])
 		if !ok || size < 0 {
 			return nil, 0, ProtocolError("invalid bulk length")
 		}
@@ -129,17 +127,27 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 	return nil, 0, nil
 }
 
-// lineEnd returns the index of the CR of the line at f.pos once the byte after it is there, or -1.
-func (f *RequestFramer) lineEnd(buf []byte) int {
-	// Length lines are a few bytes long, too short for bytes.IndexByte to pay.
-	for i := f.pos + f.scanned; i < len(buf)-1; i++ {
-		if buf[i] == '\r' {
+// length reads the line at f.pos, which is a type's byte and a number. end is the index of its CR once the byte after that is there, or -1.
+func (f *RequestFramer) length(buf []byte) (n int64, end int, ok bool) {
+	// Nearly every line is a few digits, which are added up on the way to its end.
+	const fewDigits = 9
+	start, last := f.pos+1, len(buf)-1
+	for end = start; end < min(start+fewDigits, last) && buf[end]-'0' <= 9; end++ {
+		n = n*10 + int64(buf[end]-'0')
+	}
+	if n > 0 && end < last && buf[end] == '\r' && buf[start] != '0' {
+		f.scanned = 0
+		return n, end, true
+	}
+	for end = f.pos + f.scanned; end < last; end++ {
+		if buf[end] == '\r' {
 			f.scanned = 0
-			return i
+			n, ok = ParseInt(buf[min(start, end):end])
+			return n, end, ok
 		}
 	}
-	f.scanned = max(0, len(buf)-1-f.pos)
-	return -1
+	f.scanned = max(0, last-f.pos)
+	return 0, -1, false
 }
 
 func (f *RequestFramer) checkLine(buf []byte, limits *RequestLimits, tooBig ProtocolError) error {

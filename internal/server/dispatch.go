@@ -32,7 +32,10 @@ var (
 
 // consume dispatches the whole commands in buf, then writes them to Redis together.
 func (c *client) consume(buf []byte) (used int, err error) {
-	commands := 0
+	if c.state.mode == stranger {
+		c.server.Redis.AwaitCommands()
+	}
+	commands, table := 0, c.server.Redis.Commands()
 	c.readAt = time.Now()
 	if !c.state.inMulti() {
 		c.cmd.Arrived = c.readAt
@@ -50,7 +53,7 @@ func (c *client) consume(buf []byte) (used int, err error) {
 		used += n
 		if frame != nil {
 			commands++
-			err = c.dispatch(frame)
+			err = c.dispatch(frame, table)
 		}
 	}
 	c.replies.Batcher.Send()
@@ -65,14 +68,11 @@ func (c *client) consume(buf []byte) (used int, err error) {
 	return used, err
 }
 
-func (c *client) dispatch(frame []byte) error {
-	if c.state.mode == stranger {
-		c.server.Redis.AwaitCommands()
-	}
+func (c *client) dispatch(frame []byte, table *command.Table) error {
 	cmd := &c.cmd
 	cmd.Raw, cmd.Args = frame, c.framer.Args
 	cmd.Draw += 0x9e3779b97f4a7c15 // Steps of the golden ratio spread evenly.
-	cmd.Spec = c.server.Redis.Commands().Lookup(cmd.Args)
+	cmd.Spec = table.Lookup(cmd.Args)
 	if c.route.private != nil {
 		c.route.checkPrivate()
 	}

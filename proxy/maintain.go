@@ -23,7 +23,7 @@ func Maintain(cfg *policy.Config, options Options, work func(Maintenance) error)
 	}
 	defer p.close()
 	sources := p.current.Load().sources
-	caches := cache.New(feature.Env{Redis: p.redis, ACL: acl.New(p.redis), Log: p.log, Metrics: p.registry})
+	caches := cache.New(feature.Env{Redis: p.redis, ACL: acl.New(p.redis), Log: p.log, Metrics: p.metrics.Metrics})
 	p.services = []feature.Service{caches}
 	caches.Configure(cfg, sources)
 	p.redis.AwaitCommands() // The primaries are known by then.

@@ -84,7 +84,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 		return nil, err
 	}
 	checker := acl.New(p.redis)
-	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.registry}
+	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.metrics.Metrics}
 	p.fleet = fleet.New(env, options.Instance, options.Version)
 	p.fleet.Configure(cfg)
 	p.parts = newParts(cfg, env)
@@ -93,16 +93,15 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	}
 	p.server = server.New(server.Config{
 		Redis: p.redis, ACL: checker, Features: p.features, Observer: p.observer, Limits: cfg.Limits, ProtectedMode: cfg.ProtectedMode,
-		TLS: func() *tls.Config { return p.current.Load().tls }, Watcher: p.watcher, Log: p.log, Metrics: p.registry,
+		TLS: func() *tls.Config { return p.current.Load().tls }, Watcher: p.watcher, Log: p.log, Metrics: p.metrics.Metrics,
 	})
 	p.watchStatus(options.Instance != "" || options.Version != "")
 	if theirs := options.Registerer; theirs != nil {
-		ours := exportMetrics(p.registry)
-		if err := theirs.Register(ours); err != nil {
+		if err := theirs.Register(p.registry); err != nil {
 			p.close()
 			return nil, fmt.Errorf("registering with Options.Registerer: %w", err)
 		}
-		p.unregister = func() { theirs.Unregister(ours) }
+		p.unregister = func() { theirs.Unregister(p.registry) }
 	}
 	return p, nil
 }
@@ -131,7 +130,7 @@ func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 		return nil, err
 	}
 	p.redis, err = upstream.New(cfg, upstream.Options{
-		Watcher: p.watcher, Log: p.log, Metrics: p.registry, Dial: options.Dial,
+		Watcher: p.watcher, Log: p.log, Metrics: p.metrics.Metrics, Dial: options.Dial,
 		Topology: func(r *upstream.Redis) upstream.Topology { return newTopology(r, cfg) },
 	})
 	return p, err

@@ -46,12 +46,12 @@ func (p *Proxy) Reload(read func() (*policy.Config, error)) error {
 		err = p.apply(cfg)
 	}
 	if err != nil {
-		p.metrics.reloads.WithLabelValues("failed").Inc()
+		p.metrics.reloadFailed.Inc()
 		p.metrics.reloadFailing.Set(1)
 		p.log.Error("the configuration was not reloaded; the previous one stays in force", "error", err)
 		return err
 	}
-	p.metrics.reloads.WithLabelValues("ok").Inc()
+	p.metrics.reloaded.Inc()
 	p.metrics.reloadFailing.Set(0)
 	p.log.Info("reloaded the configuration", "rules", len(cfg.Rules), "sources", len(cfg.Sources))
 	pending := needingRestart(p.started, cfg)

@@ -9,10 +9,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -43,7 +42,12 @@ type Followers struct {
 // New takes a function that returns the Invalidator of the configuration that Configure is about to get.
 func New(env feature.Env, invalidator func() Invalidator) *Followers {
 	all := &Followers{env: env, invalidator: invalidator, tasks: feature.NewTasks()}
-	env.Metrics.MustRegister(prometheus.CollectorFunc(all.collect))
+	all.perSource("cacheproxy_feed_following", "1 on the proxy that follows the source's changes.", func(f *follower) float64 {
+		follows := func(other *follower) bool { return other.settings.Name == f.settings.Name && other.status.following() }
+		return stats.OneIf(follows(f) || slices.ContainsFunc(all.outgoing, follows))
+	})
+	all.perSource("cacheproxy_feed_lag_seconds", "On the follower, how far the cache is behind the database; elsewhere, the time since a follower last reported.",
+		func(f *follower) float64 { return f.status.lag().Seconds() })
 	return all
 }
 
@@ -121,24 +125,13 @@ func (all *Followers) Health() (checks []feature.Check) {
 	return checks
 }
 
-var (
-	followingDesc = prometheus.NewDesc("cacheproxy_feed_following", "1 on the proxy that follows the source's changes.", []string{"source"}, nil)
-	lagDesc       = prometheus.NewDesc("cacheproxy_feed_lag_seconds",
-		"On the follower, how far the cache is behind the database; elsewhere, the time since a follower last reported.",
-		[]string{"source"}, nil)
-)
-
-func (all *Followers) collect(out chan<- prometheus.Metric) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	for name, f := range all.current {
-		following := 0.0
-		for _, candidate := range append([]*follower{f}, all.outgoing...) {
-			if candidate.settings.Name == name && candidate.status.following() {
-				following = 1
-			}
+// perSource registers a gauge. value is called with mu held.
+func (all *Followers) perSource(name, help string, value func(*follower) float64) {
+	all.env.Metrics.Func(name, help, func(emit stats.Emit) {
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		for source, f := range all.current {
+			emit(value(f), source)
 		}
-		out <- prometheus.MustNewConstMetric(followingDesc, prometheus.GaugeValue, following, name)
-		out <- prometheus.MustNewConstMetric(lagDesc, prometheus.GaugeValue, f.status.lag().Seconds(), name)
-	}
+	}, "source")
 }

@@ -8,11 +8,10 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -51,7 +50,7 @@ type Env struct {
 	Redis   *upstream.Redis
 	ACL     *acl.Checker
 	Log     *slog.Logger
-	Metrics prometheus.Registerer
+	Metrics stats.Metrics
 }
 
 // Command is a client's command. Its bytes are valid until Handle returns.

@@ -12,10 +12,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -34,10 +34,6 @@ var (
 	//go:embed announce.lua
 	announceLua    string
 	announceScript = redis.NewScript(announceLua)
-
-	buildInfo  = prometheus.NewDesc("cacheproxy_build_info", "1, with the proxy's version.", []string{"version"}, nil)
-	configInfo = prometheus.NewDesc("cacheproxy_config_info", "1, with the hash of the rules in force.", []string{"hash"}, nil)
-	differing  = prometheus.NewDesc("cacheproxy_peers_differing", "Other proxies on this Redis that have different rules.", nil, nil)
 )
 
 // Member describes one proxy.
@@ -68,7 +64,15 @@ func New(env feature.Env, instance, version string) *Fleet {
 		redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(), reloaded: make(chan struct{}, 1),
 		self: Member{Instance: instance, Version: cmp.Or(version, "unknown")},
 	}
-	env.Metrics.MustRegister(prometheus.CollectorFunc(f.collect))
+	env.Metrics.Gauge("cacheproxy_build_info", "1, with the proxy's version.", "version")(f.self.Version).Set(1)
+	env.Metrics.Func("cacheproxy_config_info", "1, with the hash of the rules in force.", func(emit stats.Emit) {
+		self, _ := f.Members()
+		emit(1, self.RulesHash)
+	}, "hash")
+	env.Metrics.Func("cacheproxy_peers_differing", "Other proxies on this Redis that have different rules.", func(emit stats.Emit) {
+		_, differing := f.Members()
+		emit(float64(len(differing)))
+	})
 	return f
 }
 
@@ -138,11 +142,4 @@ func (f *Fleet) announce(ctx context.Context) error {
 	defer f.mu.Unlock()
 	f.differing = differing
 	return nil
-}
-
-func (f *Fleet) collect(out chan<- prometheus.Metric) {
-	self, others := f.Members()
-	out <- prometheus.MustNewConstMetric(buildInfo, prometheus.GaugeValue, 1, self.Version)
-	out <- prometheus.MustNewConstMetric(configInfo, prometheus.GaugeValue, 1, self.RulesHash)
-	out <- prometheus.MustNewConstMetric(differing, prometheus.GaugeValue, float64(len(others)))
 }

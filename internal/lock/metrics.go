@@ -2,7 +2,8 @@ package lock
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 type ruleMetrics struct {
@@ -13,28 +14,17 @@ type ruleMetrics struct {
 }
 
 // newMetrics registers the metrics, and returns a function that gives a rule its own.
-func newMetrics(registry prometheus.Registerer) func(rule string) ruleMetrics {
-	const prefix = "cacheproxy_lock_"
-	factory, byRule := promauto.With(registry), []string{"rule"}
-	counter := func(name, help string, labels ...string) func(...string) prometheus.Counter {
-		return factory.NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, append(labels, "rule")).WithLabelValues
-	}
-	gauge := func(name, help string) func(...string) prometheus.Gauge {
-		return factory.NewGaugeVec(prometheus.GaugeOpts{Name: prefix + name, Help: help}, byRule).WithLabelValues
-	}
-	acquires := counter("acquires_total", "LOCK.ACQUIRE commands, by whether the lock was granted or busy.", "outcome")
-	wakeups := counter("wakeups_total", "Attempts by a waiter, after word of a release or on a timer.", "cause")
-	releases := counter("releases_total", "Locks that their owner released.")
-	lost := counter("lost_total", "Extensions and releases by an owner who did not hold the lock.")
-	renewals := counter("renewals_total", "Leases that a watchdog renewed.")
-	maxHeld := counter("max_hold_total", "Watchdogs that gave up at max_hold.")
-	unreplicated := counter("unreplicated_total", "Grants and extensions that too few replicas confirmed.")
-	waiters := gauge("waiters", "Clients in LOCK.ACQUIRE with WAIT.")
-	watchdogs := gauge("watchdogs", "Locks that are being renewed.")
-	waitTime := factory.NewHistogramVec(prometheus.HistogramOpts{
-		Name: prefix + "wait_seconds", Help: "Time that LOCK.ACQUIRE with WAIT took, whatever its outcome.",
-		Buckets: prometheus.ExponentialBuckets(.001, 4, 9),
-	}, byRule)
+func newMetrics(m stats.Metrics) func(rule string) ruleMetrics {
+	acquires := m.Counter("cacheproxy_lock_acquires_total", "LOCK.ACQUIRE commands, by whether the lock was granted or busy.", "outcome", "rule")
+	wakeups := m.Counter("cacheproxy_lock_wakeups_total", "Attempts by a waiter, after word of a release or on a timer.", "cause", "rule")
+	releases := m.Counter("cacheproxy_lock_releases_total", "Locks that their owner released.", "rule")
+	lost := m.Counter("cacheproxy_lock_lost_total", "Extensions and releases by an owner who did not hold the lock.", "rule")
+	renewals := m.Counter("cacheproxy_lock_renewals_total", "Leases that a watchdog renewed.", "rule")
+	maxHeld := m.Counter("cacheproxy_lock_max_hold_total", "Watchdogs that gave up at max_hold.", "rule")
+	unreplicated := m.Counter("cacheproxy_lock_unreplicated_total", "Grants and extensions that too few replicas confirmed.", "rule")
+	waiters := m.Gauge("cacheproxy_lock_waiters", "Clients in LOCK.ACQUIRE with WAIT.", "rule")
+	watchdogs := m.Gauge("cacheproxy_lock_watchdogs", "Locks that are being renewed.", "rule")
+	waitTime := m.Histogram("cacheproxy_lock_wait_seconds", "Time that LOCK.ACQUIRE with WAIT took, whatever its outcome.", prometheus.ExponentialBuckets(.001, 4, 9))
 	return func(rule string) ruleMetrics {
 		return ruleMetrics{
 			granted:        acquires("granted", rule),
@@ -48,7 +38,7 @@ func newMetrics(registry prometheus.Registerer) func(rule string) ruleMetrics {
 			unreplicated:   unreplicated(rule),
 			waiters:        waiters(rule),
 			watchdogs:      watchdogs(rule),
-			waitTime:       waitTime.WithLabelValues(rule),
+			waitTime:       waitTime(rule),
 		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -22,7 +21,7 @@ type Auditor struct {
 	cache    *cache.Cache
 	log      *slog.Logger
 	warnings stats.Throttle
-	audits   *prometheus.CounterVec
+	audits   func(...string) prometheus.Counter
 	tasks    *feature.Tasks
 	stop     context.CancelFunc // ends the audits of the rules in force
 }
@@ -31,9 +30,7 @@ type Auditor struct {
 func NewAuditor(env feature.Env, cache *cache.Cache) *Auditor {
 	return &Auditor{
 		redis: env.Redis, cache: cache, log: env.Log, tasks: feature.NewTasks(), stop: func() {},
-		audits: promauto.With(env.Metrics).NewCounterVec(prometheus.CounterOpts{
-			Name: "cacheproxy_audits_total", Help: "Cached keys that the setting audit has compared with their source.",
-		}, []string{"rule", "outcome"}),
+		audits: env.Metrics.Counter("cacheproxy_audits_total", "Cached keys that the setting audit has compared with their source.", "rule", "outcome"),
 	}
 }
 
@@ -48,7 +45,7 @@ func (a *Auditor) Configure(cfg *policy.Config, sources *source.Set) {
 			continue
 		}
 		for _, outcome := range []Outcome{Same, Stale, Changing, Unstable, Failed} {
-			a.audits.WithLabelValues(rule.Name, string(outcome))
+			a.audits(rule.Name, string(outcome))
 		}
 		a.tasks.Go(func() {
 			for walk := newWalk(keys, rule); sleepUntil(ctx, time.Now().Add(rule.Audit)) == nil; {
@@ -83,7 +80,7 @@ func auditNext(ctx context.Context, w *walk) Result {
 
 // count names no key in the log, since it may be a secret.
 func (a *Auditor) count(rule *policy.Rule, result Result) {
-	a.audits.WithLabelValues(rule.Name, string(result.Outcome)).Inc()
+	a.audits(rule.Name, string(result.Outcome)).Inc()
 	switch {
 	case result.Err != nil:
 		a.warnings.Warn(a.log, "an audit failed", "rule", rule.Name, "error", result.Err)

@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -40,7 +39,7 @@ func Needs(limit *policy.Limit) []string { return script.Calls(scripts[limit.Alg
 // Limits is the feature.
 type Limits struct {
 	runner *script.Runner
-	takes  *prometheus.CounterVec
+	takes  func(...string) prometheus.Counter
 	rules  atomic.Pointer[script.Rules[rule]]
 }
 
@@ -56,9 +55,7 @@ type rule struct {
 func New(env feature.Env) *Limits {
 	return &Limits{
 		runner: script.NewRunner(env),
-		takes: promauto.With(env.Metrics).NewCounterVec(prometheus.CounterOpts{
-			Name: "cacheproxy_rate_takes_total", Help: "RATE.TAKE commands, by whether they were allowed or denied.",
-		}, []string{"rule", "outcome"}),
+		takes:  env.Metrics.Counter("cacheproxy_rate_takes_total", "RATE.TAKE commands, by whether they were allowed or denied.", "rule", "outcome"),
 	}
 }
 
@@ -74,8 +71,8 @@ func (l *Limits) newRule(settings *policy.Rule) *rule {
 		action:   scripts[limit.Algorithm],
 		settings: []string{strconv.Itoa(limit.Burst), script.Millis(limit.Per)},
 		burst:    int64(limit.Burst),
-		allowed:  l.takes.WithLabelValues(settings.Name, "allowed"),
-		denied:   l.takes.WithLabelValues(settings.Name, "denied"),
+		allowed:  l.takes(settings.Name, "allowed"),
+		denied:   l.takes(settings.Name, "denied"),
 	}
 	if limit.Algorithm == policy.Bucket {
 		units, millis := limit.Refill()

@@ -35,7 +35,7 @@ func (a *admission) checkPeer() error {
 		ctx, cancel := context.WithTimeout(context.Background(), tlsHandshakeTimeout)
 		defer cancel()
 		if err := secure.HandshakeContext(ctx); err != nil {
-			c.server.denied.WithLabelValues("tls").Inc()
+			c.server.denied("tls").Inc()
 			c.server.Log.Debug("a TLS handshake failed", "client", c.socket.RemoteAddr(), "error", err)
 			return err
 		}
@@ -92,7 +92,7 @@ func (a *admission) admitLarge() bool {
 	case !ok:
 		return false
 	case needsPassword:
-		c.server.limited.WithLabelValues("request_size_before_auth").Inc()
+		c.server.limited("request_size_before_auth").Inc()
 		c.replies.Reply(resp.Errorf("before it logs in, a client may send %d arguments and limits.request_size_before_auth (%d) bytes",
 			a.limits().Arguments, a.limits().Size))
 	default:
@@ -110,7 +110,7 @@ func (a *admission) needsPassword() (needs, ok bool) {
 		c.replies.Reply(resp.Error(err))
 		return false, false
 	case a.exposed && !needs:
-		c.server.denied.WithLabelValues("protected_mode").Inc()
+		c.server.denied("protected_mode").Inc()
 		c.replyAndStop(resp.Errorf("protected mode: Redis asks for no password, so only clients on this host are let in. " +
 			"Give Redis a password, require client certificates with tls.client_ca, or set protected_mode: false"))
 		return false, false
@@ -129,7 +129,7 @@ func (a *admission) localOnly() {
 	if a.remote && setting != "" {
 		values, _ := c.server.Redis.Own(0).ConfigGet(context.Background(), setting).Result()
 		if values[setting] != "yes" {
-			c.server.denied.WithLabelValues("local_only").Inc()
+			c.server.denied("local_only").Inc()
 			c.Reply(resp.Errorf("this command is not allowed from another host unless Redis has %s yes", setting))
 			return
 		}

@@ -94,7 +94,7 @@ func (c *client) disconnect(now bool) {
 }
 
 func (c *client) evicted(setting string, limit int) {
-	c.server.limited.WithLabelValues(setting).Inc()
+	c.server.limited(setting).Inc()
 	c.server.Log.Warn("closed a client that is past a limit", "client", c.socket.RemoteAddr(), "setting", "limits."+setting, "limit", limit)
 }
 

@@ -198,7 +198,7 @@ func (c *client) reject(cause error) error {
 	case !pastLimit:
 		c.Reply(redcon.AppendError(nil, "ERR "+cause.Error()))
 	case c.state.mode != stranger:
-		c.server.limited.WithLabelValues(limit.Setting).Inc()
+		c.server.limited(limit.Setting).Inc()
 		c.Reply(resp.Error(cause))
 	default:
 		if c.admission.admitLarge() {

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -40,7 +39,7 @@ type Config struct {
 	TLS           func() *tls.Config // for the next client; it returns nil for a plain connection
 	Watcher       *wire.Watcher
 	Log           *slog.Logger
-	Metrics       prometheus.Registerer
+	Metrics       stats.Metrics
 }
 
 // Server has the connected clients.
@@ -53,7 +52,7 @@ type Server struct {
 
 	commands        stats.Counter
 	accepted        prometheus.Counter
-	limited, denied *prometheus.CounterVec
+	limited, denied func(...string) prometheus.Counter
 
 	serving sync.WaitGroup // the clients' dispatchers
 
@@ -80,38 +79,28 @@ func New(config Config) *Server {
 		},
 		clients: map[*client]struct{}{},
 	}
-	s.registerMetrics(promauto.With(config.Metrics))
+	s.registerMetrics(config.Metrics)
 	return s
 }
 
-func (s *Server) registerMetrics(metrics promauto.Factory) {
-	metrics.NewCounterFunc(prometheus.CounterOpts{
-		Name: "cacheproxy_commands_total", Help: "Commands that clients have sent.",
-	}, s.commands.Value)
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_clients", Help: "Clients that are connected.",
-	}, func() float64 {
+func (s *Server) registerMetrics(m stats.Metrics) {
+	m.Func("cacheproxy_commands_total", "Commands that clients have sent.", func(emit stats.Emit) { emit(s.commands.Value()) })
+	m.Func("cacheproxy_clients", "Clients that are connected.", func(emit stats.Emit) {
 		s.mu.Lock()
-		defer s.mu.Unlock()
-		return float64(len(s.clients))
+		clients := len(s.clients)
+		s.mu.Unlock()
+		emit(float64(clients))
 	})
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_buffered_bytes", Help: "Unfinished requests and unread replies, as counted against limits.total_buffer.",
-	}, func() float64 { return float64(s.budget.Used()) })
-	s.accepted = metrics.NewCounter(prometheus.CounterOpts{
-		Name: "cacheproxy_connections_total", Help: "Client connections accepted.",
-	})
-	s.limited = metrics.NewCounterVec(prometheus.CounterOpts{
-		Name: "cacheproxy_limit_exceeded_total", Help: "Clients disconnected for passing a limit.",
-	}, []string{"limit"})
-	s.denied = metrics.NewCounterVec(prometheus.CounterOpts{
-		Name: "cacheproxy_denied_total", Help: "Connections and commands that the proxy's own access checks refused.",
-	}, []string{"reason"})
+	m.Func("cacheproxy_buffered_bytes", "Unfinished requests and unread replies, as counted against limits.total_buffer.",
+		func(emit stats.Emit) { emit(float64(s.budget.Used())) })
+	s.accepted = m.Counter("cacheproxy_connections_total", "Client connections accepted.")()
+	s.limited = m.Counter("cacheproxy_limit_exceeded_total", "Clients disconnected for passing a limit.", "limit")
+	s.denied = m.Counter("cacheproxy_denied_total", "Connections and commands that the proxy's own access checks refused.", "reason")
 	for _, limit := range []string{"request_size", "request_size_before_auth", "arguments", "clients", "client_buffer", "total_buffer"} {
-		s.limited.WithLabelValues(limit)
+		s.limited(limit)
 	}
 	for _, reason := range []string{"tls", "protected_mode", "local_only"} {
-		s.denied.WithLabelValues(reason)
+		s.denied(reason)
 	}
 }
 
@@ -147,7 +136,7 @@ func (s *Server) accept(conn net.Conn) {
 	case s.stopped:
 		_ = conn.Close()
 	case len(s.clients) >= s.Limits.Clients:
-		s.limited.WithLabelValues("clients").Inc()
+		s.limited("clients").Inc()
 		s.serving.Go(func() { s.turnAway(conn) })
 	default:
 		s.accepted.Inc()

@@ -6,10 +6,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -20,9 +19,6 @@ const (
 	checkPause     = time.Minute
 	unreachedPause = 5 * time.Second
 )
-
-var evictableMetric = prometheus.NewDesc("cacheproxy_redis_evictable",
-	"1 if a primary with this maxmemory-policy can evict this data: locks or sales.", []string{"data", "policy"}, nil)
 
 // Monitor repeats the check while the proxy serves. It logs each new finding, and keeps a metric.
 type Monitor struct {
@@ -40,7 +36,7 @@ type Monitor struct {
 func NewMonitor(env feature.Env) *Monitor {
 	m := &Monitor{redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1), findings: map[string]string{}}
 	m.servers.Store(&[]server{{policy: unknownPolicy}})
-	env.Metrics.MustRegister(prometheus.CollectorFunc(m.collect))
+	env.Metrics.Func("cacheproxy_redis_evictable", "1 if a primary with this maxmemory-policy can evict this data: locks or sales.", m.evictable, "data", "policy")
 	return m
 }
 
@@ -87,19 +83,13 @@ func (m *Monitor) report(check feature.Check, cfg *policy.Config) {
 	m.findings[check.Name] = finding
 }
 
-func (m *Monitor) collect(metrics chan<- prometheus.Metric) {
-	type series struct{ data, policy string }
-	evictable := map[series]float64{}
+func (m *Monitor) evictable(emit stats.Emit) {
+	locks, sales := map[string]bool{}, map[string]bool{} // by policy
 	for _, s := range *m.servers.Load() {
-		for data, evicts := range map[string]bool{"locks": s.evictsLocks(), "sales": s.evictsSales()} {
-			at, value := series{data, s.policy}, 0.0
-			if evicts {
-				value = 1
-			}
-			evictable[at] = max(evictable[at], value)
-		}
+		locks[s.policy], sales[s.policy] = locks[s.policy] || s.evictsLocks(), sales[s.policy] || s.evictsSales()
 	}
-	for at, value := range evictable {
-		metrics <- prometheus.MustNewConstMetric(evictableMetric, prometheus.GaugeValue, value, at.data, at.policy)
+	for policy := range locks {
+		emit(stats.OneIf(locks[policy]), "locks", policy)
+		emit(stats.OneIf(sales[policy]), "sales", policy)
 	}
 }

@@ -1,17 +1,13 @@
-// Package stats has counters for the hot path, which clients on different
-// cores can raise without touching the same cache line.
+// Package stats registers metrics, and throttles warnings.
 package stats
 
 import (
-	"sync"
 	"sync/atomic"
-
-	"github.com/prometheus/client_golang/prometheus"
 )
 
 const shards = 8
 
-// Counter is a sum that only rises.
+// Counter is a sum that only rises. Clients on different cores can raise it without touching the same cache line.
 type Counter struct {
 	shards [shards]struct {
 		n atomic.Uint64
@@ -29,33 +25,4 @@ func (c *Counter) Value() float64 {
 		sum += c.shards[i].n.Load()
 	}
 	return float64(sum)
-}
-
-// PerRule is a Prometheus counter with a Counter for each rule.
-type PerRule struct {
-	desc     *prometheus.Desc
-	counters sync.Map // rule name to *Counter
-}
-
-// NewPerRule registers a counter with the label "rule".
-func NewPerRule(metrics prometheus.Registerer, name, help string) *PerRule {
-	p := &PerRule{desc: prometheus.NewDesc(name, help, []string{"rule"}, nil)}
-	metrics.MustRegister(p)
-	return p
-}
-
-// For returns a rule's counter.
-func (p *PerRule) For(rule string) *Counter {
-	counter, _ := p.counters.LoadOrStore(rule, new(Counter))
-	return counter.(*Counter)
-}
-
-// Describe implements prometheus.Collector.
-func (p *PerRule) Describe(out chan<- *prometheus.Desc) { out <- p.desc }
-
-// Collect implements prometheus.Collector.
-func (p *PerRule) Collect(out chan<- prometheus.Metric) {
-	for rule, counter := range p.counters.Range {
-		out <- prometheus.MustNewConstMetric(p.desc, prometheus.CounterValue, counter.(*Counter).Value(), rule.(string))
-	}
 }

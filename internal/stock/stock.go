@@ -56,7 +56,7 @@ type Stock struct {
 	runner  *script.Runner
 	tasks   *feature.Tasks
 	orders  *orderSweeper
-	metrics *metrics
+	metrics func(rule string, records bool) ruleMetrics
 	writer  *writer
 	rules   atomic.Pointer[script.Rules[rule]]
 }
@@ -85,7 +85,7 @@ func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 		if record := settings.Record(); record != nil {
 			r.recorder, r.lease = sources.Recorder(settings), script.Millis(batchTime+record.Source.Timeout)
 		}
-		r.stats = s.metrics.forRule(r.name, r.recorder != nil)
+		r.stats = s.metrics(r.name, r.recorder != nil)
 		return r
 	}
 	s.rules.Store(script.NewRules(cfg, policy.Stocking, build, build(&policy.Rule{Stock: &policy.DefaultStock})))

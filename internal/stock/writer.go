@@ -79,10 +79,10 @@ func (w *writer) ruleFor(at stockKey) *rule {
 	return nil
 }
 
-func (w *writer) backlog() float64 {
+func (w *writer) backlog(emit stats.Emit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return float64(len(w.active))
+	emit(float64(len(w.active)))
 }
 
 // notify ensures that a key's sales are written. It does not block.

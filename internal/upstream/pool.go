@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -62,33 +61,22 @@ func newPool(d *dialer, limits policy.Limits, options Options) *Pool {
 		conns:       map[*Conn]struct{}{},
 	}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
-	metrics := promauto.With(options.Metrics)
-	p.lost = metrics.NewCounter(prometheus.CounterOpts{
-		Name: "cacheproxy_redis_errors_total",
-		Help: "Commands that got no reply because Redis was unreachable, silent or gone.",
-	})
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_redis_connections",
-		Help: "Connections to Redis that serve clients, shared and private.",
-	}, p.counter(func(c *Conn) bool { return c.purpose != forProbing }))
-	metrics.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "cacheproxy_redis_spare_connections",
-		Help: "Those of them that were opened because a shared connection had stalled.",
-	}, p.counter(func(c *Conn) bool { return c.purpose == asSpare && c.Ready() }))
+	m := options.Metrics
+	p.lost = m.Counter("cacheproxy_redis_errors_total", "Commands that got no reply because Redis was unreachable, silent or gone.")()
+	m.Func("cacheproxy_redis_connections", "Connections to Redis that serve clients, shared and private.",
+		func(emit stats.Emit) { emit(p.count(func(c *Conn) bool { return c.purpose != forProbing })) })
+	m.Func("cacheproxy_redis_spare_connections", "Those of them that were opened because a shared connection had stalled.",
+		func(emit stats.Emit) { emit(p.count(func(c *Conn) bool { return c.purpose == asSpare && c.Ready() })) })
 	return p
 }
 
-func (p *Pool) counter(counts func(*Conn) bool) func() float64 {
-	return func() (n float64) {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		for conn := range p.conns {
-			if counts(conn) {
-				n++
-			}
-		}
-		return n
+func (p *Pool) count(counts func(*Conn) bool) (n float64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for conn := range p.conns {
+		n += stats.OneIf(counts(conn))
 	}
+	return n
 }
 
 // Open starts a connection to one of Primaries. owner is nil if every frame will be a reply.

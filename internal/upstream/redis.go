@@ -11,11 +11,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -24,7 +24,7 @@ import (
 type Options struct {
 	Watcher  *wire.Watcher
 	Log      *slog.Logger
-	Metrics  prometheus.Registerer
+	Metrics  stats.Metrics
 	Dial     func(ctx context.Context, network, address string) (net.Conn, error) // nil for net's own
 	Topology func(*Redis) Topology
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -33,7 +34,7 @@ func connect(t *testing.T, args ...string) (*upstream.Redis, *testenv.Link, *tes
 	}
 	t.Cleanup(watcher.Close)
 	r, err := upstream.New(cfg, upstream.Options{
-		Watcher: watcher, Log: slog.New(slog.DiscardHandler), Metrics: prometheus.NewRegistry(),
+		Watcher: watcher, Log: slog.New(slog.DiscardHandler), Metrics: stats.Metrics{Registerer: prometheus.NewRegistry()},
 		Topology: func(r *upstream.Redis) upstream.Topology { return upstream.NewSingle(r) },
 	})
 	if err != nil {

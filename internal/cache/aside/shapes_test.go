@@ -8,11 +8,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
 func newTable() *shapeTable {
-	stats := base.NewStats(prometheus.NewRegistry())(&policy.Rule{Kind: policy.CacheAside})
+	stats := base.NewStats(stats.Metrics{Registerer: prometheus.NewRegistry()})(&policy.Rule{Kind: policy.CacheAside})
 	return &shapeTable{shapes: map[uint64]*evidence{}, stats: &stats.AsideStats}
 }
 

@@ -2,7 +2,6 @@ package base
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -27,50 +26,41 @@ type AsideStats struct {
 }
 
 // NewStats registers the metrics of all cache rules, and returns the function that gives one rule's.
-func NewStats(registry prometheus.Registerer) func(*policy.Rule) Stats {
-	factory := promauto.With(registry)
-	counter := func(name, help string, labels ...string) func(...string) prometheus.Counter {
-		return factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, append([]string{"rule"}, labels...)).WithLabelValues
-	}
-	hits := stats.NewPerRule(registry, "cacheproxy_hits_total", "Reads that found their key cached.")
-	negativeHits := stats.NewPerRule(registry, "cacheproxy_negative_hits_total", "Reads answered by a negative entry.")
-	localHits := stats.NewPerRule(registry, "cacheproxy_local_hits_total", "Hits and negative hits that were answered from the proxy's memory.")
-	misses := counter("cacheproxy_misses_total", "Reads that found neither a value nor a negative entry.")
-	coalesced := counter("cacheproxy_coalesced_total", "Misses that were answered by another reader's load.")
-	loads := counter("cacheproxy_loads_total", "Loads from a source; under cache-aside, nils given to the application.")
-	refreshes := counter("cacheproxy_refreshes_total", "Loads that began while the entry was still cached.")
-	voided := counter("cacheproxy_voided_fills_total", "Loads that were not stored because their key was written meanwhile.")
-	refused := counter("cacheproxy_refused_fills_total", "Loads that were not stored because Redis refused, as when out of memory.")
-	failed := counter("cacheproxy_load_errors_total", "Loads that failed.")
-	invalidations := counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate, invalidate_on or Proxy.Invalidate.")
-	holds := counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "outcome")
-	clears := counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted, by invalidate_on or because Redis had lost invalidations.")
-	skipped := counter("cacheproxy_holds_skipped_total", "Cache-aside reads that got nil during another's load, by why they were not held.", "reason")
-	gauge := func(name, help string, labels ...string) func(...string) prometheus.Gauge {
-		return factory.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, append([]string{"rule"}, labels...)).WithLabelValues
-	}
-	holdPaused := gauge("cacheproxy_hold_paused", "1 while every key shape that a rule knows is seldom filled in time.")
-	shapes := gauge("cacheproxy_learned_shapes", "Key shapes of a cache-aside rule, by whether their misses are filled.", "state")
-	learnedLoad := gauge("cacheproxy_learned_load_seconds", "The usual load time of the key shape that a cache-aside rule last saw filled.")
-	loadTime := factory.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "cacheproxy_load_seconds", Help: "Time that loads took, queueing included; under cache-aside, from a nil to its fill.",
-		Buckets: []float64{.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10},
-	}, []string{"rule"})
+func NewStats(m stats.Metrics) func(*policy.Rule) Stats {
+	hits := m.HotCounter("cacheproxy_hits_total", "Reads that found their key cached.")
+	negativeHits := m.HotCounter("cacheproxy_negative_hits_total", "Reads answered by a negative entry.")
+	localHits := m.HotCounter("cacheproxy_local_hits_total", "Hits and negative hits that were answered from the proxy's memory.")
+	misses := m.Counter("cacheproxy_misses_total", "Reads that found neither a value nor a negative entry.", "rule")
+	coalesced := m.Counter("cacheproxy_coalesced_total", "Misses that were answered by another reader's load.", "rule")
+	loads := m.Counter("cacheproxy_loads_total", "Loads from a source; under cache-aside, nils given to the application.", "rule")
+	refreshes := m.Counter("cacheproxy_refreshes_total", "Loads that began while the entry was still cached.", "rule")
+	voided := m.Counter("cacheproxy_voided_fills_total", "Loads that were not stored because their key was written meanwhile.", "rule")
+	refused := m.Counter("cacheproxy_refused_fills_total", "Loads that were not stored because Redis refused, as when out of memory.", "rule")
+	failed := m.Counter("cacheproxy_load_errors_total", "Loads that failed.", "rule")
+	invalidations := m.Counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate, invalidate_on or Proxy.Invalidate.", "rule")
+	holds := m.Counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "rule", "outcome")
+	clears := m.Counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted, by invalidate_on or because Redis had lost invalidations.", "rule")
+	skipped := m.Counter("cacheproxy_holds_skipped_total", "Cache-aside reads that got nil during another's load, by why they were not held.", "rule", "reason")
+	holdPaused := m.Gauge("cacheproxy_hold_paused", "1 while every key shape that a rule knows is seldom filled in time.", "rule")
+	shapes := m.Gauge("cacheproxy_learned_shapes", "Key shapes of a cache-aside rule, by whether their misses are filled.", "rule", "state")
+	learnedLoad := m.Gauge("cacheproxy_learned_load_seconds", "The usual load time of the key shape that a cache-aside rule last saw filled.", "rule")
+	loadTime := m.Histogram("cacheproxy_load_seconds", "Time that loads took, queueing included; under cache-aside, from a nil to its fill.",
+		[]float64{.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10})
 
 	return func(rule *policy.Rule) Stats {
 		name := rule.Name
 		s := Stats{
-			Hits: hits.For(name), Misses: misses(name), Coalesced: coalesced(name), Loads: loads(name), Refreshes: refreshes(name),
-			Invalidations: invalidations(name), LoadTime: loadTime.WithLabelValues(name), Cleared: func() { clears(name).Inc() },
+			Hits: hits(name), Misses: misses(name), Coalesced: coalesced(name), Loads: loads(name), Refreshes: refreshes(name),
+			Invalidations: invalidations(name), LoadTime: loadTime(name), Cleared: func() { clears(name).Inc() },
 		}
 		if rule.InvalidateOn != nil {
 			clears(name)
 		}
 		if rule.Local > 0 {
-			s.LocalHits = localHits.For(name)
+			s.LocalHits = localHits(name)
 		}
 		if rule.Kind == policy.ReadThrough {
-			s.NegativeHits, s.Voided, s.Refused, s.Errors = negativeHits.For(name), voided(name), refused(name), failed(name)
+			s.NegativeHits, s.Voided, s.Refused, s.Errors = negativeHits(name), voided(name), refused(name), failed(name)
 		} else {
 			s.HoldsFilled, s.HoldsLapsed, s.HoldPaused = holds(name, "filled"), holds(name, "lapsed"), holdPaused(name)
 			s.Voided, s.LearnedLoad = voided(name), learnedLoad(name)

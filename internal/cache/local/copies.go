@@ -10,9 +10,8 @@ import (
 	"time"
 
 	"github.com/maypok86/otter/v2"
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
@@ -169,13 +168,14 @@ func (c *Copies) tidy() {
 func (c *Copies) Close() { c.tracker.tasks.Close() }
 
 // RegisterMetrics reports on the copies that current returns, which may be nil.
-func RegisterMetrics(registry prometheus.Registerer, current func() *Copies) {
+func RegisterMetrics(m stats.Metrics, current func() *Copies) {
 	gauge := func(name, help string, value func(*Copies) float64) {
-		promauto.With(registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 {
+		m.Func(name, help, func(emit stats.Emit) {
 			if copies := current(); copies != nil {
-				return value(copies)
+				emit(value(copies))
+			} else {
+				emit(0)
 			}
-			return 0
 		})
 	}
 	gauge("cacheproxy_local_bytes", "Memory that local copies take, as counted against local_memory.",

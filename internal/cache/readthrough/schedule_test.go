@@ -20,6 +20,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/base"
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/test/history"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -312,7 +313,7 @@ func play(t *testing.T, s scenario, seeds uint64) (broken string, total tally) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	stats := base.NewStats(prometheus.NewRegistry())(cfg.Rules[0])
+	stats := base.NewStats(stats.Metrics{Registerer: prometheus.NewRegistry()})(cfg.Rules[0])
 	for seed := uint64(0); seed < seeds && broken == ""; seed++ {
 		w := &world{scenario: s, store: newMemory(), random: rand.New(rand.NewPCG(seed, 0)), versions: [keys]int64{1, 1}, tally: total}
 		if s.sabotage != nil {

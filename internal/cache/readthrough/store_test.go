@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/readthrough"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 	"github.com/cacheproxy/cacheproxy/internal/wire"
@@ -27,7 +28,7 @@ func redisStore(t *testing.T) readthrough.RedisStore {
 	}
 	t.Cleanup(watcher.Close)
 	redis, err := upstream.New(cfg, upstream.Options{
-		Watcher: watcher, Log: slog.New(slog.DiscardHandler), Metrics: prometheus.NewRegistry(),
+		Watcher: watcher, Log: slog.New(slog.DiscardHandler), Metrics: stats.Metrics{Registerer: prometheus.NewRegistry()},
 		Topology: func(r *upstream.Redis) upstream.Topology { return upstream.NewSingle(r) },
 	})
 	if err != nil {

@@ -10,11 +10,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// A finished call keeps buffers up to keptBytes for its next use, and a client keeps up to keptCalls calls.
-const (
-	keptBytes = 512
-	keptCalls = 16
-)
+// keptBytes is the largest buffer that a finished call keeps for its next use.
+const keptBytes = 512
 
 // origin is what matters of a command if it is lost.
 type origin struct {
@@ -149,8 +146,6 @@ type callList struct {
 	head, tail *Call
 	commands   int
 	lastOrder  uint64
-	spare      *Call
-	spares     int
 }
 
 var calls = sync.Pool{New: func() any { return new(Call) }}
@@ -165,13 +160,7 @@ func (l *callList) add(q *Queue) *Call {
 
 // insertAfter links in a call that stands for no command yet. before is nil for an empty list.
 func (l *callList) insertAfter(before *Call, q *Queue) *Call {
-	call := l.spare
-	if call != nil {
-		l.spare, call.next = call.next, nil
-		l.spares--
-	} else {
-		call = calls.Get().(*Call)
-	}
+	call := calls.Get().(*Call)
 	call.q = q
 	if before == nil {
 		l.head = call
@@ -193,12 +182,7 @@ func (l *callList) removeHead() {
 	l.commands -= 1 + call.others
 
 	*call = Call{note: emptied(call.note), partial: emptied(call.partial), reply: call.reply}
-	if l.spares < keptCalls {
-		call.next, l.spare = l.spare, call
-		l.spares++
-	} else {
-		calls.Put(call)
-	}
+	calls.Put(call)
 }
 
 func emptied(b []byte) []byte {

@@ -70,8 +70,7 @@ func (a *asideRead) Repeat(places []int, overtaken <-chan struct{}) (absent []in
 	for i, place := range places {
 		requests[i] = a.lookups[a.missed[place]].request
 	}
-	args, _ := resp.Args(requests[0], nil)
-	spec := redis.Commands().Lookup(args)
+	spec, _ := redis.Commands().Find(requests[0])
 	replies := redis.Do(*a.Identity(), requests...)
 	if wake.Happened(overtaken) {
 		return places, true
@@ -110,8 +109,8 @@ func (a *asideRead) Finish() {
 
 // absence returns what Redis would have answered if the key were not there.
 func (l *lookup) absence(protocol int) []byte {
-	args, _ := resp.Args(l.request, nil)
-	switch null := resp.Null(protocol); l.rule.set.redis.Commands().Lookup(args).Op() {
+	spec, args := l.rule.set.redis.Commands().Find(l.request)
+	switch null := resp.Null(protocol); spec.Op() {
 	case command.GetHash:
 		return append(l.reply[:1], "0\r\n"...)
 	case command.GetFields:

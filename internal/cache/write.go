@@ -360,5 +360,5 @@ func (p *plan) addArrival(r *rule, key []byte) {
 
 // expire returns the command that gives key a life, on a condition such as NX.
 func expire(key []byte, life time.Duration, condition string) []byte {
-	return resp.Command("PEXPIRE", string(key), store.Millis(life), condition)
+	return resp.Command("PEXPIRE", string(key), resp.Millis(life), condition)
 }

@@ -65,7 +65,7 @@ func (p *plan) storeWhole(t target) {
 
 func (p *plan) supplyTTL(t target) {
 	if p.spec.TakesTTL(p.args) {
-		p.rewrite(append(slices.Clip(p.args), []byte("PX"), []byte(store.Millis(t.rule.EntryLife()))))
+		p.rewrite(append(slices.Clip(p.args), []byte("PX"), []byte(resp.Millis(t.rule.EntryLife()))))
 	} else {
 		p.after = append(p.after, expire(t.key, t.rule.EntryLife(), "NX"))
 	}

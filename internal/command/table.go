@@ -36,6 +36,12 @@ func (t *Table) Lookup(args [][]byte) *Spec {
 	return unlessGarbled(spec.subcommands.find(nil), args[1])
 }
 
+// Find is Lookup for an encoded command, which it also splits.
+func (t *Table) Find(request []byte) (*Spec, [][]byte) {
+	args, _ := resp.Args(request, nil)
+	return t.Lookup(args), args
+}
+
 func unlessGarbled(spec *Spec, name []byte) *Spec {
 	if bytes.IndexByte(name, 0) >= 0 {
 		return garbled

@@ -91,7 +91,7 @@ func (op *operation) attempt(mayTake bool) script.Request {
 	if mayTake {
 		flag = "1"
 	}
-	return op.eval(acquiring, op.owner, script.Millis(op.lease), flag)
+	return op.eval(acquiring, op.owner, resp.Millis(op.lease), flag)
 }
 
 // tokenIn returns the token in the reply to an attempt, if it holds one.
@@ -131,7 +131,7 @@ func (op *operation) answer(reply []byte) []byte {
 }
 
 func (op *operation) renewal(token int64, maxHold time.Duration) script.Request {
-	return op.eval(renewing, op.owner, script.Millis(op.lease), strconv.FormatInt(token, 10), script.Millis(maxHold))
+	return op.eval(renewing, op.owner, resp.Millis(op.lease), strconv.FormatInt(token, 10), resp.Millis(maxHold))
 }
 
 // abandon frees a lock whose token the client will not get. If that fails, the lease ends it.
@@ -144,7 +144,7 @@ func (r *rule) extend(c feature.Client, args [][]byte) error {
 	if err != nil {
 		return err
 	}
-	request := op.eval(extending, op.owner, script.Millis(op.lease))
+	request := op.eval(extending, op.owner, resp.Millis(op.lease))
 	op.send(c, request, func(reply []byte) []byte {
 		switch extended, ok := resp.Int(reply); {
 		case !ok:

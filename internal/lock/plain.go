@@ -21,7 +21,7 @@ func (l *Locks) addExpiry(c feature.Client, cmd *feature.Command) bool {
 	if r == nil {
 		return false
 	}
-	expiry := [][]byte{[]byte("PX"), []byte(script.Millis(r.TTL))}
+	expiry := [][]byte{[]byte("PX"), []byte(resp.Millis(r.TTL))}
 	if isSet {
 		c.Send(feature.Request{Raw: resp.AppendCommand(nil, slices.Concat(args, expiry)...)})
 		return true

@@ -32,7 +32,7 @@ func (op *operation) replicate(rewrite script.Request) (err error) {
 
 	// The wait leaves half of the lease to the holder, and ends well before the connection would time out.
 	timeout := max(min(op.lease, op.redis.Timeout())/2, time.Millisecond)
-	replies := do(conn, resp.Command("WAIT", strconv.Itoa(op.Replicas), script.Millis(timeout)))
+	replies := do(conn, resp.Command("WAIT", strconv.Itoa(op.Replicas), resp.Millis(timeout)))
 	switch have, ok := resp.Int(replies[0]); {
 	case !ok:
 		return errors.New(string(resp.Text(replies[0])))

@@ -69,7 +69,7 @@ func (l *Limits) newRule(settings *policy.Rule) *rule {
 	r := &rule{
 		runner:   l.runner,
 		action:   scripts[limit.Algorithm],
-		settings: []string{strconv.Itoa(limit.Burst), script.Millis(limit.Per)},
+		settings: []string{strconv.Itoa(limit.Burst), resp.Millis(limit.Per)},
 		burst:    int64(limit.Burst),
 		allowed:  l.takes(settings.Name, "allowed"),
 		denied:   l.takes(settings.Name, "denied"),

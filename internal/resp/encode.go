@@ -2,7 +2,9 @@ package resp
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/redcon"
 )
@@ -32,6 +34,9 @@ func AppendCommand[T string | []byte](b []byte, args ...T) []byte {
 
 // Command encodes args as a request.
 func Command(args ...string) []byte { return AppendCommand(nil, args...) }
+
+// Millis writes a duration as an argument.
+func Millis(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // Args splits a frame from a RequestFramer or from AppendCommand, reusing buf.
 // It also returns what follows the frame. Both borrow from frame.

@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"strconv"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -96,9 +94,6 @@ func Number(name string, arg []byte, least, most int64) (n int64, err error) {
 	}
 	return n, nil
 }
-
-// Millis writes a duration as an argument.
-func Millis(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // InMulti reports whether the client's commands are being queued.
 func InMulti(c feature.Client) bool { return c.State()&feature.InMulti != 0 }

@@ -91,7 +91,7 @@ func (r *Runner) moveCompanions(from, to string, companions [][]byte) bool {
 		if n, _ := resp.Int(reply); n != 1 {
 			return false
 		}
-		migrate := []string{"MIGRATE", host, port, name, "0", Millis(migrateTimeout), "REPLACE"}
+		migrate := []string{"MIGRATE", host, port, name, "0", resp.Millis(migrateTimeout), "REPLACE"}
 		if own.Given {
 			migrate = append(migrate, "AUTH2", own.User, own.Password)
 		}

@@ -81,9 +81,9 @@ func New(env feature.Env) *Stock {
 // Configure implements feature.Service.
 func (s *Stock) Configure(cfg *policy.Config, sources *source.Set) {
 	build := func(settings *policy.Rule) *rule {
-		r := &rule{Stock: s, name: settings.Name, remember: script.Millis(settings.Stock.RememberIDs)}
+		r := &rule{Stock: s, name: settings.Name, remember: resp.Millis(settings.Stock.RememberIDs)}
 		if record := settings.Record(); record != nil {
-			r.recorder, r.lease = sources.Recorder(settings), script.Millis(batchTime+record.Source.Timeout)
+			r.recorder, r.lease = sources.Recorder(settings), resp.Millis(batchTime+record.Source.Timeout)
 		}
 		r.stats = s.metrics(r.name, r.recorder != nil)
 		return r

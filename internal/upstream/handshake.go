@@ -90,12 +90,7 @@ func (h *Handshakes) NeedsPassword() (bool, error) {
 	return resp.HasCode(reply, "NOAUTH"), err
 }
 
-func (h *Handshakes) lookUp(raw []byte) (*command.Spec, [][]byte) {
-	args, _ := resp.Args(raw, nil)
-	return h.redis.Commands().Lookup(args), args
-}
-
-func (h *Handshakes) logsIn(raw []byte) bool { return LogsIn(h.lookUp(raw)) }
+func (h *Handshakes) logsIn(raw []byte) bool { return LogsIn(h.redis.Commands().Find(raw)) }
 
 // LogsIn reports whether a command carries credentials.
 func LogsIn(spec *command.Spec, args [][]byte) bool {
@@ -229,7 +224,7 @@ func (c *handshakeConn) wasReset(reply []byte) error {
 func (c *handshakeConn) undo(commands [][]byte) (undo [][]byte) {
 	var named, selected bool
 	for _, raw := range commands {
-		spec, args := c.set.lookUp(raw)
+		spec, args := c.set.redis.Commands().Find(raw)
 		named = named || spec.Name == "client|setname" || spec.Name == "hello" && (c.noReset || len(args) > 2)
 		selected = selected || spec.Name == "select"
 	}

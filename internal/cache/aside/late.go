@@ -4,7 +4,6 @@ import (
 	_ "embed"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/policy"
@@ -38,5 +37,5 @@ func LateCommand(rule *policy.Rule, event LateEvent, key []byte) []byte {
 		declared = record
 	}
 	return resp.Command("EVAL", lateLua, "1", declared, string(key), record,
-		string(event), store.Millis(max(slowestFill, 2*rule.Hold)), store.Millis(rule.LateFillTTL))
+		string(event), resp.Millis(max(slowestFill, 2*rule.Hold)), resp.Millis(rule.LateFillTTL))
 }

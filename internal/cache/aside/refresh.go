@@ -4,7 +4,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
@@ -102,7 +101,7 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) bool {
 	} else if !r.LearnsHold {
 		limit = max(limit, r.Hold)
 	}
-	event := Event{Key: key, Name: "due", Terms: terms, Args: []string{c.conn.String(), c.host.String(), store.Millis(lead), store.Millis(pause)}}
+	event := Event{Key: key, Name: "due", Terms: terms, Args: []string{c.conn.String(), c.host.String(), resp.Millis(lead), resp.Millis(pause)}}
 	replies := make(chan [10]int64)
 	gaveUp := make(chan struct{})
 	defer close(gaveUp)

@@ -170,5 +170,5 @@ func (s RedisStore) Pause() Pause {
 // SetPause implements Store. If it fails, each proxy learns for itself.
 func (s RedisStore) SetPause(p Pause) {
 	text := fmt.Sprintf(pauseFormat, p.Pool, p.Until.UnixMilli(), p.Length.Milliseconds(), p.Suspect.UnixMilli())
-	_, _ = s.DB.Do(resp.Command("SET", s.pauseKey(), text, "PX", store.Millis(p.Length+longestPoolPause)))
+	_, _ = s.DB.Do(resp.Command("SET", s.pauseKey(), text, "PX", resp.Millis(p.Length+longestPoolPause)))
 }

@@ -4,7 +4,6 @@ import (
 	_ "embed"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
@@ -175,5 +174,5 @@ func RestoreTTL(key []byte, before, given, jittered time.Duration) []byte {
 	if before <= 0 || jittered >= given || (given-before).Abs() > deadlineTolerance {
 		return nil
 	}
-	return resp.Command("EVAL", restoreLua, "1", string(key), store.Millis(jittered), store.Millis(given-jittered))
+	return resp.Command("EVAL", restoreLua, "1", string(key), resp.Millis(jittered), resp.Millis(given-jittered))
 }

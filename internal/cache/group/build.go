@@ -88,7 +88,7 @@ func (d *database) marks(built map[string]string) (incomplete map[string]string,
 	for _, t := range d.tables {
 		for _, shard := range t.shards {
 			shards = append(shards, shard)
-			commands = append(commands, resp.Command("EVAL", markLua, "1", shard, store.Millis(shardLife), fresh, built[shard]))
+			commands = append(commands, resp.Command("EVAL", markLua, "1", shard, resp.Millis(shardLife), fresh, built[shard]))
 		}
 	}
 	asked := time.Now()
@@ -185,7 +185,7 @@ func (d *database) nameFor(purpose string) string {
 // claim takes a name for a while, or returns the token of the proxy that has it. A claim only saves
 // work, so if Redis cannot keep it, as when it is out of memory, every proxy goes ahead.
 func (d *database) claim(name string, life time.Duration) (holder string) {
-	replies, err := d.Do(resp.Command("SET", name, rand.Text(), "NX", "GET", "PX", store.Millis(life)))
+	replies, err := d.Do(resp.Command("SET", name, rand.Text(), "NX", "GET", "PX", resp.Millis(life)))
 	if err != nil || resp.IsNull(replies[0]) {
 		return ""
 	}
@@ -202,7 +202,7 @@ func (d *database) alone(ctx context.Context, purpose string, work func() error)
 	var renewing sync.WaitGroup
 	renewing.Go(func() {
 		for wake.Sleep(ctx, claimLife/4) {
-			_, _ = d.Do(resp.Command("PEXPIRE", name, store.Millis(claimLife)))
+			_, _ = d.Do(resp.Command("PEXPIRE", name, resp.Millis(claimLife)))
 		}
 	})
 	err = work()

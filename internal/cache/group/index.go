@@ -137,7 +137,7 @@ func (x *Index) Rights() (commands [][]byte) {
 	for _, t := range x.tables {
 		shard := t.shards[0]
 		commands = append(commands, resp.Command("EVAL", "return 0", "1", shard), resp.Command("ZADD", shard, "0", ""),
-			resp.Command("ZREMRANGEBYLEX", shard, "+", "-"), resp.Command("PEXPIRE", shard, store.Millis(shardLife)))
+			resp.Command("ZREMRANGEBYLEX", shard, "+", "-"), resp.Command("PEXPIRE", shard, resp.Millis(shardLife)))
 	}
 	return commands
 }
@@ -172,7 +172,7 @@ func (s stems) enter(x *Index, key []byte) (entered bool) {
 }
 
 func (s stems) add(script string) [][]byte {
-	return s.eval(script, store.Millis(shardLife), newStamp())
+	return s.eval(script, resp.Millis(shardLife), newStamp())
 }
 
 // eval returns the commands that run a script on each shard, with its stems as the last arguments.

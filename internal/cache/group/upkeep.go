@@ -173,7 +173,7 @@ func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [
 			}
 			_, err = d.alone(ctx, "verify", func() error {
 				// It is set first, so that a request that comes during the scan leads to another.
-				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, store.Millis(pause))); err != nil {
+				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, resp.Millis(pause))); err != nil {
 					return err
 				}
 				return d.verify(ctx, remove)

@@ -83,7 +83,7 @@ func (s RedisStore) Peek(_ context.Context, keys ...[]byte) []Finding {
 
 // Acquire implements Store.
 func (s RedisStore) Acquire(ctx context.Context, refreshBelow time.Duration, leases ...Lease) []Finding {
-	var life, below, withValue any = store.Millis(leaseTTL), store.Millis(refreshBelow), refreshBelow == 0 && s.Type == command.String
+	var life, below, withValue any = resp.Millis(leaseTTL), resp.Millis(refreshBelow), refreshBelow == 0 && s.Type == command.String
 	calls := each(leases, func(l Lease) store.Call {
 		return store.Call{
 			Keys: []string{string(l.Key), store.Companion(l.Key)},

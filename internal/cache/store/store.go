@@ -6,10 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"strconv"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -45,9 +43,6 @@ func GlobFor(prefixes []string) string {
 	}
 	return globSpecials.ReplaceAllString(common, `\$0`) + "*"
 }
-
-// Millis writes a duration as Redis takes it.
-func Millis(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // DB is one database of Redis.
 type DB struct {

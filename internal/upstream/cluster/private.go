@@ -183,8 +183,8 @@ func (s *privateRouter) setMode(u unit, r upstream.Receiver) {
 }
 
 func (s *privateRouter) nameOf(raw []byte) string {
-	args, _ := resp.Args(raw, nil)
-	return s.cluster.redis.Commands().Lookup(args).Name
+	spec, _ := s.cluster.redis.Commands().Find(raw)
+	return spec.Name
 }
 
 func (s *privateRouter) isTracking() bool {

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/changefeed"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/servercheck"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -76,14 +77,11 @@ func (p *Proxy) relaying(ctx context.Context) []Finding {
 		return []Finding{{Name: "proxy", Err: errDraining}}
 	}
 	// A Cluster is asked under its own timeout, which is longer than a probe waits.
-	answer := make(chan error, 1)
-	go func() { answer <- p.redis.Ping(ctx, len(p.current.Load().config.Rules) > 0) }()
-	select {
-	case err := <-answer:
-		return []Finding{{Name: "redis", Err: err}}
-	case <-ctx.Done():
-		return []Finding{{Name: "redis", Err: fmt.Errorf("no answer: %w", ctx.Err())}}
+	failure, err := wake.Await(ctx, func() error { return p.redis.Ping(ctx, len(p.config().Rules) > 0) })
+	if err != nil {
+		failure = fmt.Errorf("no answer: %w", err)
 	}
+	return []Finding{{Name: "redis", Err: failure}}
 }
 
 // health reaches Redis and, if asked, every source, side by side.

@@ -1,8 +1,11 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // Invalidate deletes cached keys in a Redis database, with their negative entries and what also_invalidate reaches from
@@ -17,12 +20,7 @@ func (p *Proxy) Invalidate(ctx context.Context, db int, keys ...string) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	done, keys := make(chan error, 1), slices.Clone(keys)
-	go func() { done <- p.cache.Invalidate(ctx, db, keys) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	keys = slices.Clone(keys)
+	failure, err := wake.Await(ctx, func() error { return p.cache.Invalidate(ctx, db, keys) })
+	return cmp.Or(err, failure)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // Runner sends a request in one of two ways. It goes directly, as the client, if the client's user may run
@@ -71,14 +72,8 @@ func (r *Runner) Own(ctx context.Context, db int, commands ...[]byte) ([][]byte,
 	if len(commands) == 0 {
 		return nil, nil
 	}
-	done := make(chan [][]byte, 1)
-	go func() { done <- r.redis.Do(r.redis.OwnIdentity(db, 2), commands...) }()
-	select {
-	case replies := <-done:
-		return replies, resp.Err(tidy(resp.FirstError(replies)))
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
+	replies, err := wake.Await(ctx, func() [][]byte { return r.redis.Do(r.redis.OwnIdentity(db, 2), commands...) })
+	return replies, cmp.Or(err, resp.Err(tidy(resp.FirstError(replies))))
 }
 
 func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, drain func() error) []byte {

@@ -1,4 +1,4 @@
-// Package wake has the signals between goroutines that never block, and the sleep that a context cuts short.
+// Package wake has the signals between goroutines that never block, and the waits that a context cuts short.
 package wake
 
 import (
@@ -21,6 +21,18 @@ func Happened(event <-chan struct{}) bool {
 		return true
 	default:
 		return false
+	}
+}
+
+// Await returns what work does, or ctx's error if that ends first. work then goes on.
+func Await[T any](ctx context.Context, work func() T) (result T, _ error) {
+	done := make(chan T, 1)
+	go func() { done <- work() }()
+	select {
+	case result = <-done:
+		return result, nil
+	case <-ctx.Done():
+		return result, ctx.Err()
 	}
 }
 

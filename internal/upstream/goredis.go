@@ -3,6 +3,7 @@ package upstream
 import (
 	"context"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -74,22 +75,16 @@ func (o *ownSockets) context(node string) context.Context {
 	return o.nodes[node]
 }
 
-func (o *ownSockets) close(node string) {
+// close closes the sockets of the nodes, or of all if none is named.
+func (o *ownSockets) close(nodes ...string) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if current, ok := o.nodes[node]; ok {
-		current.cancel()
-		delete(o.nodes, node)
+	for node, current := range o.nodes {
+		if nodes == nil || slices.Contains(nodes, node) {
+			current.cancel()
+			delete(o.nodes, node)
+		}
 	}
-}
-
-func (o *ownSockets) closeAll() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for _, current := range o.nodes {
-		current.cancel()
-	}
-	clear(o.nodes)
 }
 
 // closeWith returns conn, which is closed when ctx ends.

@@ -218,5 +218,5 @@ func (p *Pool) closeAll() {
 			shared.idle.Stop()
 		}
 	}
-	p.ownSockets.closeAll()
+	p.ownSockets.close()
 }

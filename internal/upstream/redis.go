@@ -70,7 +70,7 @@ func (r *Redis) Reload(settings policy.Redis) error {
 	user := r.OwnIdentity(0, 2).User
 	err := r.reload(settings)
 	if r.OwnIdentity(0, 2).User != user {
-		r.ownSockets.closeAll() // They have the rights of the former user.
+		r.ownSockets.close() // They have the rights of the former user.
 		r.access.noDryRun.Store(false)
 	}
 	return err

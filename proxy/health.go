@@ -2,11 +2,13 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/local"
 	"github.com/cacheproxy/cacheproxy/internal/changefeed"
@@ -67,6 +69,15 @@ func sourceOf(rule *policy.Rule) *policy.Source {
 }
 
 func sourceName(name string) string { return "source " + name }
+
+var errDraining = errors.New("the proxy is about to shut down")
+
+// Drain makes the proxy report that it is not ready, while it goes on serving.
+// It returns drain_delay, which is how long the caller should wait before Shutdown.
+func (p *Proxy) Drain() time.Duration {
+	p.draining.Store(true)
+	return p.current.Load().config.DrainDelay
+}
 
 // relaying reports whether commands get through to Redis.
 func (p *Proxy) relaying(ctx context.Context) []Finding {

@@ -5,6 +5,7 @@ package cache
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync/atomic"
@@ -170,6 +171,16 @@ func (c *Cache) Invalidate(ctx context.Context, db int, keys []string) error {
 		all = append(all, []byte(key))
 	}
 	return s.invalidator.Invalidate(ctx, db, all)
+}
+
+// Warm does for a key what a reader's miss would, and counts no read.
+func (c *Cache) Warm(db int, key []byte) *readthrough.Outcome {
+	r := c.current.Load().match(db, key)
+	if r == nil || r.through == nil {
+		return &readthrough.Outcome{Err: errors.New("it falls under no read-through rule")}
+	}
+	out, _ := r.through.Await(key, time.Now())
+	return out
 }
 
 // Invalidated implements invalidate.Observer.

@@ -10,9 +10,8 @@ import (
 )
 
 type explainCommand struct {
-	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
-	DB     *uint  `name:"db" placeholder:"N" help:"The key's database. By default that of redis.url."`
-	Key    string `arg:"" help:"The key."`
+	keysFlags
+	Key string `arg:"" help:"The key."`
 }
 
 func (e *explainCommand) Run(out io.Writer) error {
@@ -20,10 +19,7 @@ func (e *explainCommand) Run(out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	db, key := cfg.Redis.DB, []byte(e.Key)
-	if e.DB != nil {
-		db = int(*e.DB)
-	}
+	db, key := e.database(cfg), []byte(e.Key)
 	rule := cfg.Match(db, key)
 	if rule == nil {
 		fmt.Fprintf(out, "%q in database %d is relayed untouched.\n\n", key, db)

@@ -16,15 +16,19 @@ type keysFlags struct {
 	DB     *uint  `name:"db" placeholder:"N" help:"The database. By default that of redis.url."`
 }
 
+func (f keysFlags) database(cfg *policy.Config) int {
+	if f.DB != nil {
+		return int(*f.DB)
+	}
+	return cfg.Redis.DB
+}
+
 func (f keysFlags) with(work func(cfg *policy.Config, keys maintain.Keys, db int) error) error {
 	cfg, err := policy.ReadFile(f.Config, policy.Overrides{})
 	if err != nil {
 		return err
 	}
-	db := cfg.Redis.DB
-	if f.DB != nil {
-		db = int(*f.DB)
-	}
+	db := f.database(cfg)
 	if cfg.Redis.Cluster != nil && db != 0 {
 		return errors.New("--db: a Cluster has only database 0")
 	}

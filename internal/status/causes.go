@@ -12,9 +12,12 @@ import (
 // Causes remembers the latest error that was logged with each message, for each rule. The metrics say that
 // something fails, and this says why. The log holds no passwords, so neither does this. The zero value is ready to use.
 type Causes struct {
-	mu     sync.Mutex
-	byRule map[string]map[string]cause // and then by message; the rule is empty for the proxy as a whole
+	mu      sync.Mutex
+	byTopic map[topic]cause
 }
+
+// topic has no rule if it concerns the proxy as a whole.
+type topic struct{ rule, message string }
 
 type cause struct {
 	time time.Time
@@ -41,13 +44,10 @@ func (c *Causes) note(record slog.Record) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.byRule == nil {
-		c.byRule = map[string]map[string]cause{}
+	if c.byTopic == nil {
+		c.byTopic = map[topic]cause{}
 	}
-	if c.byRule[rule] == nil {
-		c.byRule[rule] = map[string]cause{}
-	}
-	c.byRule[rule][record.Message] = cause{record.Time, text}
+	c.byTopic[topic{rule, record.Message}] = cause{record.Time, text}
 }
 
 // latest returns the last error of a rule whose message has these words, or nothing.
@@ -55,8 +55,8 @@ func (c *Causes) latest(rule, words string) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var latest cause
-	for message, logged := range c.byRule[rule] {
-		if words != "" && strings.Contains(message, words) && logged.time.After(latest.time) {
+	for about, logged := range c.byTopic {
+		if about.rule == rule && words != "" && strings.Contains(about.message, words) && logged.time.After(latest.time) {
 			latest = logged
 		}
 	}

@@ -26,7 +26,7 @@ func buildProxy(t *testing.T) string {
 	return binary
 }
 
-func TestQuickRelayAsideAndStampede(t *testing.T) {
+func TestQuickRelayAsideStampedeAndBaseline(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("the benchmark needs Linux")
 	}
@@ -37,8 +37,9 @@ func TestQuickRelayAsideAndStampede(t *testing.T) {
 		t.Fatal(err)
 	}
 	var o options
-	_, err := newParser(&o).Parse([]string{"relay", "aside", "stampede", "--quick", "--only", "^GET$|load of 500 ms|three proxies",
-		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts, "--binary", buildProxy(t)})
+	binary := buildProxy(t)
+	_, err := newParser(&o).Parse([]string{"relay", "aside", "stampede", "baseline", "--quick", "--only", "^GET$|load of 500 ms|three proxies|relayed GET, pipeline 1$",
+		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts, "--binary", binary, "--baseline", binary})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -48,6 +49,7 @@ func TestQuickRelayAsideAndStampede(t *testing.T) {
 	}
 
 	for _, want := range []string{"| GET | direct |", "| noise |", "| cacheproxy |", "| a<b |", "| GET: allocations per command |",
+		"| relayed GET, pipeline 1: CPU per request against the baseline |",
 		"| a load of 500 ms: errors | 0 | at most 0 | met |", "| stampede on three proxies: queries | 1 | 1 | met |"} {
 		if !strings.Contains(out.String(), want) {
 			t.Errorf("the report lacks %q:\n%s", want, &out)

@@ -17,8 +17,8 @@ const rereadRounds = 2
 // answerThrough returns the answer to a read that did not find its read-through key, or is not trusted to have.
 func (l *lookup) answerThrough(who *requester) (answer []byte) {
 	r := l.rule
-	args, _ := resp.Args(l.request, nil)
-	op := r.set.redis.Commands().Lookup(args).Op()
+	spec, args := r.set.redis.Commands().Find(l.request)
+	op := spec.Op()
 	found := !resp.IsNull(l.reply) && (op == command.GetRank || !looksAbsent(l.reply))
 	if found && op == command.GetRank && !r.distrusted() {
 		r.Stats.Hits.Add(who.clientID, 1) // Rank 0 only looks like nothing.

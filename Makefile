@@ -15,7 +15,8 @@ PYTHON_CLIENTS := $(if $(CACHEPROXY_PYTHON),,.tools/python/installed)
 # PostgreSQL will not run as root, so this must be a folder that other users can reach.
 NEWEST ?= $(or $(TMPDIR),/tmp)/cacheproxy-newest-$(shell id -u)
 # On a fresh machine half of the time goes to compiling, which is quicker with no debugging symbols and fewer garbage collections.
-QUICK_FLAGS := $(GOFLAGS) -gcflags=all=-dwarf=false
+# With trimmed paths, several checkouts share what has been compiled.
+QUICK_FLAGS := $(GOFLAGS) -trimpath -gcflags=all=-dwarf=false
 QUICKLY := GOGC=300 GOFLAGS="$(QUICK_FLAGS)"
 # Every package that reaches go-redis compiles thousands of its method wrappers, which takes under half as long without inlining.
 # SQLite is C that was translated to Go, and checking each of its pointers is slow.

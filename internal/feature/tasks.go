@@ -3,7 +3,6 @@ package feature
 import (
 	"context"
 	"sync"
-	"time"
 )
 
 // Tasks is a feature's background work, which Close cancels and waits for.
@@ -42,21 +41,6 @@ func (t *Tasks) Go(task func()) {
 		defer done()
 		task()
 	}()
-}
-
-// Sleep reports false if Close came first.
-func (t *Tasks) Sleep(d time.Duration) bool { return t.SleepUnless(d, nil) }
-
-// SleepUnless is a Sleep that a signal on wake cuts short.
-func (t *Tasks) SleepUnless(d time.Duration, wake <-chan struct{}) bool {
-	select {
-	case <-wake:
-		return true
-	case <-time.After(d):
-		return true
-	case <-t.ctx.Done():
-		return false
-	}
 }
 
 // Close ends the Context and waits for the tasks.

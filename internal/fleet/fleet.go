@@ -100,7 +100,7 @@ func (f *Fleet) Members() (self Member, differing []Member) {
 
 func (f *Fleet) run() {
 	defer f.leave()
-	for f.tasks.SleepUnless(announcePause, f.reloaded) {
+	for wake.SleepUnless(f.tasks.Context(), announcePause, f.reloaded) {
 		// A relay needs no credentials of its own, and an outage is reported elsewhere.
 		if err := f.announce(f.tasks.Context()); err != nil {
 			f.log.Debug("cannot compare rules with the other proxies", "error", err)

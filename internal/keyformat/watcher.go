@@ -43,7 +43,7 @@ func (w *Watcher) Close() { w.tasks.Close() }
 
 func (w *Watcher) run() {
 	var done []*policy.Rule
-	for w.tasks.SleepUnless(retryPause, w.reloaded) {
+	for wake.SleepUnless(w.tasks.Context(), retryPause, w.reloaded) {
 		cfg := w.config.Load()
 		rules := slices.DeleteFunc(readThroughRules(cfg), func(rule *policy.Rule) bool {
 			// A rule whose `as` has changed is not new: the former entries are the proxy's own, and it replaces them.

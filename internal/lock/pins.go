@@ -99,9 +99,9 @@ func (op *operation) listPin(reply []byte) {
 }
 
 func (p *pins) keepListing() {
-	for p.tasks.SleepUnless(sweepPause, p.hasUnlisted) {
+	for wake.SleepUnless(p.tasks.Context(), sweepPause, p.hasUnlisted) {
 		if !p.list() {
-			p.tasks.Sleep(sweepPause)
+			wake.Sleep(p.tasks.Context(), sweepPause)
 		}
 	}
 }
@@ -135,7 +135,7 @@ func (p *pins) list() bool {
 func score(at time.Time) string { return strconv.FormatInt(at.UnixMilli(), 10) }
 
 func (p *pins) keepSweeping() {
-	for p.tasks.Sleep(sweepPause) {
+	for wake.Sleep(p.tasks.Context(), sweepPause) {
 		for more := true; more; {
 			var err error
 			more, err = p.sweep(p.tasks.Context())

@@ -61,7 +61,7 @@ func (r *Replacer) Configure(cfg *policy.Config, sources *source.Set) {
 func (r *Replacer) Close() { r.tasks.Close() }
 
 func (r *Replacer) run() {
-	for pause := announcePause; r.tasks.SleepUnless(pause, r.changed); {
+	for pause := announcePause; wake.SleepUnless(r.tasks.Context(), pause, r.changed); {
 		r.adoptPending(r.tasks.Context())
 		if pause = announcePause; !r.announce(r.tasks.Context()) {
 			pause = retryPause

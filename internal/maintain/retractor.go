@@ -11,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -69,7 +70,7 @@ func (r *Retractor) insist(try func(*Keys) error) {
 			return
 		}
 		r.log.Warn("cannot invalidate what was loaded from a source's former server", "error", err)
-		r.tasks.Sleep(retryPause)
+		wake.Sleep(r.tasks.Context(), retryPause)
 	}
 }
 

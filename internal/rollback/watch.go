@@ -85,7 +85,7 @@ func (w *Watch) poll() {
 	survey.Wait()
 	w.surveyed.Store(true)
 
-	for w.tasks.Sleep(busyPoll) {
+	for wake.Sleep(w.tasks.Context(), busyPoll) {
 		latest := w.keeper.Latest()
 		for _, name := range w.redis.Primaries() {
 			// Each has a goroutine of its own, so that a frozen one holds back no other's counter.

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -53,7 +54,7 @@ type Sampler struct {
 func New() *Sampler {
 	s := newSampler()
 	s.tasks.Go(func() {
-		for rotated := s.started; s.tasks.Sleep(time.Second); {
+		for rotated := s.started; wake.Sleep(s.tasks.Context(), time.Second); {
 			now := time.Now()
 			s.tick(now)
 			if now.Sub(rotated) >= rotation && s.followed.shift.Load() > 0 {

@@ -55,7 +55,7 @@ func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {
 	volatile := false
-	for pause := checkPause; m.tasks.SleepUnless(pause, m.reloaded); {
+	for pause := checkPause; wake.SleepUnless(m.tasks.Context(), pause, m.reloaded); {
 		cfg := m.config.Load()
 		servers := askAll(m.tasks.Context(), m.redis, cfg)
 		pause = checkPause

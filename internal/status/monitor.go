@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -89,7 +90,7 @@ func (m *Monitor) Start() {
 func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {
-	for wait := step; m.tasks.Sleep(wait); {
+	for wait := step; wake.Sleep(m.tasks.Context(), wait); {
 		m.mu.Lock()
 		m.look(false)
 		wait = time.Until(m.history.points[len(m.history.points)-1].time.Add(step))

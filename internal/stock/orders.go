@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -80,7 +81,7 @@ func (s *orderSweeper) sweepForever(db int) {
 			pause = min(pause, afterFailure)
 			afterFailure = 2 * pause
 		}
-		if !s.tasks.Sleep(max(pause, sweepPause(scans.Load()))) {
+		if !wake.Sleep(s.tasks.Context(), max(pause, sweepPause(scans.Load()))) {
 			return
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -34,7 +35,7 @@ func (w *writer) sweepForever() {
 				w.warnings.Warn(w.log, "cannot look for unrecorded sales", "error", err)
 			}
 		}
-		if !w.tasks.Sleep(sweepPause(scans.Load())) {
+		if !wake.Sleep(w.tasks.Context(), sweepPause(scans.Load())) {
 			return
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/rollback"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -146,7 +147,7 @@ func (w *withdrawer) follow(at stockKey) {
 	w.withdrawn.Store(at, pending)
 	w.following.Do(func() {
 		w.tasks.Go(func() {
-			for w.tasks.Sleep(withdrawnPause) {
+			for wake.Sleep(w.tasks.Context(), withdrawnPause) {
 				w.retryPending()
 				w.dropRestocked()
 			}

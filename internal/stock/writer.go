@@ -19,6 +19,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/script"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 var (
@@ -169,7 +170,7 @@ func (w *writer) drain(at queue) {
 		if errors.Is(err, errDeferred) {
 			pause, deferralPause = deferralPause, min(2*deferralPause, longestDeferralPause)
 		}
-		if err != nil && !w.tasks.Sleep(pause) {
+		if err != nil && !wake.Sleep(w.tasks.Context(), pause) {
 			return
 		}
 	}

@@ -37,11 +37,24 @@ func Await[T any](ctx context.Context, work func() T) (result T, _ error) {
 }
 
 // Sleep waits for d. It reports false if ctx ends first.
-func Sleep(ctx context.Context, d time.Duration) bool {
+func Sleep(ctx context.Context, d time.Duration) bool { return SleepUnless(ctx, d, nil) }
+
+// SleepUnless is a Sleep that a signal cuts short.
+func SleepUnless(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
 	select {
+	case <-signal:
+		return true
 	case <-time.After(d):
 		return true
 	case <-ctx.Done():
 		return false
+	}
+}
+
+// Every is for a loop whose body runs at once, and again after each pause, until ctx ends.
+func Every(ctx context.Context, pause time.Duration) func(body func() bool) {
+	return func(body func() bool) {
+		for body() && Sleep(ctx, pause) {
+		}
 	}
 }

@@ -158,7 +158,7 @@ func (d *database) buildOrWait(ctx context.Context) error {
 			}
 			return err
 		}
-		if first = holder; !d.tasks.Sleep(buildPoll) {
+		if first = holder; !wake.Sleep(d.tasks.Context(), buildPoll) {
 			return ctx.Err()
 		}
 	}

@@ -85,7 +85,7 @@ func (d *database) watch(ctx context.Context) {
 	for _, shard := range d.vettedShards() {
 		all[shard] = []string{""}
 	}
-	for running := true; running; running = wake.Sleep(ctx, upkeepPause) {
+	for range wake.Every(ctx, upkeepPause) {
 		onEachNode(d, all, d.unlisted)
 	}
 }

@@ -94,7 +94,7 @@ func (d *database) warn(ctx context.Context, err error) {
 
 func (d *database) keepUp(tasks *feature.Tasks) {
 	ctx := tasks.Context()
-	for running := true; running; running = tasks.Sleep(upkeepPause) {
+	for range wake.Every(tasks.Context(), upkeepPause) {
 		if len(d.inUse()) == 0 || d.claim(d.nameFor("upkeep"), upkeepPause-time.Second) != "" {
 			continue
 		}

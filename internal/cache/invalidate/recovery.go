@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/rollback"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -102,12 +103,12 @@ func (r *Recovery) clearLost(names []string, loss *rollback.Loss) {
 	}
 	r.tasks.Go(func() {
 		defer trust()
-		for running := true; running; running = r.tasks.Sleep(clearRetry) {
+		for range wake.Every(r.tasks.Context(), clearRetry) {
 			v := r.current.Load()
 			err := v.clear(r.tasks.Context(), slices.DeleteFunc(slices.Clone(v.config.Rules), spared), loss.Covers)
 			if err == nil {
 				lost.ended.Store(true)
-				r.tasks.Sleep(r.env.Redis.Patience())
+				wake.Sleep(r.tasks.Context(), r.env.Redis.Patience())
 				return
 			}
 			r.env.Log.Warn("cannot clear the rules yet, so each of their reads loads", "error", err)
@@ -119,7 +120,7 @@ func (r *Recovery) clearLost(names []string, loss *rollback.Loss) {
 // the index, which may be slow, so it runs in the background. Repair has already deleted the members that were known.
 func (r *Recovery) repeatGroups(db int, entries []entry) {
 	r.tasks.Go(func() {
-		for running := true; running; running = r.tasks.Sleep(clearRetry) {
+		for range wake.Every(r.tasks.Context(), clearRetry) {
 			v := r.current.Load()
 			search := v.indexes.Search(db)
 			var keys [][]byte

@@ -117,7 +117,7 @@ func (t *tracker) share() float64 {
 func (t *tracker) run() {
 	t.redis.AwaitCommands()
 	listening := map[string]context.CancelFunc{}
-	for running := true; running; running = t.tasks.Sleep(heartbeat) {
+	for range wake.Every(t.tasks.Context(), heartbeat) {
 		t.copies.tidy()
 		primaries := t.redis.Primaries()
 		for node, stop := range listening {

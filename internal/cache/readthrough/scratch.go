@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // scratchUse is how long readers may use a scratch key.
@@ -36,7 +38,7 @@ func (r *Rule) stage(key []byte, out *Outcome) (made bool) {
 // discardSoon deletes a scratch key once its readers are done, during shutdown too.
 func (r *Rule) discardSoon(name string) {
 	r.Tasks.Go(func() {
-		r.Tasks.Sleep(scratchUse)
+		wake.Sleep(r.Tasks.Context(), scratchUse)
 		ctx, cancel := context.WithTimeout(context.Background(), scratchUse)
 		defer cancel()
 		r.store.Discard(ctx, name)

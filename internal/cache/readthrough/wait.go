@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/source"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -41,7 +42,7 @@ func (r *Rule) poll(f *flight, key []byte) *Outcome {
 		if !f.awaited(now) || f.hasWaited(source.MaxQueueWait+r.Load.Source.Timeout, now) {
 			return &Outcome{Err: source.ErrUnwanted}
 		}
-		if !r.Tasks.Sleep(r.untilPoll(now.Sub(f.behindSince))) {
+		if !wake.Sleep(r.Tasks.Context(), r.untilPoll(now.Sub(f.behindSince))) {
 			return &Outcome{Err: errors.New("the proxy is shutting down")}
 		}
 		step := r.acquires

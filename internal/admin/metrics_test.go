@@ -2,7 +2,7 @@ package admin_test
 
 import (
 	"encoding/json"
-	"fmt"
+	"io/fs"
 	"maps"
 	"os"
 	"regexp"
@@ -19,8 +19,9 @@ import (
 )
 
 type metric struct {
-	kind   string
-	labels []string
+	kind, help  string
+	labels      []string
+	fixedValues []string // of the labels whose values do not come from the configuration or from Redis
 }
 
 // exported returns the metrics of a proxy that has every kind of rule.
@@ -48,9 +49,16 @@ rules:
 	all := map[string]metric{}
 	for name, family := range families {
 		if strings.HasPrefix(name, "cacheproxy_") {
-			m := metric{kind: strings.ToLower(family.GetType().String())}
+			m := metric{kind: strings.ToLower(family.GetType().String()), help: family.GetHelp()}
 			for _, label := range family.Metric[0].Label {
 				m.labels = append(m.labels, label.GetName())
+			}
+			for _, series := range family.Metric {
+				for _, label := range series.Label {
+					if !slices.Contains([]string{"rule", "source", "version", "hash", "policy"}, label.GetName()) {
+						m.fixedValues = append(m.fixedValues, label.GetValue())
+					}
+				}
 			}
 			all[name] = m
 		}
@@ -66,20 +74,52 @@ func read(t *testing.T, path string) []byte {
 	return data
 }
 
-func TestTheManualListsExactlyTheMetricsThatExist(t *testing.T) {
-	listed := map[string]bool{}
-	for _, row := range regexp.MustCompile("(?m)^\\| `cacheproxy_\\w+` \\|[^|]*\\|[^|]*\\|").FindAll(read(t, "docs/monitoring.md"), -1) {
-		listed[strings.Join(strings.Fields(strings.ReplaceAll(string(row), "`", "")), " ")] = true
+// Users' dashboards and alerts rest on the names, types and labels in testdata/metrics.txt. Add a line for a new metric, and change none.
+func TestMetricsKeepTheirReleasedNamesTypesAndLabels(t *testing.T) {
+	t.Parallel()
+	released := map[string]bool{}
+	for line := range strings.Lines(string(read(t, "internal/admin/testdata/metrics.txt"))) {
+		released[strings.TrimSpace(line)] = true
 	}
 	for name, m := range exported(t) {
-		row := strings.Join(strings.Fields(fmt.Sprintf("| %s | %s | %s |", name, m.kind, strings.Join(m.labels, ", "))), " ")
-		if !listed[row] {
-			t.Errorf("docs/monitoring.md lacks %s", row)
+		line := strings.Join(append([]string{name, m.kind}, m.labels...), " ")
+		if !released[line] {
+			t.Errorf("testdata/metrics.txt lacks %q", line)
 		}
-		delete(listed, row)
+		delete(released, line)
 	}
-	for _, row := range slices.Sorted(maps.Keys(listed)) {
-		t.Errorf("docs/monitoring.md has %s, which the proxy does not export", row)
+	for _, line := range slices.Sorted(maps.Keys(released)) {
+		t.Errorf("the proxy no longer exports %q", line)
+	}
+}
+
+// The help text is a metric's only documentation.
+func TestEachMetricsHelpNamesTheValuesOfItsLabels(t *testing.T) {
+	t.Parallel()
+	for name, m := range exported(t) {
+		for _, value := range m.fixedValues {
+			if !slices.Contains(regexp.MustCompile(`\w+`).FindAllString(m.help, -1), value) {
+				t.Errorf("the help of %s does not explain %q: %s", name, value, m.help)
+			}
+		}
+	}
+}
+
+func TestEveryMetricThatIsMentionedExists(t *testing.T) {
+	t.Parallel()
+	pages, err := fs.Glob(os.DirFS("../.."), "docs/*.md")
+	if err != nil || len(pages) == 0 {
+		t.Fatalf("the manual has no pages: %v", err)
+	}
+	const feedApplicationName = "cacheproxy_feed" // names a connection to PostgreSQL, and is no metric
+	mention := regexp.MustCompile(`\b(cacheproxy_[a-z_]+?)(?:_bucket|_sum|_count)?\b`)
+	all := exported(t)
+	for _, path := range append(pages, "README.md", "deploy/alerts.yaml", "deploy/grafana-dashboard.json") {
+		for _, found := range mention.FindAllStringSubmatch(string(read(t, path)), -1) {
+			if _, ok := all[found[1]]; !ok && found[1] != feedApplicationName {
+				t.Errorf("%s mentions %s, which the proxy does not export", path, found[0])
+			}
+		}
 	}
 }
 
@@ -116,6 +156,7 @@ func checkQuery(t *testing.T, all map[string]metric, query, caption string) {
 }
 
 func TestTheDashboardAndTheAlertsUseMetricsThatExist(t *testing.T) {
+	t.Parallel()
 	var dashboard struct {
 		Panels []struct {
 			Targets []struct{ Expr, LegendFormat string }

@@ -44,11 +44,11 @@ type Followers struct {
 // New takes a function that returns the Invalidator of the configuration that Configure is about to get.
 func New(env feature.Env, invalidator func() Invalidator) *Followers {
 	all := &Followers{env: env, invalidator: invalidator, tasks: feature.NewTasks()}
-	all.perSource("cacheproxy_feed_following", "1 on the proxy that follows the source's changes.", func(f *follower) float64 {
+	all.perSource("cacheproxy_feed_following", "1 on the one proxy that follows the source's changes for invalidate_on, and 0 on the others.", func(f *follower) float64 {
 		follows := func(other *follower) bool { return other.settings.Name == f.settings.Name && other.status.following() }
 		return stats.OneIf(follows(f) || slices.ContainsFunc(all.outgoing, follows))
 	})
-	all.perSource("cacheproxy_feed_lag_seconds", "On the follower, how far the cache is behind the database; elsewhere, the time since a follower last reported.",
+	all.perSource("cacheproxy_feed_lag_seconds", "On the proxy that follows the source's changes, how far the cache is behind the database. On the others, the time since the follower last reported, which it does once a second. Alert on the maximum over all proxies.",
 		func(f *follower) float64 { return f.status.lag().Seconds() })
 	return all
 }

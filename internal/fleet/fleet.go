@@ -65,8 +65,8 @@ func New(env feature.Env, instance, version string) *Fleet {
 		redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(), reloaded: make(chan struct{}, 1),
 		self: Member{Instance: instance, Version: cmp.Or(version, "unknown")},
 	}
-	env.Metrics.Gauge("cacheproxy_build_info", "1, with the proxy's version.", "version")(f.self.Version).Set(1)
-	env.Metrics.Func("cacheproxy_config_info", "1, with the hash of the rules in force.", func(emit stats.Emit) {
+	env.Metrics.Gauge("cacheproxy_build_info", "Always 1. version is the proxy's version.", "version")(f.self.Version).Set(1)
+	env.Metrics.Func("cacheproxy_config_info", "Always 1. hash is the hash of the rules in force, which should be the same on every proxy.", func(emit stats.Emit) {
 		self, _ := f.Members()
 		emit(1, self.RulesHash)
 	}, "hash")

@@ -30,7 +30,7 @@ type Auditor struct {
 func NewAuditor(env feature.Env, cache *cache.Cache) *Auditor {
 	return &Auditor{
 		redis: env.Redis, cache: cache, log: env.Log, tasks: feature.NewTasks(), stop: func() {},
-		audits: env.Metrics.Counter("cacheproxy_audits_total", "Cached keys that the setting audit has compared with their source.", "rule", "outcome"),
+		audits: env.Metrics.Counter("cacheproxy_audits_total", "Cached keys that the setting audit has compared with their source. outcome is same, stale (and repaired), changing (written meanwhile), unstable (the query's answer keeps changing) or failed.", "rule", "outcome"),
 	}
 }
 

@@ -55,7 +55,7 @@ type rule struct {
 func New(env feature.Env) *Limits {
 	return &Limits{
 		runner: script.NewRunner(env),
-		takes:  env.Metrics.Counter("cacheproxy_rate_takes_total", "RATE.TAKE commands, by whether they were allowed or denied.", "rule", "outcome"),
+		takes:  env.Metrics.Counter("cacheproxy_rate_takes_total", "RATE.TAKE commands. outcome is allowed or denied.", "rule", "outcome"),
 	}
 }
 

@@ -94,8 +94,8 @@ func (s *Server) registerMetrics(m stats.Metrics) {
 	m.Func("cacheproxy_buffered_bytes", "Unfinished requests and unread replies, as counted against limits.total_buffer.",
 		func(emit stats.Emit) { emit(float64(s.budget.Used())) })
 	s.accepted = m.Counter("cacheproxy_connections_total", "Client connections accepted.")()
-	s.limited = m.Counter("cacheproxy_limit_exceeded_total", "Clients disconnected for passing a limit.", "limit")
-	s.denied = m.Counter("cacheproxy_denied_total", "Connections and commands that the proxy's own access checks refused.", "reason")
+	s.limited = m.Counter("cacheproxy_limit_exceeded_total", "Clients disconnected for passing a limit. limit is request_size, request_size_before_auth, arguments, clients, client_buffer or total_buffer.", "limit")
+	s.denied = m.Counter("cacheproxy_denied_total", "Connections and commands that the proxy's own access checks refused. reason is tls, protected_mode or local_only.", "reason")
 	for _, limit := range []string{"request_size", "request_size_before_auth", "arguments", "clients", "client_buffer", "total_buffer"} {
 		s.limited(limit)
 	}

@@ -39,7 +39,7 @@ type Monitor struct {
 func NewMonitor(env feature.Env, setVolatile func(bool)) *Monitor {
 	m := &Monitor{setVolatile: setVolatile, redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1), findings: map[string]string{}}
 	m.servers.Store(&[]server{{policy: unknownPolicy}})
-	env.Metrics.Func("cacheproxy_redis_evictable", "1 if a primary with this maxmemory-policy can evict this data: locks or sales.", m.evictable, "data", "policy")
+	env.Metrics.Func("cacheproxy_redis_evictable", "1 if a Redis primary can evict this data, which is locks or sales. policy is its maxmemory-policy, or unknown if INFO does not give that. It is read once a minute.", m.evictable, "data", "policy")
 	return m
 }
 

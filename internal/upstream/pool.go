@@ -64,7 +64,7 @@ func newPool(d *dialer, limits policy.Limits, options Options) *Pool {
 	p.lost = m.Counter("cacheproxy_redis_errors_total", "Commands that got no reply because Redis was unreachable, silent or gone.")()
 	m.Func("cacheproxy_redis_connections", "Connections to Redis that serve clients, shared and private.",
 		func(emit stats.Emit) { emit(p.count(func(c *Conn) bool { return c.purpose != forProbing })) })
-	m.Func("cacheproxy_redis_spare_connections", "Those of them that were opened because a shared connection had stalled.",
+	m.Func("cacheproxy_redis_spare_connections", "Connections to Redis that were opened because a shared connection had stalled. They count in cacheproxy_redis_connections too.",
 		func(emit stats.Emit) { emit(p.count(func(c *Conn) bool { return c.purpose == asSpare && c.Ready() })) })
 	return p
 }

@@ -32,25 +32,25 @@ type AsideStats struct {
 
 // NewStats registers the metrics of all cache rules, and returns the function that gives one rule's.
 func NewStats(m stats.Metrics) func(*policy.Rule) Stats {
-	hits := m.HotCounter("cacheproxy_hits_total", "Reads that found their key cached.")
-	negativeHits := m.HotCounter("cacheproxy_negative_hits_total", "Reads answered by a negative entry.")
+	hits := m.HotCounter("cacheproxy_hits_total", "Reads that found their key cached. A read that is held for another client's fill counts as a miss.")
+	negativeHits := m.HotCounter("cacheproxy_negative_hits_total", "Reads answered by a negative entry, which records that the source has no row for the key.")
 	localHits := m.HotCounter("cacheproxy_local_hits_total", "Hits and negative hits that were answered from the proxy's memory.")
 	misses := m.Counter("cacheproxy_misses_total", "Reads that found neither a value nor a negative entry.", "rule")
-	coalesced := m.Counter("cacheproxy_coalesced_total", "Misses that were answered by another reader's load.", "rule")
-	loads := m.Counter("cacheproxy_loads_total", "Loads from a source; under cache-aside, nils given to the application.", "rule")
-	refreshes := m.Counter("cacheproxy_refreshes_total", "Loads that began while the entry was still cached.", "rule")
-	voided := m.Counter("cacheproxy_voided_fills_total", "Loads that were not stored because their key was written meanwhile.", "rule")
+	coalesced := m.Counter("cacheproxy_coalesced_total", "Misses that another reader's load answered, so that they needed no load of their own.", "rule")
+	loads := m.Counter("cacheproxy_loads_total", "Loads from a source. Under cache-aside, nils given to the application, which then loads the key.", "rule")
+	refreshes := m.Counter("cacheproxy_refreshes_total", "Loads that began while the entry was still cached. Under cache-aside, nils given before the key expired.", "rule")
+	voided := m.Counter("cacheproxy_voided_fills_total", "Loads that were not stored because their key was written meanwhile. Under cache-aside, the application's fills that were dropped for that reason.", "rule")
 	refused := m.Counter("cacheproxy_refused_fills_total", "Loads that were not stored because Redis refused, as when out of memory.", "rule")
-	failed := m.Counter("cacheproxy_load_errors_total", "Loads that failed.", "rule")
+	failed := m.Counter("cacheproxy_load_errors_total", "Loads from a source that failed.", "rule")
 	invalidations := m.Counter("cacheproxy_invalidations_total", "Keys deleted by also_invalidate, invalidate_on or Proxy.Invalidate.", "rule")
-	holds := m.Counter("cacheproxy_holds_total", "Cache-aside reads that were held, by whether the fill came in time.", "rule", "outcome")
-	clears := m.Counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted, by invalidate_on or because Redis had lost invalidations.", "rule")
-	skipped := m.Counter("cacheproxy_holds_skipped_total", "Cache-aside reads that got nil during another's load, by why they were not held.", "rule", "reason")
+	holds := m.Counter("cacheproxy_holds_total", "Cache-aside reads that waited for another client's fill. outcome is filled, or lapsed if no fill came in time.", "rule", "outcome")
+	clears := m.Counter("cacheproxy_rule_clears_total", "Times that every key of the rule was deleted: by invalidate_on, or because Redis lost invalidations in a restart or a failover.", "rule")
+	skipped := m.Counter("cacheproxy_holds_skipped_total", "Cache-aside reads that got nil at once although another client was loading their key. reason is shared_connection (a wait would have delayed other commands), paused (readers of such keys had waited in vain) or deleted (the key was deleted during the load).", "rule", "reason")
 	paused := m.Gauge("cacheproxy_paused_shapes", "Key shapes of a cache-aside rule whose readers are not held, since they have waited in vain.", "rule")
 	slow := m.Counter("cacheproxy_slow_loads_total", "Cache-aside loads that took longer than hold while several readers wanted their key.", "rule")
-	queued := m.Gauge("cacheproxy_queued_misses", "Cache-aside misses that wait because max_loads are running.", "rule")
-	turnedAway := m.Counter("cacheproxy_refused_misses_total", "Cache-aside misses that got an error, or hung up, while max_loads were running.", "rule")
-	loadTime := m.Histogram("cacheproxy_load_seconds", "Time that loads took, queueing included; under cache-aside, from a key's latest nil to a fill.",
+	queued := m.Gauge("cacheproxy_queued_misses", "Cache-aside misses that are waiting because max_loads loads are running.", "rule")
+	turnedAway := m.Counter("cacheproxy_refused_misses_total", "Cache-aside misses that got an error, or whose client hung up, while they waited because max_loads loads were running.", "rule")
+	loadTime := m.Histogram("cacheproxy_load_seconds", "Time that a load took, queueing included. Under cache-aside, the time from a key's latest nil to its fill.",
 		[]float64{.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10})
 
 	var lastLoads sync.Map

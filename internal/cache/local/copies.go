@@ -180,6 +180,6 @@ func RegisterMetrics(m stats.Metrics, current func() *Copies) {
 	}
 	gauge("cacheproxy_local_bytes", "Memory that local copies take, as counted against local_memory.",
 		func(c *Copies) float64 { return float64(c.byKey.WeightedSize()) })
-	gauge("cacheproxy_local_tracking", "Share of the primaries that report their changes. The others' keys have no local copies.",
+	gauge("cacheproxy_local_tracking", "Share of the Redis primaries, from 0 to 1, that report changed keys to this proxy. Keys on the other primaries have no local copies.",
 		func(c *Copies) float64 { return c.tracker.share() })
 }

@@ -101,7 +101,7 @@ func (l *link) effectOf(parent backend.Row) (e effect, acts bool) {
 			}
 			return backend.RowValue{}
 		}
-		kept := !deleted && keeps(parent, name)
+		kept := !deleted && parent.Keeps(name)
 		acts, e.before = acts || !kept, append(e.before, inChild(parent.Old[name]))
 		switch {
 		case action == "SET NULL":
@@ -115,11 +115,6 @@ func (l *link) effectOf(parent backend.Row) (e effect, acts bool) {
 		}
 	}
 	return e, acts
-}
-
-func keeps(row backend.Row, name string) bool {
-	value := row.New[name]
-	return value.Kind == backend.UnchangedValue || value.Kind != backend.MissingValue && value == row.Old[name]
 }
 
 // unchanged returns what stands in a row's new version for a value that is as it was.
@@ -155,7 +150,7 @@ func (e effect) changes(nth int) (_ []backend.Change, known bool) {
 	row := e.row(reader.RowColumns())
 	keysKept := true
 	for _, name := range reader.KeyColumns() {
-		kept := keeps(row, name)
+		kept := row.Keeps(name)
 		keysKept = keysKept && kept
 		// A child may spell its parent's text in another way, such as MUG for mug.
 		if old := row.Old[name]; old.Kind == backend.TextValue && !coversSpellings(reader, e.child.column(name), old.Text) {

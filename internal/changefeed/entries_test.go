@@ -84,6 +84,16 @@ var entryConformance = feedScenarios{
 		s.outdates("UPDATE users SET name = 'Eve' WHERE id = 1", "owned:"+canonical, other)
 		s.outdates("INSERT INTO docs VALUES ('"+strings.ReplaceAll(capitals, "-", "")+"', 2)", "doc:"+canonical, other)
 	},
+	"a decimal without its last zeros": func(_ *testing.T, s anyFeed) {
+		s.exec("CREATE TABLE offers (price decimal(6,2), version varchar(9), seller int, PRIMARY KEY (price, version))")
+		s.start(`
+  - {prefix: "price:", params: "<price:int>", invalidate_on: [{source: shop, table: offers, key: "price:<price>"}]}
+  - {prefix: "offer:", invalidate_on: [{source: shop, table: offers, key: "offer:<price>:<version>"}]}
+  - {prefix: "sold:", invalidate_on: [{source: shop, table: users, key: "sold:<price>", lookup: "SELECT price FROM offers WHERE seller = :id"}]}`)
+		s.outdates("INSERT INTO offers VALUES (50, '1.10', 2), (-0.5, '10', 1)",
+			"price:50 offer:50.00:1.10 offer:50:1.10 offer:-0.50:10 offer:-0.5:10", "price:5 offer:-0.5:1")
+		s.outdates("UPDATE users SET name = 'Eve' WHERE id = 1", "sold:-0.50 sold:-0.5", "sold:50")
+	},
 	"a lookup by bits": func(_ *testing.T, s anyFeed) {
 		bits := func(low string) string { return "b'1" + strings.Repeat("0", 63-len(low)) + low + "'" }
 		s.exec(`CREATE TABLE teams (id int, small bit(3), large bit(64), PRIMARY KEY (id, small, large));

@@ -69,14 +69,15 @@ type lookupSink struct {
 	rule *policy.Rule
 	key  *policy.KeyTemplate
 
-	indexes    map[string]int // of the key's columns
+	columns    []string       // the names in key
+	indexes    map[string]int // the place of each of columns in a row
 	rows, size int
 	found      []backend.Change
 }
 
 func (l *lookupSink) SetColumns(names []string) error {
-	l.indexes = map[string]int{}
-	for _, name := range l.key.Names() {
+	l.columns, l.indexes = l.key.Names(), map[string]int{}
+	for _, name := range l.columns {
 		i := slices.Index(names, name)
 		if i < 0 {
 			i = slices.IndexFunc(names, func(other string) bool { return strings.EqualFold(other, name) })
@@ -109,8 +110,11 @@ func (l *lookupSink) AddRow(cells []backend.Cell) error {
 }
 
 func (l *lookupSink) add(value func(name string) string) {
-	key := l.key.Expand(value)
-	l.found, l.size = append(l.found, backend.Change{Rule: l.rule, Key: key, Group: l.key.IsGroup()}), l.size+len(key)
+	before := len(l.found)
+	l.found = backend.AppendKeyChanges(l.found, l.rule, l.key, l.columns, value)
+	for _, change := range l.found[before:] {
+		l.size += len(change.Key)
+	}
 }
 
 func (l *lookupSink) HasRows() bool { return l.rows > 0 }

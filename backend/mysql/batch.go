@@ -42,6 +42,9 @@ func (u *union) of(branches int) string {
 }
 
 func (c *conn) QueryBatch(ctx context.Context, statements []backend.Statement, into []backend.RowSink) (err error) {
+	for _, s := range statements {
+		c.doubtOperands(s)
+	}
 	sql := statements[0].Query.SQL
 	u := c.unions[sql]
 	if u == nil || time.Since(u.found) > typesLife {

@@ -51,19 +51,40 @@ func (c *conn) matchOperands(ctx context.Context, s backend.Statement) ([]policy
 	}
 	args := slices.Clone(s.Args)
 	for i, arg := range args {
-		switch known.kinds[min(i, len(known.kinds)-1)] { // a batch has one name for all its values
+		switch known.kind(i) {
 		case textOperand:
 			if arg.Type == policy.Int {
 				args[i].Type = policy.Text
 			}
 		case numberOperand:
-			if arg.Type != policy.Int && arg.Text != "" && !numberSyntax.MatchString(arg.Text) {
+			if isNoNumber(arg) {
 				args[i].Text = noNumber
 			}
 		case otherOperand:
 		}
 	}
 	return args, nil
+}
+
+// kind returns what the value at index i is compared with. The values of a batch_query all share its one :name.
+func (o operands) kind(i int) operand { return o.kinds[min(i, len(o.kinds)-1)] }
+
+func isNoNumber(arg policy.Arg) bool {
+	return arg.Type != policy.Int && arg.Text != "" && !numberSyntax.MatchString(arg.Text)
+}
+
+// doubtOperands makes matchOperands ask the server again if it would replace a value of s by noNumber. The column may
+// have become text since the last answer, and the row would then be cached as not found.
+//
+// Other values rely on an answer for typesLife. The server prepares a statement anew after ALTER TABLE without saying so,
+// and to ask before every load would double its round trips. Until then, 42 and 42abc may find each other's rows.
+func (c *conn) doubtOperands(s backend.Statement) {
+	known, asked := c.operands[s.Query.SQL]
+	for i, arg := range s.Args {
+		if asked && known.kind(i) == numberOperand && isNoNumber(arg) {
+			delete(c.operands, s.Query.SQL)
+		}
+	}
 }
 
 // findOperand asks the server about the nth :name, and runs nothing. It has the query prepared with two strings of

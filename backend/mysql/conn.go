@@ -102,14 +102,15 @@ func (c *conn) readSession(ctx context.Context, greeted greeting) (zoneName stri
 	if len(fields) < 4 { // a router may hide the session; then it cannot be killed either
 		return "unknown", err
 	}
+	id, host, isMariaDB, zoneName := fields[0], fields[1], fields[2] == "1", fields[3]
 	// A router such as ProxySQL numbers sessions by itself, takes KILL for one of those, and lends the server's to other clients.
-	if greeted.names(fields[0]) {
-		c.id, c.host = fields[0], fields[1]
+	if greeted.names(id) {
+		c.id, c.host = id, host
 	}
-	if fields[2] == "1" {
+	if isMariaDB {
 		c.errors, c.mariaDB = mariaDBErrors, true
 	}
-	return fields[3], nil
+	return zoneName, nil
 }
 
 func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowSink) error {
@@ -120,6 +121,7 @@ func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowS
 			return cmp.Or(err, errReadOnly)
 		}
 	}
+	c.doubtOperands(s)
 	err := c.query(ctx, s, into)
 	if errorNumber(err) == errNeedsPrepare && !into.HasRows() {
 		err = c.query(ctx, s, into)

@@ -90,10 +90,13 @@ func (s *feedScene) await(condition string) {
 
 const feedSlots = " FROM pg_replication_slots WHERE database = current_database()"
 
-// settle waits until the slot has been confirmed past every commit so far.
+// drain waits until the slot has been confirmed past every commit so far.
 func (s *feedScene) drain() {
 	s.t.Helper()
-	s.await(fmt.Sprintf("SELECT bool_and(confirmed_flush_lsn >= '%s')%s AND active", s.ask("SELECT pg_current_wal_lsn()"), feedSlots))
+	end := s.ask("SELECT pg_current_wal_lsn()")
+	// A stream with no changes gives its position only once a second.
+	s.exec("SET LOCAL synchronous_commit = local; INSERT INTO ticks VALUES (-1); DELETE FROM ticks WHERE n = -1")
+	s.await(fmt.Sprintf("SELECT bool_and(confirmed_flush_lsn >= '%s')%s AND active", end, feedSlots))
 }
 
 // tick waits until the feed has deleted the key of a commit that is made now, and waits for no replica.

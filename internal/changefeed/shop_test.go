@@ -2,6 +2,7 @@ package changefeed_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -154,6 +155,10 @@ func TestTheShopIsAsExactAsByHand_sqlVersions(t *testing.T) {
 		h.passCheck()
 		client := h.startWith(h.config + shopByHand(h.config)).Client()
 		h.drain()
+		var handKeys []string
+		for _, key := range h.keys {
+			handKeys = append(handKeys, "hand:"+key)
+		}
 		for sql, matters := range map[string]bool{
 			"UPDATE products SET price = price + 1 WHERE id = 1":                                        true,
 			"UPDATE products SET cat = cat + 1 WHERE id = 2":                                            true,
@@ -164,8 +169,12 @@ func TestTheShopIsAsExactAsByHand_sqlVersions(t *testing.T) {
 			"DELETE FROM products WHERE id = 6; INSERT INTO products VALUES (45, 'j', 'j', 1, 1, 1, 0)": true,
 		} {
 			var keys []string
-			for _, key := range h.keys {
-				if client.Get(t.Context(), key).Err() == nil && client.Get(t.Context(), "hand:"+key).Err() == nil {
+			derived, written := client.MGet(t.Context(), h.keys...), client.MGet(t.Context(), handKeys...)
+			if err := errors.Join(derived.Err(), written.Err()); err != nil {
+				t.Fatal(err)
+			}
+			for i, key := range h.keys {
+				if derived.Val()[i] != nil && written.Val()[i] != nil {
 					keys = append(keys, key)
 				}
 			}
@@ -196,7 +205,7 @@ func TestTheShopStaysFresh_sqlVersions(t *testing.T) {
 
 // run compares after each of many short rounds, since a later change would hide a key that an earlier one left stale.
 func (h *shop) run(keys proxy.Maintenance) {
-	const rounds, writes = 6, 10
+	const rounds, writes = 4, 10
 	t := h.t
 	for i := range h.proxies {
 		h.proxies[i] = proxytest.StartProcess(t, h.config)

@@ -185,10 +185,12 @@ func TestAnOpenTransactionIsNoLag_sqlVersions(t *testing.T) {
 	if _, err := tx.Exec("SELECT pg_logical_emit_message(true, 'filler', repeat('x', 50000))"); err != nil {
 		t.Fatal(err)
 	}
-	for range 3 {
+	// A lag shows after two seconds. That of a busy machine passes, while one that the transaction caused would only grow.
+	for reads := 1; reads <= 6; reads++ {
 		s.awaitCatalogRead()
+		if reads >= 3 && p.Metric("cacheproxy_feed_lag_seconds") == 0 {
+			return
+		}
 	}
-	if lag := p.Metric("cacheproxy_feed_lag_seconds"); lag != 0 {
-		t.Errorf("the lag is %d s", lag)
-	}
+	t.Errorf("the lag is %d s", p.Metric("cacheproxy_feed_lag_seconds"))
 }

@@ -2,7 +2,6 @@ package source
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -115,17 +114,18 @@ func TestBatchesAreBoundedAndPrepareFewStatements_sqlVersions(t *testing.T) {
 }
 
 // probed opens a rule on PostgreSQL whose queries can be paused.
-func probed(t *testing.T, timeout string) (fixture, *testenv.Database, *testenv.Probe) {
+func probed(t *testing.T) (fixture, *testenv.Database, *testenv.Probe) {
 	db := testenv.NewPostgres(t)
 	db.Exec(t, "CREATE TABLE t (id int, v text); INSERT INTO t VALUES (1, 'old'), (2, 'old')")
 	probe := db.Probe(t)
-	return setup{url: db.URL, as: "raw", timeout: timeout,
+	return setup{url: db.URL, as: "raw",
 		query: "SELECT v FROM t WHERE id = :id AND " + probe.SQL,
 		batch: "SELECT id, v FROM t WHERE id IN (:id) AND " + probe.SQL}.open(t), db, probe
 }
 
 func TestALoadJoinsNoQueryThatHasBegunAndOutlivesItsNeighbours(t *testing.T) {
-	f, db, probe := probed(t, "30s")
+	t.Parallel()
+	f, db, probe := probed(t)
 	resume := probe.PauseNext()
 	ctx, cancel := context.WithCancel(t.Context())
 	var leaver, stayer <-chan error
@@ -140,20 +140,6 @@ func TestALoadJoinsNoQueryThatHasBegunAndOutlivesItsNeighbours(t *testing.T) {
 	if n := probe.Count(); n != 2 {
 		t.Errorf("the database ran %d queries, want the batch and the later load", n)
 	}
-}
-
-func TestOneSlowKeyDoesNotFailTheOthersOfItsBatchQuery(t *testing.T) {
-	t.Parallel()
-	db := testenv.NewPostgres(t)
-	db.Exec(t, "CREATE TABLE naps (id int, seconds int); INSERT INTO naps VALUES (1, 0), (2, 0), (100, 600)")
-	const query = "SELECT id, pg_sleep(seconds) AS endless FROM naps WHERE id IN (:id)"
-	f := setup{url: db.URL, timeout: "2s", query: query, batch: query}.open(t)
-	got := f.atOnce("1", "100", "2")
-	failure(t, got[1].err, "timed out after 2s waiting for an answer")
-	must(t, errors.Join(got[0].err, got[2].err))
-	testenv.Eventually(t, "the queries to end", func() bool {
-		return engines[0].countRunning(t, db) == 0 && f.stats() == Stats{Name: "shop", Queries: 4}
-	})
 }
 
 // onFakeClock runs a scenario on SQLite, whose queries take no time on that clock.

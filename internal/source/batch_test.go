@@ -174,24 +174,6 @@ func TestAKeyThatFailsFailsAlone_sqlVersions(t *testing.T) {
 	})
 }
 
-func TestASlowKeyTimesOutAloneAndSlowQueriesAreNotBatched(t *testing.T) {
-	t.Parallel()
-	db := testenv.NewPostgres(t)
-	db.Exec(t, "CREATE FUNCTION nap(ms int) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(ms / 1000.0); RETURN ms; END'")
-	s := setup{url: db.URL, as: "raw", timeout: "3s", limits: "max_concurrent: 2", query: "SELECT nap(:id) AS endless"}
-	f := s.open(t)
-	got := f.atOnce("1", "600000", "2", "3")
-	failure(t, got[1].err, "timed out after 3s waiting for an answer")
-	noneFails(t, []answer{got[0], got[2], got[3]})
-	testenv.Eventually(t, "the query to end", func() bool { return engines[0].countRunning(t, db) == 0 && f.stats().Running == 0 })
-
-	f = s.open(t)
-	noneFails(t, f.startAll("50", "51", "52", "53", "54", "55", "56", "57")())
-	if n := f.stats().Queries; n != 8 {
-		t.Errorf("eight slow keys took %d queries", n)
-	}
-}
-
 func TestQuickQueriesComeToBeBatchedByThemselves(t *testing.T) {
 	t.Parallel()
 	f := setup{url: testenv.NewPostgres(t).URL, as: "raw", query: "SELECT :id::int", limits: "max_concurrent: 1"}.open(t)

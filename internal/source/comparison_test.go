@@ -8,7 +8,6 @@ import (
 )
 
 func TestAnIntFindsOnlyTheTextThatSpellsIt_sqlVersions(t *testing.T) {
-	t.Parallel()
 	onEveryEngine(t, func(t *testing.T, e engine, db *testenv.Database) {
 		db.Exec(t, `CREATE TABLE codes (code varchar(30), n int); CREATE VIEW seen AS SELECT code AS id, n FROM codes;
 			INSERT INTO codes VALUES ('42abc', 1), ('042', 2), ('abc', 3), ('7', 4), ('7.0', 5), ('9007199254740993', 6)`)
@@ -24,9 +23,11 @@ func TestAnIntFindsOnlyTheTextThatSpellsIt_sqlVersions(t *testing.T) {
 				f := setup{url: db.URL, as: "raw", query: query}.open(t)
 				f.lacks("42")
 				f.lacks("0")
-				if e.name != "sqlite" || !strings.Contains(query, "(code)") { // there, the text of an expression equals no number
-					f.gives("7", "4")
+				if e.name == "sqlite" && strings.Contains(query, "(code)") { // In SQLite, the text that an expression gives equals no number.
+					f = setup{url: db.URL, as: "raw", query: strings.Replace(query, ":id", "CAST(:id AS text)", 1)}.open(t)
+					f.lacks("42")
 				}
+				f.gives("7", "4")
 			})
 		}
 		f := setup{url: db.URL, query: "SELECT n FROM seen WHERE id = :id", batch: "SELECT id, n FROM seen WHERE id IN (:id)"}.open(t)
@@ -76,6 +77,19 @@ func TestMySQLFindsANumberOnlyByTheTextThatSpellsIt_sqlVersions(t *testing.T) {
 	open("at = :k").gives("13:14:15", "42")
 }
 
+func TestMySQLFindsTextAtOnceInAColumnThatHeldNumbers_sqlVersions(t *testing.T) {
+	t.Parallel()
+	db := testenv.NewMariaDB(t)
+	db.Exec(t, "CREATE TABLE t (code int, n int)")
+	s := setup{url: db.URL, params: "<k:text>", as: "raw", limits: "max_concurrent: 1", query: "SELECT n FROM t WHERE code = :k"}
+	alone, together := s.open(t), s.open(t)
+	alone.lacks("abc")
+	together.lacks("abc")
+	db.Exec(t, "ALTER TABLE t MODIFY code varchar(9); INSERT INTO t VALUES ('abc', 1), ('7', 2)")
+	alone.gives("abc", "1")
+	noneFails(t, together.atOnce("7", "abc"))
+}
+
 func TestPostgresComparesAKeyByItsColumnsTypeOfToday_sqlVersions(t *testing.T) {
 	t.Parallel()
 	db := testenv.NewPostgres(t)
@@ -116,13 +130,16 @@ func TestMySQLFindsThatTextDiffersFromEveryNumber_sqlVersions(t *testing.T) {
 		INSERT INTO t VALUES (0, 0, 0, 0, 0, 0, 0), (42, 42, 42, 42, 42, 2042, 42),
 			(2147483647, 9223372036854775807, 18446744073709551615, 99.99, 3.402823466e38, 2155, 255),
 			(-2147483648, -9223372036854775808, 1, -99.99, -3.402823466e38, 1901, 1)`)
+	registry := newRegistry(nil) // Its connection serves every case.
+	defer registry.Close()
 	for _, column := range []string{"i", "b", "u", "d", "f", "y", "bits"} {
 		for condition, count := range map[string]string{
 			"@ = :k": "0", "@ IN (:k, 7)": "0", "@ = :k -- why\nLIMIT 1": "0", "@ NOT IN (:k)": "4", "@ NOT IN (7, :k)": "4", "NOT (@ = :k)": "4", "(:k = @) IS FALSE": "4",
 		} {
 			condition = strings.ReplaceAll(condition, "@", column)
 			t.Run(condition, func(t *testing.T) {
-				setup{url: db.URL, params: "<k:text>", as: "raw", query: "SELECT COUNT(*) FROM t WHERE " + condition}.open(t).gives("42abc", count)
+				cfg := setup{url: db.URL, params: "<k:text>", as: "raw", query: "SELECT COUNT(*) FROM t WHERE " + condition}.config(t)
+				activate(t, registry, cfg).gives("42abc", count)
 			})
 		}
 	}

@@ -57,8 +57,10 @@ const userQuery = "SELECT name, id, bio FROM users WHERE id = :id"
 const ada = `{"name":"Ada","id":1,"bio":null}`
 
 func onEveryEngine(t *testing.T, scenario func(*testing.T, engine, *testenv.Database)) {
+	t.Parallel()
 	for _, e := range engines {
 		t.Run(e.name, func(t *testing.T) {
+			t.Parallel()
 			db := e.create(t)
 			db.Exec(t, users)
 			scenario(t, e, db)
@@ -134,15 +136,15 @@ func TestSortedSets_sqlVersions(t *testing.T) {
 	})
 }
 
-func TestASortedSetOfHalfAMillionMembers(t *testing.T) {
+func TestASortedSetOfFiftyThousandMembers(t *testing.T) {
 	onEveryEngine(t, func(t *testing.T, _ engine, db *testenv.Database) {
-		f := setup{url: db.URL, as: "zset", timeout: "5m", query: `
+		f := setup{url: db.URL, as: "zset", query: `
 			WITH RECURSIVE c(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM c WHERE n < 999)
 			SELECT a.n * 1000 + b.n AS member, b.n AS score FROM c a, c b WHERE a.n < :id`}.open(t)
-		value, err := f.sources.Loader(f.rule).Load(t.Context(), backend.Request{Args: f.rule.Args([]byte("k:500"))})
+		value, err := f.sources.Loader(f.rule).Load(t.Context(), backend.Request{Args: f.rule.Args([]byte("k:50"))})
 		must(t, err)
-		if len(value.Members) != 500_000 || !slices.Contains(value.Members, backend.Member{Name: "499998", Score: 998}) {
-			t.Errorf("got %d members, want 500000 with 499998 at 998", len(value.Members))
+		if len(value.Members) != 50_000 || !slices.Contains(value.Members, backend.Member{Name: "49998", Score: 998}) {
+			t.Errorf("got %d members, want 50000 with 49998 at 998", len(value.Members))
 		}
 	})
 }

@@ -12,6 +12,7 @@ import (
 )
 
 func TestPostgresRunsAFailingQueryOnce_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	probe := db.Probe(t)
 	f := setup{url: db.URL, query: "SELECT 2147483647 + n AS n FROM generate_series(:id::int, 1) n WHERE " + probe.SQL}.open(t)
@@ -23,6 +24,7 @@ func TestPostgresRunsAFailingQueryOnce_sqlVersions(t *testing.T) {
 }
 
 func TestPostgresFindsNoRowForAnIDBeyondACastOrAFunction_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	db.Exec(t, "CREATE FUNCTION twice(n int) RETURNS int LANGUAGE sql AS 'SELECT 2 * n'")
 	setup{url: db.URL, query: "SELECT :id::smallint AS n"}.open(t).lacks("32768")
@@ -34,6 +36,7 @@ func TestPostgresFindsNoRowForAnIDBeyondACastOrAFunction_sqlVersions(t *testing.
 }
 
 func TestPostgresFollowsAKeyColumnThatChangesItsType_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	db.Exec(t, "CREATE TABLE t (id int, v text); INSERT INTO t VALUES (1, 'one')")
 	f := setup{url: db.URL, as: "raw", query: "SELECT v FROM t WHERE id = :id"}.open(t)
@@ -46,6 +49,7 @@ func TestPostgresFollowsAKeyColumnThatChangesItsType_sqlVersions(t *testing.T) {
 }
 
 func TestPostgresSessionsEndedByTheServerFailNoRead_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	const id = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 	f := setup{url: db.URL, params: "<id:uuid>", as: "raw", query: "SELECT :id::uuid"}.open(t)
@@ -55,6 +59,7 @@ func TestPostgresSessionsEndedByTheServerFailNoRead_sqlVersions(t *testing.T) {
 }
 
 func TestMySQLCollationsLetSeveralKeysMatchOneRowUnlessTheQueryComparesBytes_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, "CREATE TABLE t (name varchar(9) COLLATE utf8mb4_general_ci PRIMARY KEY); INSERT INTO t VALUES ('ada')")
 	const query = "SELECT name FROM t WHERE name = :name"
@@ -68,6 +73,7 @@ func TestMySQLCollationsLetSeveralKeysMatchOneRowUnlessTheQueryComparesBytes_sql
 }
 
 func TestMySQLURLOptions_sqlVersions(t *testing.T) {
+	t.Parallel()
 	certs := testenv.NewCerts(t)
 	server := testenv.NewMariaDBServer(t, "--default-time-zone=+09:00",
 		"--ssl-cert="+readableByAll(t, certs.ServerCertFile), "--ssl-key="+readableByAll(t, certs.ServerKeyFile))
@@ -145,6 +151,7 @@ func TestSQLiteReadsWhicheverFileIsAtItsPathAndCreatesNone(t *testing.T) {
 }
 
 func TestSQLiteWaitsForAWriterUntilTheTimeout(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewSQLite(t)
 	db.DB.SetMaxOpenConns(1)
 	db.Exec(t, "PRAGMA journal_mode = delete; CREATE TABLE t (id int, v text); BEGIN EXCLUSIVE; INSERT INTO t VALUES (1, 'new')")
@@ -161,6 +168,7 @@ func TestSQLiteTextThatIsNotUTF8IsNotMangled(t *testing.T) {
 }
 
 func TestMariaDBNestsAJSONColumnThatTheQueryPutsInAnObject_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, `CREATE TABLE t (id int, settings json); INSERT INTO t VALUES (1, '{"a": 1}')`)
 	const query = "SELECT JSON_OBJECT('id', id, 'settings', JSON_EXTRACT(settings, '$')) FROM t WHERE id = :id"
@@ -168,6 +176,7 @@ func TestMariaDBNestsAJSONColumnThatTheQueryPutsInAnObject_sqlVersions(t *testin
 }
 
 func TestSQLiteNamesColumnsAndOrdersRowsAsTheQueryAloneDoes(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewSQLite(t)
 	db.Exec(t, "CREATE TABLE t (id integer PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'b'), (2, 'a')")
 	setup{url: db.URL, as: "rows", query: "SELECT rowid, t.V, v COLLATE NOCASE, true FROM t WHERE id >= :id ORDER BY v; -- the end"}.open(t).

@@ -212,8 +212,9 @@ func TestAnOutageOpensTheBreakerUntilTheDatabaseIsBack_sqlVersions(t *testing.T)
 }
 
 func TestTenThousandLoadsAtOnceAreAllAnswered(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
-	f := setup{url: db.URL, as: "raw", query: "SELECT :id::int", timeout: "5m"}.open(t)
+	f := setup{url: db.URL, as: "raw", query: "SELECT :id::int"}.open(t)
 	var loads sync.WaitGroup
 	f.whileQueued(10_000, func() {
 		for id := range 10_000 {

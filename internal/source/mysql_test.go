@@ -37,6 +37,7 @@ func TestMySQLKeepsTheServersTimeZone_sqlVersions(t *testing.T) {
 }
 
 func TestMySQLAndMariaDBNestJSONAndNothingThatOnlyLooksLikeIt_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, `CREATE TABLE t (id int, doc json, note longtext COLLATE utf8mb4_bin);
 		INSERT INTO t VALUES (1, '{"a": 1}', '[1]'), (2, NULL, 'x'); CREATE VIEW v AS SELECT * FROM t`)
@@ -61,6 +62,7 @@ func TestMySQLAndMariaDBNestJSONAndNothingThatOnlyLooksLikeIt_sqlVersions(t *tes
 }
 
 func TestFindingJSONColumnsRunsNoQuery(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, `CREATE TABLE t (id int PRIMARY KEY, doc json); INSERT INTO t VALUES (1, '[]'); CREATE TABLE runs (n int);
 		CREATE FUNCTION run() RETURNS int BEGIN INSERT INTO runs VALUES (1); RETURN 1; END`)
@@ -78,6 +80,7 @@ func TestFindingJSONColumnsRunsNoQuery(t *testing.T) {
 }
 
 func TestASaleWhoseTextTheColumnCannotHoldIsRejected_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, "CREATE TABLE sales (event varchar(36) PRIMARY KEY, order_id varchar(9), units int, at bigint) CHARACTER SET utf8mb3")
 	for _, query := range []string{

@@ -9,6 +9,7 @@ import (
 )
 
 func TestEachRuleGetsItsOwnRowsBehindAPooler_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	db.Exec(t, `CREATE TABLE users AS SELECT id, 'user' || id AS v FROM generate_series(1, 40) id;
 		CREATE TABLE orders AS SELECT id, 'order' || id AS v FROM generate_series(1, 40) id`)

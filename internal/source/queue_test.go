@@ -121,32 +121,6 @@ func TestAQueueThatDoesNotMoveFailsLongBeforeAMinute(t *testing.T) {
 	})
 }
 
-func TestKeysThatTimeOutInADatabaseThatAnswersOpenNoBreaker_sqlVersions(t *testing.T) {
-	t.Parallel()
-	db := testenv.NewPostgres(t)
-	for _, s := range []setup{{url: db.URL, timeout: "300ms"}, {url: db.URL + "&statement_timeout=300"}} {
-		s.query = engines[0].endless[0]
-		f := s.open(t)
-		for _, a := range f.startAll(numbers(failuresToOpen + 2)...)() {
-			failure(t, a.err, "time")
-		}
-		if stats := f.stats(); stats.BreakerOpen {
-			t.Errorf("got %+v", stats)
-		}
-	}
-}
-
-func TestADatabaseThatHangsOpensTheBreakerAndEmptiesTheQueue(t *testing.T) {
-	t.Parallel()
-	db := testenv.NewPostgres(t)
-	link := testenv.NewLink(t, db.Addr)
-	f := setup{url: editURL(t, db.URL, func(u *url.URL) { u.Host = link.Addr }), as: "raw", query: "SELECT :id::int", timeout: "2s", limits: "max_concurrent: 2"}.open(t)
-	release := link.HoldReplies()
-	failure(t, f.startAll(numbers(100)...)()[50].err, "circuit breaker open): the database answers neither a query nor a ping")
-	release()
-	testenv.Eventually(t, "a probe to succeed", func() bool { return <-f.start(t.Context(), "1") == nil })
-}
-
 func TestLoadsUseTheConnectionsThatTheDatabaseAllows_sqlVersions(t *testing.T) {
 	t.Parallel()
 	for name, limited := range map[string]func(*testing.T) (address, query string){

@@ -11,6 +11,7 @@ import (
 )
 
 func TestEachDatabaseRecordsASaleOnceAndTellsABadRowFromABadSetup_sqlVersions(t *testing.T) {
+	t.Parallel()
 	const insert = "INSERT INTO sales VALUES (:event, :key, :shop, :order, :units, :at) "
 	for name, engine := range map[string]struct {
 		open       func(testing.TB) *testenv.Database

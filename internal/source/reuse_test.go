@@ -7,6 +7,7 @@ import (
 )
 
 func TestALoadOnMySQLDoesNotDependOnTheKeyBeforeIt_sqlVersions(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewMariaDB(t)
 	db.Exec(t, "CREATE TABLE t (id int, a int, v int, w int); INSERT INTO t VALUES (1, 2, 1, 0), (2, 1, 2, 0)")
 

@@ -2,7 +2,6 @@ package source
 
 import (
 	"context"
-	"log/slog"
 	"slices"
 	"strconv"
 	"sync"
@@ -68,13 +67,7 @@ func (namedConn) Close()         {}
 // behindName runs a scenario on a clock of its own.
 func behindName(t *testing.T, h *hostName, scenario func(fixture)) {
 	synctest.Test(t, func(t *testing.T) {
-		cfg := setup{url: "mysql://app@localhost/shop", as: "raw", query: "SELECT :id"}.config(t)
-		registry := NewRegistry(nil, map[policy.Driver]backend.Driver{policy.MySQL: h}, slog.New(slog.DiscardHandler))
-		defer registry.Close()
-		sources, err := registry.Open(cfg)
-		must(t, err)
-		registry.Activate(sources)
-		scenario(fixture{t, registry, sources, cfg.Rules[0], cfg.Rules})
+		scenario(setup{url: "mysql://app@localhost/shop", as: "raw", query: "SELECT :id"}.openWith(t, h))
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"net/url"
@@ -18,7 +19,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-func TestMain(m *testing.M) { os.Exit(testenv.Main(m)) }
+func TestMain(m *testing.M) {
+	// These tests often wait for a server, so more run at once than there are cores. The command line can still say otherwise.
+	if err := flag.Set("test.parallel", "6"); err != nil {
+		panic(err)
+	}
+	os.Exit(testenv.Main(m))
+}
 
 // setup is a configuration of one source, "shop", and one rule, for keys under "k:".
 type setup struct {
@@ -30,7 +37,7 @@ type setup struct {
 	batch   string
 	as      string // default json
 	others  int    // how many more rules like it, for keys under "k1:", "k2:" and so on
-	timeout string // default 30s
+	timeout string // default 5m, so that even a batch, which gets a sixteenth, has time on a busy machine
 }
 
 // fixture is an open setup.
@@ -52,7 +59,7 @@ func (s setup) config(t *testing.T) *policy.Config {
 		load += fmt.Sprintf(", batch_query: %q", s.batch)
 	}
 	file := fmt.Appendf(nil, "sources:\n  shop: {%s, timeout: %s, %s}\nrules:\n",
-		source, cmp.Or(s.timeout, "30s"), cmp.Or(s.limits, "max_concurrent: 16"))
+		source, cmp.Or(s.timeout, "5m"), cmp.Or(s.limits, "max_concurrent: 16"))
 	for i := range 1 + s.others {
 		prefix := strings.Replace(fmt.Sprintf("k%d:", i), "k0", "k", 1)
 		file = fmt.Appendf(file, "  - {prefix: %q, params: %q, ttl: 1m, load: {source: shop%s}}\n", prefix, cmp.Or(s.params, "<id:int>"), load)
@@ -75,10 +82,24 @@ func openConfig(t *testing.T, cfg *policy.Config, custom map[string]backend.Load
 	t.Helper()
 	registry := newRegistry(custom)
 	t.Cleanup(registry.Close)
+	return activate(t, registry, cfg)
+}
+
+func activate(t *testing.T, registry *Registry, cfg *policy.Config) fixture {
+	t.Helper()
 	sources, err := registry.Open(cfg)
 	must(t, err)
 	registry.Activate(sources)
 	return fixture{t, registry, sources, cfg.Rules[0], cfg.Rules}
+}
+
+// openWith puts a driver in place of the one for the setup's URL.
+func (s setup) openWith(t *testing.T, driver backend.Driver) fixture {
+	t.Helper()
+	cfg := s.config(t)
+	registry := NewRegistry(nil, map[policy.Driver]backend.Driver{cfg.Sources["shop"].Driver: driver}, slog.New(slog.DiscardHandler))
+	t.Cleanup(registry.Close)
+	return activate(t, registry, cfg)
 }
 
 func newRegistry(custom map[string]backend.Loader) *Registry {
@@ -126,11 +147,16 @@ func (f fixture) whileQueued(n int, start func()) {
 	testenv.Eventually(f.t, "the loads to queue", func() bool { return f.stats().Queued == n })
 }
 
-// atOnce starts the loads of ids in one call, as if the rule's query had been quick so far.
-func (f fixture) atOnce(ids ...string) []answer {
+// seemQuick makes the rule's next batch as large as if its query had been quick so far.
+func (f fixture) seemQuick() {
 	if sql, ok := f.sources.loaders[f.rule].single.(*sqlLoader); ok {
 		sql.timeKeys(1e9, time.Now())
 	}
+}
+
+// atOnce starts the loads of ids in one call, so that they can share a batch.
+func (f fixture) atOnce(ids ...string) []answer {
+	f.seemQuick()
 	return f.startAll(ids...)()
 }
 

@@ -143,6 +143,8 @@ func TestEveryTypeInJSONAloneAndInABatch_sqlVersions(t *testing.T) {
 			db.DB.SetMaxOpenConns(1)
 			db.Exec(t, "SET sql_mode = 'STRICT_TRANS_TABLES,ALLOW_INVALID_DATES'")
 		}
+		registry := newRegistry(nil) // Its connections serve every case.
+		defer registry.Close()
 		for i, c := range append(commonTypes, e.types...) {
 			t.Run(c.column+"="+c.literal, func(t *testing.T) {
 				if e.name == "mariadb" && testenv.IsMySQL() && c.column == "uuid" {
@@ -151,11 +153,10 @@ func TestEveryTypeInJSONAloneAndInABatch_sqlVersions(t *testing.T) {
 				table := "t" + strconv.Itoa(i)
 				db.Exec(t, fmt.Sprintf("CREATE TABLE %s (id int, v %s); INSERT INTO %[1]s VALUES (1, %[3]s)", table, c.column, c.literal))
 				db.Exec(t, "INSERT INTO "+table+" VALUES (2, NULL)")
-				for _, as := range []string{"json", "raw"} {
-					f := setup{url: db.URL, as: as, query: "SELECT v FROM " + table + " WHERE id = :id"}.open(t)
-					if as == "json" {
-						f.gives("1", `{"v":`+c.json+"}")
-					}
+				query := "SELECT v FROM " + table + " WHERE id = :id"
+				object := activate(t, registry, setup{url: db.URL, query: query}.config(t))
+				object.gives("1", `{"v":`+c.json+"}")
+				for _, f := range []fixture{object, activate(t, registry, setup{url: db.URL, as: "raw", query: query}.config(t))} {
 					if slices.Contains(oddDates, c) {
 						f.together("2", "1", "404")
 					} else {
@@ -180,6 +181,7 @@ func TestRawKeepsBytesAsTheyAre_sqlVersions(t *testing.T) {
 }
 
 func TestPostgresBytesInEscapeFormat(t *testing.T) {
+	t.Parallel()
 	url := testenv.NewPostgres(t).URL + "&bytea_output=escape"
 	setup{url: url, as: "raw", query: `SELECT '\x00ff225c780a41'::bytea WHERE :id > 0`}.open(t).gives("1", "\x00\xff\"\\x\nA")
 }

@@ -38,6 +38,7 @@ func TestURLsWorkAsFrameworksWriteThem_sqlVersions(t *testing.T) {
 }
 
 func TestTheSchemaOfAURLHoldsBehindAPoolerAndLeavesNoTraceThere(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	db.Exec(t, `CREATE SCHEMA "My Shop"; CREATE TABLE "My Shop".t AS SELECT 1 AS id, 'mine' AS v; CREATE TABLE t AS SELECT 1 AS id, 'public' AS v`)
 	for _, address := range []string{db.URL, testenv.NewPgBouncer(t, db)} {
@@ -51,6 +52,7 @@ func TestTheSchemaOfAURLHoldsBehindAPoolerAndLeavesNoTraceThere(t *testing.T) {
 }
 
 func TestAnOptionThatPostgresRefusesIsNotBlamedOnTLS(t *testing.T) {
+	t.Parallel()
 	f := setup{url: respell(t, testenv.NewPostgres(t).URL, "postgres?colour=red"), query: "SELECT :id"}.open(t)
 	err := f.sources.Ping(t.Context(), "shop")
 	if failure(t, err, "colour"); strings.Contains(strings.ToLower(err.Error()), "tls") {

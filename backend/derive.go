@@ -26,6 +26,14 @@ type Param struct {
 	Type policy.ParamType
 }
 
+// ParamsOf lists a rule's parameters in the order of the key.
+func ParamsOf(rule *policy.Rule) (params []Param) {
+	for _, name := range rule.Params.Names() {
+		params = append(params, Param{Name: name, Type: rule.Params.TypeOf(name)})
+	}
+	return params
+}
+
 // Derivation is what the result of a query depends on.
 type Derivation struct {
 	// Version changes with the definition of any table or view that the query reads.

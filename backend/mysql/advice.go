@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // report is the state of a feed's server and tables. Each error has one problem to a line.
@@ -20,9 +22,6 @@ type report struct {
 	unfit    error    // the feed would not do what the rules say
 	warnings []string // the feed will outdate more than it should
 }
-
-// advise ends a problem's text with the SQL that solves it.
-func advise(problem, sql string) error { return errors.New(problem + ": run " + sql + ";") }
 
 func (f *feed) examine(ctx context.Context) (_ *report, err error) {
 	r := new(report)
@@ -74,9 +73,9 @@ func (r *report) checkSettings() {
 		case r.server.onRDS():
 			return fmt.Errorf("%s: set %s = %s in %s, and reconnect the writers", problem, name, value, place)
 		case r.server.mariaDB:
-			return advise(problem+"; change it in "+place+" too, and reconnect the writers", "SET GLOBAL "+name+" = '"+value+"'")
+			return feedtext.Advise(problem+"; change it in "+place+" too, and reconnect the writers", "SET GLOBAL "+name+" = '"+value+"'")
 		}
-		return advise(problem+"; after changing it, reconnect the writers", "SET PERSIST "+name+" = '"+value+"'")
+		return feedtext.Advise(problem+"; after changing it, reconnect the writers", "SET PERSIST "+name+" = '"+value+"'")
 	}
 	switch {
 	case v["log_bin"] == "ON":
@@ -114,7 +113,7 @@ func (r *report) checkLock(ctx context.Context, conn *session) error {
 	problem := fmt.Sprintf("the server refuses GET_LOCK, by which the proxies elect a follower (%v)", err)
 	refusal := errors.New(problem + ": name a source whose url leads to a replica outside the cluster")
 	if r.server.variables["pxc_strict_mode"] == "ENFORCING" {
-		refusal = advise(problem+"; on the node that the url leads to", "SET PERSIST pxc_strict_mode = 'PERMISSIVE'")
+		refusal = feedtext.Advise(problem+"; on the node that the url leads to", "SET PERSIST pxc_strict_mode = 'PERMISSIVE'")
 	}
 	r.fatal = errors.Join(r.fatal, refusal)
 	return nil
@@ -137,7 +136,7 @@ func (r *report) checkPrivileges(ctx context.Context, conn *session) error {
 		}
 	}
 	if denied(err) {
-		r.fatal = errors.Join(r.fatal, advise("the user may not read the binary log, or see when its commits end",
+		r.fatal = errors.Join(r.fatal, feedtext.Advise("the user may not read the binary log, or see when its commits end",
 			"GRANT REPLICATION SLAVE, REPLICATION CLIENT, PROCESS ON *.* TO "+r.server.account))
 		return nil
 	}
@@ -150,7 +149,7 @@ func (r *report) checkTable(t *table) {
 	case t.name.database == "":
 		unfit("%w", t.name.errNoDatabase())
 	case t.denied:
-		r.fatal = errors.Join(r.fatal, advise(fmt.Sprintf("the user may not see the columns and foreign keys of %s", t.name),
+		r.fatal = errors.Join(r.fatal, feedtext.Advise(fmt.Sprintf("the user may not see the columns and foreign keys of %s", t.name),
 			fmt.Sprintf("GRANT SELECT ON %s TO %s", t.name, r.server.account)))
 	case t.locked:
 		r.warnings = append(r.warnings, fmt.Sprintf("%s is locked, so it is not checked, and each change clears its rules until it can be read", t.name))

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -167,12 +169,9 @@ func readCatalog(ctx context.Context, conn *session, s *server, triggers []backe
 // openQuery gives up after 50 ms on a table that cannot be opened. SHOW has no limit below a second.
 const openQuery = "/*M! SET STATEMENT max_statement_time = 0.05 FOR */ SELECT /*+ MAX_EXECUTION_TIME(50) */ 1 FROM %s LIMIT 0"
 
-// The errors of a statement that has waited for too long: for a lock, and in all on MariaDB and on MySQL.
-const errLockTimeout, errStatementTimeout, errQueryTimeout = 1205, 1969, 3024
-
 func isLocked(ctx context.Context, conn *session, name tableName) bool {
 	_, err := conn.query(ctx, fmt.Sprintf(openQuery, name))
-	return slices.Contains([]uint16{errLockTimeout, errStatementTimeout, errQueryTimeout}, errorNumber(err))
+	return slices.Contains([]uint16{errLockTimeout, errStatementTime, errExecutionTime}, errorNumber(err))
 }
 
 // rereadTable does not make the other tables' changes wait for one that is locked, as by FLUSH TABLES behind a long
@@ -191,6 +190,9 @@ func rereadTable(ctx context.Context, conn *session, s *server, name tableName, 
 	return &kept, nil
 }
 
+// alterPause is the time between tries to read the definition of a table that is being altered.
+const alterPause = 20 * time.Millisecond
+
 func readTable(ctx context.Context, conn *session, s *server, name tableName) (*table, error) {
 	t := &table{name: name}
 	if name.database == "" {
@@ -203,7 +205,9 @@ func readTable(ctx context.Context, conn *session, s *server, name tableName) (*
 	}
 	if number := errorNumber(err); number == errBeingAltered {
 		// Failing would restart the feed, and clear every rule of the source.
-		time.Sleep(20 * time.Millisecond)
+		if !wake.Sleep(ctx, alterPause) {
+			return nil, ctx.Err()
+		}
 		return readTable(ctx, conn, s, name)
 	} else if number == errTableDenied || number == errNoTable || number == errNoDatabase || number == errLockTimeout {
 		t.denied, t.locked = number == errTableDenied, number == errLockTimeout
@@ -217,12 +221,13 @@ func readTable(ctx context.Context, conn *session, s *server, name tableName) (*
 	t.foreignKeys = parseForeignKeys(sql, s, name.database)
 	parts := []string{fmt.Sprint(t.foreignKeys, t.versioned)}
 	for i, row := range columns {
-		if strings.HasSuffix(row[1], compressedMark) {
+		field, sqlType, collation, extra := row[0], row[1], row[2], row[6]
+		if strings.HasSuffix(sqlType, compressedMark) {
 			t.compressed = append(t.compressed, i)
 		}
-		t.columns, parts = append(t.columns, newColumn(row[0], row[1], row[2], row[6])), append(parts, row[:3]...)
+		t.columns, parts = append(t.columns, newColumn(field, sqlType, collation, extra)), append(parts, field, sqlType, collation)
 	}
-	t.definition = shortHash(parts...)
+	t.definition = feedtext.Hash(parts...)
 	return t, nil
 }
 
@@ -235,5 +240,5 @@ func (c *catalog) hash() string {
 	for _, t := range c.order {
 		parts = append(parts, t.name.String(), t.definition)
 	}
-	return shortHash(parts...)
+	return feedtext.Hash(parts...)
 }

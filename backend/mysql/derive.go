@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/backend/internal/derive"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -64,11 +65,12 @@ func (r *reading) derive(query policy.Query, params []backend.Param) (d backend.
 	if err != nil {
 		return d, err
 	}
+	sqlMode, initConnect := settings[0][0], settings[0][1]
 	b := &builder{reading: r, tables: map[*table]*derive.Table{}, primaryKeys: map[*derive.Table][]int{}}
-	if strings.Contains(strings.ToLower(settings[0][1]), "sql_mode") {
+	if strings.Contains(strings.ToLower(initConnect), "sql_mode") {
 		b.doubt("init_connect sets sql_mode, by which it is read")
 	}
-	model := b.statement(query, params, settings[0][0])
+	model := b.statement(query, params, sqlMode)
 	if b.err != nil {
 		return d, b.err
 	}
@@ -83,7 +85,7 @@ func (r *reading) derive(query policy.Query, params []backend.Param) (d backend.
 		derive.Cover(&d, tables, "the query is not understood, as "+b.doubted)
 		d.Unseen = []string{"any function that the query calls, since the query is not understood"}
 	}
-	d.Version, d.Views = shortHash(r.version...), r.views
+	d.Version, d.Views = feedtext.Hash(r.version...), r.views
 	return d, err
 }
 
@@ -160,8 +162,6 @@ func (r *reading) tablesMentioned(sql, database string) (names []tableName, _ er
 	return names, nil
 }
 
-const errDatabaseDenied, errNoColumn, errViewHidesTables, errInvalidView = 1044, 1054, 1345, 1356
-
 var errLocked = errors.New("is locked, so its definition cannot be read")
 
 // table returns a table or view as it is now. While one is locked its last definition serves, since no query can read it.
@@ -225,7 +225,7 @@ func (r *reading) refusal(t *table) error {
 	case t.name.database == "":
 		return backend.Reject(t.name.errNoDatabase())
 	case t.denied:
-		return backend.Reject(advise(fmt.Sprintf("the user may not see the definition of %s", t.name),
+		return backend.Reject(feedtext.Advise(fmt.Sprintf("the user may not see the definition of %s", t.name),
 			fmt.Sprintf("GRANT SELECT, SHOW VIEW ON %s TO %s", t.name, r.server.account)))
 	case t.columns == nil:
 		return backend.Reject(fmt.Errorf("table %s does not exist", t.name))

@@ -12,18 +12,23 @@ import (
 
 // Error numbers that MySQL and MariaDB share.
 const (
+	errDatabaseDenied  = 1044
 	errAccessDenied    = 1045
 	errNoDatabase      = 1049
 	errShuttingDown    = 1053
+	errNoColumn        = 1054
 	errDuplicateColumn = 1060
 	errParse           = 1064
 	errColumnCount     = 1136 // a mistake in the statement, though its SQLSTATE class is cardinality
 	errTableDenied     = 1142
 	errNoTable         = 1146
+	errLockTimeout     = 1205
 	errNeedsPrivilege  = 1227
 	errCannotReadLog   = 1236
 	errCollationMix    = 1270
 	errUnknownTimeZone = 1298
+	errViewHidesTables = 1345
+	errInvalidView     = 1356
 	errNeedsPrepare    = 1615
 	errBeingAltered    = 1684
 )
@@ -49,7 +54,7 @@ var (
 	sharedErrors = errorList{
 		closing: []uint16{errShuttingDown},
 		// A full disk, a failing engine, no memory, a missing privilege or table, a crashed table, a lock timeout, a quota.
-		unhealthy: []uint16{3, 1021, 1030, 1034, 1041, 1114, 1142, 1143, 1146, 1194, 1195, 1205, 1226, 1290, 1370, errNeedsPrepare},
+		unhealthy: []uint16{3, 1021, 1030, 1034, 1041, 1114, errTableDenied, 1143, errNoTable, 1194, 1195, errLockTimeout, 1226, 1290, 1370, errNeedsPrepare},
 		// Too large a row, truncation, characters that the column lacks, a wrong value, a view's check, no partition.
 		badValue: []uint16{1118, 1265, 1267, errCollationMix, 1271, 1300, 1366, 1369, 1411, 1525, 1526, 1591},
 	}

@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -57,7 +58,7 @@ func (f *feed) Verify(ctx context.Context) (warnings []string, _ error) {
 	return r.warnings, errors.Join(r.fatal, r.unfit)
 }
 
-func lockOf(group string) string { return "cacheproxy_" + shortHash(group) }
+func lockOf(group string) string { return "cacheproxy_" + feedtext.Hash(group) }
 
 // Followed implements [backend.Bystander].
 // A session that has waited for its turn may be on a server that the URL has left, so it never follows.

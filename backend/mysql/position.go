@@ -2,11 +2,8 @@ package mysql
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"strconv"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/backend"
 )
@@ -56,9 +53,4 @@ func parsePosition(text backend.Position) (p position) {
 		return position{}
 	}
 	return p
-}
-
-func shortHash(parts ...string) string {
-	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
-	return hex.EncodeToString(sum[:6])
 }

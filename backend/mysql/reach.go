@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/go-mysql-org/go-mysql/replication"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // reach tells which tables a write may have changed that was logged as a statement.
@@ -98,7 +100,7 @@ func readDetours(ctx context.Context, control *session, s *server) (*detours, er
 	if privileges, err := conn.value(ctx, sightQuery); err != nil {
 		return nil, failed
 	} else if privileges != "2" {
-		return nil, advise("the user may not see where triggers, views and functions lead", "GRANT SELECT, TRIGGER ON *.* TO "+s.account)
+		return nil, feedtext.Advise("the user may not see where triggers, views and functions lead", "GRANT SELECT, TRIGGER ON *.* TO "+s.account)
 	}
 	rows, err := conn.query(ctx, detoursQuery)
 	if err != nil {

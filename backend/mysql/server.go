@@ -9,6 +9,7 @@ import (
 	protocol "github.com/go-mysql-org/go-mysql/mysql"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // server is what MySQL or MariaDB says of itself.
@@ -79,7 +80,7 @@ func (s *server) identity() string {
 	for _, name := range s.identityVariables() {
 		values = append(values, s.variables[name])
 	}
-	return shortHash(values...)
+	return feedtext.Hash(values...)
 }
 
 // fold spells the name of a database or table as the server compares it.
@@ -109,7 +110,8 @@ func (s *server) readLogStatus(ctx context.Context, conn *session) (logStatus, e
 	if len(rows) == 0 {
 		return logStatus{}, fmt.Errorf("%s names no binary log", sql)
 	}
-	return logStatus{parseOffset(rows[0][0], rows[0][1]), rows[0][2], rows[0][3]}, nil
+	row := rows[0]
+	return logStatus{end: parseOffset(row[0], row[1]), only: row[2], except: row[3]}, nil
 }
 
 func (s *server) logs(status logStatus, database string) bool {

@@ -136,7 +136,7 @@ func (c column) text(raw string) backend.RowValue {
 		var id uuid.UUID
 		copy(id[:], raw) // the log drops zeros at the end
 		return printed(id.String())
-	case strings.HasPrefix(c.charset, "utf8") || !strings.ContainsFunc(raw, func(r rune) bool { return r >= utf8.RuneSelf }):
+	case strings.HasPrefix(c.charset, "utf8") || isASCII(raw):
 		return printed(raw)
 	case c.charset == "latin1":
 		if text, err := charmap.Windows1252.NewDecoder().String(raw); err == nil && !strings.ContainsRune(text, utf8.RuneError) {

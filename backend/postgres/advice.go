@@ -11,10 +11,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
-
-// advise ends a problem's text with the SQL that solves it.
-func advise(problem, sql string) error { return errors.New(problem + ": run " + sql + ";") }
 
 // problems returns every reason not to create the feed, one to a line.
 func (f *feed) problems(c *catalog) error {
@@ -28,7 +26,7 @@ func (f *feed) problems(c *catalog) error {
 	// This comes last, because the owner must not be told to publish a table whose writes would then fail.
 	foreign := func(m member) bool { return !m.Owned }
 	if problems == nil && !c.published() && (!c.mayCreate || !c.mayAlter || slices.ContainsFunc(c.toList(), foreign)) {
-		return advise(fmt.Sprintf("role %s may not publish the tables; as their owner, in database %s", c.role, c.database), f.publishSQL(c))
+		return feedtext.Advise(fmt.Sprintf("role %s may not publish the tables; as their owner, in database %s", c.role, c.database), f.publishSQL(c))
 	}
 	return errors.Join(problems...)
 }
@@ -39,7 +37,7 @@ func (f *feed) serverProblems(c *catalog) (problems []error) {
 		if c.onRDS { // which allows no ALTER SYSTEM
 			problems = append(problems, fmt.Errorf("%s: set %s in the parameter group", problem, onRDS))
 		} else {
-			problems = append(problems, advise(problem, "ALTER SYSTEM SET "+setting))
+			problems = append(problems, feedtext.Advise(problem, "ALTER SYSTEM SET "+setting))
 		}
 	}
 	if c.walLevel != "logical" {
@@ -68,9 +66,9 @@ func (c *catalog) countsAsStandby() bool { return feedAsStandby.MatchString(c.st
 
 func (c *catalog) replicationAdvice() error {
 	if c.onRDS {
-		return advise("the role may not replicate", "GRANT rds_replication TO "+c.role)
+		return feedtext.Advise("the role may not replicate", "GRANT rds_replication TO "+c.role)
 	}
-	return advise("the role may not replicate", "ALTER ROLE "+c.role+" REPLICATION")
+	return feedtext.Advise("the role may not replicate", "ALTER ROLE "+c.role+" REPLICATION")
 }
 
 // tableProblems takes the triggers of a table together, since one replica identity must serve them all.
@@ -168,16 +166,16 @@ func (c *catalog) identityAdvice(m member, columns []string, problem, setting st
 	extra := without(columns, m.PrimaryKey)
 	switch {
 	case m.PrimaryKey != nil && len(extra) == 0:
-		return advise(problem, alter+"DEFAULT")
+		return feedtext.Advise(problem, alter+"DEFAULT")
 	case m.PrimaryKey != nil && c.publishesGenerated && len(without(extra, m.Indexable)) == 0:
 		var quoted []string
 		for _, column := range slices.Concat(m.PrimaryKey, extra) {
 			quoted = append(quoted, pgx.Identifier{column}.Sanitize())
 		}
-		index := "cacheproxy_identity_" + shortHash(append(quoted, m.Name)...)
-		return advise(problem, fmt.Sprintf("CREATE UNIQUE INDEX CONCURRENTLY %s ON %s (%s); %sUSING INDEX %[1]s", index, m.Name, strings.Join(quoted, ", "), alter))
+		index := "cacheproxy_identity_" + feedtext.Hash(append(quoted, m.Name)...)
+		return feedtext.Advise(problem, fmt.Sprintf("CREATE UNIQUE INDEX CONCURRENTLY %s ON %s (%s); %sUSING INDEX %[1]s", index, m.Name, strings.Join(quoted, ", "), alter))
 	case !m.HasVirtual:
-		return advise(problem, alter+"FULL")
+		return feedtext.Advise(problem, alter+"FULL")
 	case m.PrimaryKey == nil:
 		return errors.New(problem + ", and its virtual column rules out FULL: give it a primary key")
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // catalog is what PostgreSQL says of itself, of a feed's tables and of its publication.
@@ -131,13 +133,13 @@ func (f *feed) readCatalog(ctx context.Context) (*catalog, error) {
 		})
 	}
 	err := f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error { return conn.SendBatch(ctx, &queries).Close() })
-	c.version = shortHash(c.version)
+	c.version = feedtext.Hash(c.version)
 	for _, table := range f.tables {
 		definitions := []string{table}
 		for _, m := range c.trees[table] {
 			definitions = append(definitions, m.Definition)
 		}
-		c.shapes = append(c.shapes, shortHash(definitions...))
+		c.shapes = append(c.shapes, feedtext.Hash(definitions...))
 	}
 	return c, err
 }

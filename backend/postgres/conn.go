@@ -330,7 +330,13 @@ func (c *conn) Server(ctx context.Context) (backend.Server, error) {
 	if row == nil {
 		return backend.Server{}, err
 	}
-	return backend.Server{ID: string(row[0]), ReadOnly: string(row[1]) == "on"}, nil
+	return serverOf(row), nil
+}
+
+// serverOf reads the answer to serverStateQuery.
+func serverOf(row [][]byte) backend.Server {
+	started, readOnly := string(row[0]), string(row[1])
+	return backend.Server{ID: started, ReadOnly: readOnly == "on"}
 }
 
 func (c *conn) Usable() bool { return !c.pg.IsClosed() && !c.pg.IsBusy() }

@@ -2,8 +2,6 @@ package postgres
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/cacheproxy/cacheproxy/backend"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -66,17 +65,12 @@ func (Driver) Feed(source *policy.Source, triggers []backend.Trigger) backend.Fe
 	slices.Sort(f.tables)
 	f.tables = slices.Compact(f.tables)
 	// The name depends on the tables alone, so that their owner can create the publication beforehand.
-	f.publication = "cacheproxy_" + shortHash(f.tables...)
+	f.publication = "cacheproxy_" + feedtext.Hash(f.tables...)
 	if len(triggers) > 0 && triggers[0].Lineage != "" {
-		_, searchPath, _ := parseURL(source.URL) // Under another, the same queries read other tables.
-		f.publication = "cacheproxy_" + shortHash(searchPath, triggers[0].Lineage)
+		// Under another search path, the same queries read other tables.
+		f.publication = "cacheproxy_" + feedtext.Hash(f.searchPath, triggers[0].Lineage)
 	}
 	return f
-}
-
-func shortHash(parts ...string) string {
-	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
-	return hex.EncodeToString(sum[:6])
 }
 
 func (f *feed) config() (*pgx.ConnConfig, error) {

@@ -18,8 +18,7 @@ func identify(ctx context.Context, conn *pgconn.PgConn) (backend.Server, error) 
 	if err != nil {
 		return backend.Server{}, err
 	}
-	row := results[0].Rows[0]
-	return backend.Server{ID: string(row[0]), ReadOnly: string(row[1]) == "on"}, nil
+	return serverOf(results[0].Rows[0]), nil
 }
 
 // identifyOwn is a failover.Ask.

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // publishGenerated keeps a stored generated column in a replica identity from making PostgreSQL 18 refuse UPDATEs and DELETEs.
@@ -108,7 +110,7 @@ func (h hazard) advice() error {
 	if h.Blocks {
 		verb = "makes"
 	}
-	return advise(fmt.Sprintf("publication %s %s a table's UPDATEs and DELETEs fail", h.Publication, verb), h.repairSQL())
+	return feedtext.Advise(fmt.Sprintf("publication %s %s a table's UPDATEs and DELETEs fail", h.Publication, verb), h.repairSQL())
 }
 
 // repairPublications removes the hazards that the role owns, and returns the catalog as that leaves it.

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/backend/internal/derive"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -158,7 +159,7 @@ func (s *schema) version() string {
 	for _, f := range s.Functions {
 		definitions = append(definitions, f.Definition)
 	}
-	return shortHash(definitions...)
+	return feedtext.Hash(definitions...)
 }
 
 // table returns nil for a relation of another kind.

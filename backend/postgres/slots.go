@@ -9,6 +9,8 @@ import (
 	"github.com/jackc/pglogrepl"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
 // createSlot replaces the group's slots. It waits for the transactions that are running.
@@ -41,7 +43,9 @@ type feedSlot struct {
 }
 
 // slotPrefix begins the name of the group's slot.
-func (f *feed) slotPrefix(group string) string { return f.publication + "_" + shortHash(group) + "_" }
+func (f *feed) slotPrefix(group string) string {
+	return f.publication + "_" + feedtext.Hash(group) + "_"
+}
 
 // readerPID returns the process that reads a slot whose name starts with prefix, or 0.
 func readerPID(slots []feedSlot, prefix string) int32 {

@@ -17,7 +17,9 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/backend/internal/failover"
+	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // readAhead bounds the events between the socket and Next. The rest wait in the server.
@@ -64,7 +66,7 @@ func (s *stream) open(ctx context.Context, identity, currentName string, after b
 	if err != nil {
 		return err
 	}
-	s.history = shortHash(system.SystemID, fmt.Sprint(system.Timeline), currentName)
+	s.history = feedtext.Hash(system.SystemID, fmt.Sprint(system.Timeline), currentName)
 	republished := s.slot != currentName
 	var start pglogrepl.LSN // 0 is wherever the slot stands
 	// A slot decodes each change with the publication as it was then, and fails if there was none.
@@ -159,17 +161,10 @@ func (s *stream) emit(e event) {
 // sendStatus confirms positions and keeps the stream alive. It also moves the slot past WAL that holds nothing for it, because
 // the server answers with its own position.
 func (s *stream) sendStatus() {
-	tick := time.NewTicker(hold.TickInterval / 2)
-	defer tick.Stop()
-	for {
+	for range wake.Every(s.life, hold.TickInterval/2) {
 		status := pglogrepl.StandbyStatusUpdate{WALWritePosition: pglogrepl.LSN(s.confirmed.Load()), ReplyRequested: true}
 		if pglogrepl.SendStandbyStatusUpdate(context.Background(), s.conn, status) != nil {
 			return // the reader fails too
-		}
-		select {
-		case <-tick.C:
-		case <-s.life.Done():
-			return
 		}
 	}
 }

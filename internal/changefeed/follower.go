@@ -77,7 +77,8 @@ func newFollower(env feature.Env, settings policy.Source, sources *source.Set, m
 }
 
 func (f *follower) run(ctx context.Context) {
-	for reopening := false; ; {
+	reopening := false
+	for range wake.Every(ctx, retryPause) {
 		err := f.follow(ctx, reopening)
 		for errors.Is(err, derived.ErrMigrated) && ctx.Err() == nil {
 			f.log.Info("the feed starts again", "cause", err)
@@ -96,9 +97,6 @@ func (f *follower) run(ctx context.Context) {
 			f.report(err)
 		default:
 			f.report(err)
-		}
-		if !wake.Sleep(ctx, retryPause) {
-			return
 		}
 	}
 }

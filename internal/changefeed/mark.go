@@ -23,6 +23,16 @@ const markTTL = 7 * 24 * time.Hour
 //go:embed mark.lua
 var markLua string
 
+// The fields of the reply of mark.lua. Only some replies have the last two.
+const (
+	groupField = iota
+	followerField
+	countField
+	positionField
+	replicationIDField
+	evictionsField
+)
+
 var errMarkLost = errors.New("the feed's mark in Redis is not as this proxy left it")
 
 // mark is Redis's own record of how far a feed's deletes have reached it. It lies with
@@ -104,8 +114,8 @@ func (m *markStore) run(args ...string) (mark, error) {
 		return mark{}, errMarkLost
 	}
 	fields := resp.Texts(reply)
-	if len(fields) > 4 {
-		m.replicationID, m.evictions = fields[4], fields[5]
+	if len(fields) > evictionsField {
+		m.replicationID, m.evictions = fields[replicationIDField], fields[evictionsField]
 	}
-	return mark{fields[0], fields[1], fields[2], backend.Position(fields[3])}, nil
+	return mark{fields[groupField], fields[followerField], fields[countField], backend.Position(fields[positionField])}, nil
 }

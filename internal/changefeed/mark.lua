@@ -1,13 +1,13 @@
 #!lua flags=allow-oom
--- Reads or writes a feed's mark, the hash KEYS[1]. ARGV: its TTL, the group if it has none and, to write,
--- the follower that it must name, the count that it must have reached, the new follower, the position,
--- and the replication ID and the number of evictions that this script last gave.
--- Returns {group, follower, count, position}, or nil if the mark is not as expected.
--- A write that changes the follower, or restores the mark, adds the replication ID and the number of evictions.
+-- Reads or writes a feed's mark. With only the first two arguments it reads, and creates a blank mark if there is none.
+-- Returns {group, follower, count, position}, or nil if a write finds that the mark is not as its follower left it.
+-- A write that changes the follower, or restores the mark, also returns Redis's replication ID and number of evictions.
+-- The caller passes those back with its later writes.
 local mark = KEYS[1]
+local ttl, ownGroup, lastFollower, lastCount, newFollower, newPosition, lastReplicationID, lastEvictions = unpack(ARGV)
 
--- Both are empty if the user may not run INFO.
-local function witness()
+-- Both results are empty if the user may not run INFO.
+local function readInfo()
   local info = redis.pcall('INFO', 'replication', 'stats')
   if type(info) ~= 'string' then
     return '', ''
@@ -15,31 +15,32 @@ local function witness()
   return info:match('master_replid:(%x+)') or '', info:match('\nevicted_keys:(%d+)') or ''
 end
 
-local history, evictions
-if ARGV[3] then
+local replicationID, evictions
+if lastFollower then
   local group, follower, count = unpack(redis.call('HMGET', mark, 'group', 'follower', 'count'))
-  if group == ARGV[2] and follower == ARGV[3] and tonumber(count) >= tonumber(ARGV[4]) then
-    if follower ~= ARGV[5] then
-      history, evictions = witness()
+  if group == ownGroup and follower == lastFollower and tonumber(count) >= tonumber(lastCount) then
+    if follower ~= newFollower then
+      replicationID, evictions = readInfo()
     end
-  elseif not group or group == ARGV[2] and follower == '' then
-    -- It is gone, or a waiting proxy has put a blank one in its place. A server that still has its replication ID has
-    -- neither restarted nor failed over, so it has every delete. One that has evicted nothing has been told to delete it.
-    history, evictions = witness()
-    if history == '' or history ~= ARGV[7] or evictions == ARGV[8] then
+  elseif not group or group == ownGroup and follower == '' then
+    -- The mark is gone, or a waiting proxy has put a blank one in its place. It is restored only if Redis has evicted it.
+    -- With the same replication ID, Redis has neither restarted nor failed over, and so still has every delete.
+    -- If Redis has evicted nothing, somebody has deleted the mark or flushed the database.
+    replicationID, evictions = readInfo()
+    if replicationID == '' or replicationID ~= lastReplicationID or evictions == lastEvictions then
       return nil
     end
-    redis.call('HSET', mark, 'group', ARGV[2], 'count', ARGV[4])
+    redis.call('HSET', mark, 'group', ownGroup, 'count', lastCount)
   else
     return nil
   end
-  redis.call('HSET', mark, 'follower', ARGV[5], 'position', ARGV[6])
+  redis.call('HSET', mark, 'follower', newFollower, 'position', newPosition)
   redis.call('HINCRBY', mark, 'count', 1)
-  redis.call('PEXPIRE', mark, ARGV[1])
+  redis.call('PEXPIRE', mark, ttl)
 elseif redis.call('EXISTS', mark) == 0 then
-  redis.call('HSET', mark, 'group', ARGV[2], 'follower', '', 'count', 0, 'position', '')
-  redis.call('PEXPIRE', mark, ARGV[1])
+  redis.call('HSET', mark, 'group', ownGroup, 'follower', '', 'count', 0, 'position', '')
+  redis.call('PEXPIRE', mark, ttl)
 end
 local reply = redis.call('HMGET', mark, 'group', 'follower', 'count', 'position')
-reply[5], reply[6] = history, evictions
+reply[5], reply[6] = replicationID, evictions
 return reply

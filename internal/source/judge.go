@@ -44,7 +44,7 @@ func (j *Judge) ComparesBytes(ctx context.Context, rule *policy.Rule) (bool, err
 		j.connected = time.Now()
 	}
 	for _, t := range rule.MadeOf() {
-		byBytes, err := j.ask(ctx, t, rule.Params)
+		byBytes, err := j.ask(ctx, t, backend.ParamsOf(rule))
 		if err == nil || !j.runs(ctx, rule, t) {
 			j.failures[t.Query] = 0
 		} else if j.failures[t.Query]++; j.failures[t.Query] >= maxFailures {
@@ -65,17 +65,13 @@ func (j *Judge) runs(ctx context.Context, rule *policy.Rule, t policy.Trigger) b
 	}) == nil
 }
 
-func (j *Judge) ask(ctx context.Context, t policy.Trigger, ruleParams policy.Params) (bool, error) {
+func (j *Judge) ask(ctx context.Context, t policy.Trigger, params []backend.Param) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, questionTime)
 	defer cancel()
 	// An embedder's driver that logs in its own way may not do so for a feed, if it has never needed one.
 	driver := j.set.sources[t.Source.Name].driver
 	if j.feeds[t.Source] == nil && (driver == builtInDrivers[t.Source.Driver] || j.set.feeds[t.Source.Name] != nil) {
 		j.feeds[t.Source] = driver.Feed(t.Source, nil)
-	}
-	var params []backend.Param
-	for _, name := range ruleParams.Names() {
-		params = append(params, backend.Param{Name: name, Type: ruleParams.TypeOf(name)})
 	}
 	if deriver, ok := j.feeds[t.Source].(backend.Deriver); ok {
 		d, err := deriver.Derive(ctx, *t.Query, params)

@@ -33,11 +33,7 @@ type Result struct {
 
 // Derive asks the database which entries stand for a trigger that has a query.
 func Derive(ctx context.Context, deriver backend.Deriver, from backend.Trigger) (*Result, error) {
-	var params []backend.Param
-	for _, name := range from.Rule.Params.Names() {
-		params = append(params, backend.Param{Name: name, Type: from.Rule.Params.TypeOf(name)})
-	}
-	d, err := deriver.Derive(ctx, *from.Query, params)
+	d, err := deriver.Derive(ctx, *from.Query, backend.ParamsOf(from.Rule))
 	if err != nil {
 		return nil, err
 	}

@@ -16,7 +16,7 @@ type Deriver interface {
 // A Poller is a [Deriver] whose stream cannot tell of migrations.
 type Poller interface {
 	// Redefined reports whether a definition that Derive has read may have changed since the last call. It is cheap enough
-	// to be asked several times a second, and may miss what Derive would notice.
+	// to be asked several times a second. It may miss a change, so Derive is still called now and then.
 	Redefined(ctx context.Context) bool
 }
 
@@ -40,13 +40,15 @@ type Derivation struct {
 	Version string
 	// Uses covers every table that the query reads, directly or through views.
 	Uses []TableUse
-	// Descendants names the partitions and children of those tables, which an entry follows with them. It may be out of date.
+	// Descendants names the partitions and child tables of the tables in Uses. An entry for a table follows those too.
+	// The list may be out of date.
 	Descendants []string
-	// Views names those that the query reads, if the feed's stream can tell of their changes.
+	// Views names the views that the query reads, if the feed's stream can tell of their changes.
 	Views []string
 	// Unseen says what else can change the result, such as a function that may read tables, or the clock.
 	Unseen []string
-	// ByBytes names the text parameters that the query only compares byte by byte, so that they have no other spellings.
+	// ByBytes names the text parameters that the query only compares byte by byte. For the others, name:ada and
+	// name:ADA may load one row.
 	ByBytes []string
 }
 
@@ -55,7 +57,8 @@ type TableUse struct {
 	Table string // as in invalidate_on
 	// Columns are those that the query mentions. Nil stands for all.
 	Columns []string
-	// Key has a column for each of the rule's first parameters. With fewer than all it names a group, and with none every key.
+	// Key has a column for each of the rule's first parameters. With fewer columns than parameters it stands for
+	// a group of keys, and with no column for every key of the rule.
 	Key []string
 	// Lookup, unless empty, is a query with the row's columns for parameters. Key then names columns of its result.
 	Lookup string

@@ -14,6 +14,9 @@ import (
 const CloseTimeout = 2 * time.Second
 
 // A Driver is all that the proxy knows of one kind of database. Neither method connects.
+//
+// proxy.Options.Drivers replaces a built-in driver, for example by a wrapper that traces queries or logs in with a token
+// that expires. A feed makes its own connections, so a wrapper that must apply to those overrides Feed as well as Dialer.
 type Driver interface {
 	// Dialer returns the way to connect to a source, or what is wrong with its URL.
 	Dialer(source *policy.Source) (Dialer, error)
@@ -43,11 +46,12 @@ type Conn interface {
 
 // Server is one of the servers that a source's host name may lead to.
 type Server struct {
-	ID       string // tells it from the others
+	ID       string // differs between servers
 	ReadOnly bool   // as a replica is, and a primary that is being replaced
 }
 
-// A Batcher is a [Conn] that can run one query for many keys in one round trip.
+// A Batcher is a [Conn] that can run one query for many keys in one round trip. Any other Conn gets a query for each
+// key, unless the rule has a batch_query. So a wrapper of a built-in Conn must implement Batcher too, to keep its batches.
 type Batcher interface {
 	// QueryBatch gives each sink exactly what [Conn.Query] would for the statement at its index. The statements are
 	// reads of one query. After an error the sinks are dropped, and each statement is run by itself.
@@ -71,8 +75,8 @@ type Statement struct {
 	Args []policy.Arg
 	// Batch says that the query's only :name stands for the list of all Args.
 	Batch bool
-	// Write says that the statement stores its values. It is given up for good after an [ErrRejected],
-	// so a driver must be sure of that verdict.
+	// Write says that the statement stores its values. After an [ErrRejected] the write may be set aside,
+	// so a driver returns that only for errors that are known to come of the values.
 	Write bool
 }
 
@@ -95,7 +99,7 @@ func (s Statement) SQL(placeholder func(n int) string) string {
 // Such an error does not count towards opening a circuit breaker.
 var ErrRejected = errors.New("rejected")
 
-// ErrNoBatch says that a query is not fit for a batch, whatever its keys. None is tried for a while.
+// ErrNoBatch says that a query is not fit for a batch, whatever its keys. The rule then loads singly for a while.
 var ErrNoBatch = Reject(errors.New("no batches"))
 
 // NoBatch returns an [ErrNoBatch] that gives its cause.
@@ -104,7 +108,8 @@ func NoBatch(cause string) error { return fmt.Errorf("%w: %s", ErrNoBatch, cause
 // ErrTooManyConnections marks a refusal after which loads wait for the connections that are open.
 var ErrTooManyConnections = errors.New("no room for another connection")
 
-// Reject returns an error that reads like err, and is also an [ErrRejected].
+// Reject returns an error that reads like err, and is also an [ErrRejected]. A [Loader] or [Conn] uses it when the key is
+// to blame and the source is healthy. The reader still gets the error, but no number of such keys opens the circuit breaker.
 func Reject(err error) error { return rejection{err} }
 
 type rejection struct{ error }

@@ -21,11 +21,11 @@ var (
 // A feed and its stream are for one goroutine, except where a method says otherwise.
 type Feed interface {
 	// Verify reports what keeps the feed from being followed, with the SQL that repairs it. Each warning is
-	// something that makes the feed outdate more than it should. It creates nothing.
+	// something that makes the feed outdate more keys than it needs to. Verify creates nothing.
 	Verify(ctx context.Context) (warnings []string, err error)
-	// Follow creates what the feed needs in the database, and opens its stream. Callers that give the
-	// same group share one stream: while one has it, the others get [ErrFollowed]. The stream covers
-	// every commit after the given position. Where it cannot, it begins by outdating whole rules.
+	// Follow creates what the feed needs in the database, and opens its stream. group is a random name that the proxies
+	// of one Redis share: while one of them has the stream, the others get [ErrFollowed]. The stream covers every commit
+	// after the given position. If it cannot, it begins by outdating whole rules.
 	Follow(ctx context.Context, group string, after Position) (Stream, error)
 	// Close releases the feed's connection. The stream, if any, must be closed first.
 	Close()
@@ -40,7 +40,7 @@ type Remover interface {
 
 // A Bystander is a [Feed] that can tell at little cost that Follow would return [ErrFollowed].
 type Bystander interface {
-	// Followed reports false in doubt.
+	// Followed reports whether another member of the group has the stream. It reports false if it cannot tell.
 	Followed(ctx context.Context, group string) bool
 }
 
@@ -67,16 +67,17 @@ type Changes struct {
 	// CaughtUp is the latest time, by this host's clock, before which the stream is known to have read every
 	// commit. It moves about once a second while the stream keeps up. It is zero until the first such time.
 	CaughtUp time.Time
-	// Lacking, unless nil, says why the stream has only some of its tables.
+	// Lacking, unless nil, says why some of the triggers' tables are not being followed.
 	Lacking error
-	// Redefined says that a statement may have changed one of the triggers' tables or views, and that readers can see it.
+	// Redefined says that a statement may have changed the definition of one of the triggers' tables or views,
+	// and that readers can see the change.
 	Redefined bool
 }
 
 // Change outdates a key, a group, what a lookup finds or, with neither Key nor Lookup, every key of a rule.
 type Change struct {
 	Rule      *policy.Rule
-	Key       []byte // it holds whatever the row does, so it may not fall under Rule
+	Key       []byte // made of the row's values, so it may be a key of another rule or of none
 	Group     bool   // Key is the beginning of a group's keys
 	Lookup    *Lookup
 	Committed time.Time
@@ -95,9 +96,11 @@ type Lookup struct {
 type Trigger struct {
 	policy.Trigger
 	Rule *policy.Rule
-	// Lineage is empty unless some of the feed's triggers are derived. It is then the same for all of them, and stays so when
-	// a migration changes them. What the feed creates in the database must be named after it, and not after the tables.
+	// Lineage names the queries and written entries that the feed's triggers come from. It is empty if no trigger is derived,
+	// and otherwise the same for all. What the feed creates in the database must be named after it and not after the
+	// tables, because a migration can change the tables but not the Lineage.
 	Lineage string
-	// Views are those of the [Derivation] that the trigger comes from. A change to one outdates the rule, even if it is undone before Derive sees it.
+	// Views are those of the [Derivation] that the trigger comes from. A change to such a view outdates the rule,
+	// even if the change is undone before Derive sees it.
 	Views []string
 }

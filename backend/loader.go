@@ -12,10 +12,15 @@ import (
 // ErrNotFound says that a key has no value at its source. Unlike any other error, it is cached.
 var ErrNotFound = errors.New("not found")
 
-// A Loader fetches the value of a key that is not cached.
+// A Loader fetches the value of a key that is not cached. A program that embeds the proxy gives one, in
+// proxy.Options.Loaders, for each source that is marked custom: true. The rules of such a source have no query.
+// The cacheproxy program has no loaders and refuses such a file, so the embedding program calls proxy.Check itself.
+//
+// The source's max_concurrent, timeout and circuit breaker apply. An error or a panic counts towards opening the
+// breaker, once for each key, unless it is wrapped by [Reject]. Clients see an error's text, so keep secrets out of it.
 type Loader interface {
-	// Load returns the value, or [ErrNotFound] (perhaps wrapped) if there is none. It is called
-	// from many goroutines at once, and should return soon after ctx ends.
+	// Load returns the value, or [ErrNotFound] (perhaps wrapped) if there is none. It is called from many goroutines
+	// at once, and should return soon after ctx ends: until it does, it counts against max_concurrent.
 	Load(ctx context.Context, req Request) (Value, error)
 }
 
@@ -41,7 +46,7 @@ func (r Request) Arg(name string) policy.Arg {
 	return policy.Arg{}
 }
 
-// Value is what is cached under a key. The rule's format says which part counts.
+// Value is what is cached under a key. Set Fields for a rule with as: hash, Members for as: zset, and otherwise Bytes.
 // The Loader must not change it afterwards.
 type Value struct {
 	Bytes   []byte   // a string; empty is a value like any other

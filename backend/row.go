@@ -71,7 +71,7 @@ func (t Trigger) Changes(row Row) (changes []Change) {
 			null, unknown = null || kind == NullValue, unknown || kind != NullValue && kind != TextValue
 		}
 		switch {
-		case null && t.Lookup == nil: // the row has no key
+		case null && t.Lookup == nil: // A NULL makes no key.
 		case t.Key == nil:
 			return []Change{{Rule: t.Rule}}
 		case unknown:

@@ -14,7 +14,7 @@ import (
 type report struct {
 	server  *server
 	status  logStatus
-	catalog *catalog // read after status, so that it is no older than the log's end
+	catalog *catalog // read after status, so the definitions are no older than the log's end
 
 	replicatesUnlogged bool
 
@@ -47,7 +47,7 @@ func (f *feed) examine(ctx context.Context) (_ *report, err error) {
 	return r, nil
 }
 
-// onRDS also holds for Aurora. Neither has an option file, or allows SET GLOBAL.
+// onRDS reports whether the server is on RDS or Aurora. Neither has an option file, or allows SET GLOBAL.
 func (s *server) onRDS() bool {
 	return strings.HasPrefix(s.variables["basedir"], "/rdsdbbin/") || s.onAurora()
 }

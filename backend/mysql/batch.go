@@ -19,9 +19,9 @@ import (
 // maxBranches is how many keys share a statement. The server opens each table once for every branch, and its cache of open tables is small.
 const maxBranches = 32
 
-// union is a query that is fit for a batch, which is a UNION ALL with one branch for each key. A branch compares
-// its own parameters as the query does by itself. But a union has no order, and passes each value through a column of
-// a common type. So the query must select the columns of tables, whose type that is, and find one row at most.
+// union is a query that is fit for a batch. The batch is a UNION ALL with one branch for each key, so each key is
+// compared exactly as in a single query. But a union keeps no order, and converts each column to a type that is common
+// to its branches. So the query must find one row at most, and select only plain columns of tables, which keep their types.
 type union struct {
 	columns, rest string         // the query, cut where a branch selects its number
 	sql           map[int]string // by the number of branches
@@ -41,6 +41,7 @@ func (u *union) of(branches int) string {
 	return u.sql[branches]
 }
 
+// QueryBatch implements [backend.Batcher].
 func (c *conn) QueryBatch(ctx context.Context, statements []backend.Statement, into []backend.RowSink) (err error) {
 	for _, s := range statements {
 		c.doubtOperands(s)
@@ -141,7 +142,7 @@ func (c *conn) queryUnion(ctx context.Context, u *union, statements []backend.St
 type byBranch struct {
 	sinks []backend.RowSink
 	seen  [maxBranches]bool
-	unfit error // It is kept back, as an error in the middle of a result costs the connection.
+	unfit error // returned after the last row, since an error in the middle of a result ends the connection
 }
 
 func (*byBranch) HasRows() bool { return true }

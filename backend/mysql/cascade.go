@@ -8,7 +8,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// foreignKey has the actions that change the child's rows: CASCADE, SET NULL or SET DEFAULT. Others are empty.
+// foreignKey is a foreign key of a child table. onDelete and onUpdate are CASCADE, SET NULL or SET DEFAULT,
+// or empty for an action that leaves the child's rows alone.
 type foreignKey struct {
 	columns, parentColumns []string
 	parent                 tableName
@@ -38,14 +39,16 @@ func parseForeignKeys(sql string, s *server, database string) (keys []foreignKey
 	return keys
 }
 
-// cascade says which changes to a table's rows can go on to a rule's table by foreign keys.
+// cascade says which changes to a table's rows can go on to a rule's table by foreign keys. The feed must work that out,
+// because MariaDB and MySQL before 9.6 log only the parent's row, and not even whether it has children.
 type cascade struct {
 	rule     *policy.Rule
 	onDelete bool
 	onUpdate []string // of any of these columns
 }
 
-// addCascades marks each ancestor of child whose changes can bring about those in effect, or any at all if anyColumn is set.
+// addCascades adds a cascade to each ancestor of child whose changes can cause the changes to child that effect describes.
+// With anyColumn, an update of any of child's columns counts.
 func addCascades(child *table, effect cascade, anyColumn bool, find func(tableName) (*table, error)) error {
 	for _, key := range child.foreignKeys {
 		columnsMatter := anyColumn || slices.ContainsFunc(key.columns, func(name string) bool { return slices.Contains(effect.onUpdate, name) })

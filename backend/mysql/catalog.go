@@ -49,22 +49,22 @@ func (s *server) resolve(text, database string) tableName {
 type table struct {
 	name        tableName
 	denied      bool
-	locked      bool // so its definition could not be read
-	outdated    bool // a statement may have changed its definition since
+	locked      bool // a lock kept its definition from being read
+	outdated    bool // a statement in the log may have changed its definition since it was read
 	isView      bool
 	versioned   bool     // MariaDB keeps its history, and logs a DELETE as an UPDATE
 	columns     []column // none if it is denied, locked or missing
 	compressed  []int    // the indexes of those that MariaDB compresses
 	foreignKeys []foreignKey
 	created     string // by SHOW CREATE TABLE, less the counter of AUTO_INCREMENT
-	definition  string // a hash of what the feed goes by
+	definition  string // a hash of its columns and foreign keys
 
 	readers  []rowReader
 	cascades []cascade
 	children []*link
 }
 
-// rules returns those that a change to the table's rows can reach.
+// rules returns the rules that a change to the table's rows can reach.
 func (t *table) rules() (rules []*policy.Rule) {
 	for _, reader := range t.readers {
 		rules = append(rules, reader.Rule)
@@ -102,7 +102,7 @@ func (t *table) indexesOf(names []string) map[string]int {
 // rowReader applies a trigger to the rows of its table.
 type rowReader struct {
 	backend.Trigger
-	indexes map[string]int // of those of the trigger's columns that the table has
+	indexes map[string]int // the place in a row of each of the trigger's columns that the table has
 }
 
 func newRowReader(t *table, trigger backend.Trigger) (rowReader, error) {
@@ -118,17 +118,18 @@ func newRowReader(t *table, trigger backend.Trigger) (rowReader, error) {
 	return reader, err
 }
 
-// catalog is the tables as they are now. The log does not name columns, so its rows are read by this.
+// catalog is the tables' definitions as they are now. The log does not name columns, so its rows are decoded by the catalog.
 // Rows from before an ALTER may be misread, which is harmless: the ALTER comes after them, and clears their rules.
 type catalog struct {
 	tables map[tableName]*table
 	order  []*table // as they were found
 	views  map[tableName][]*policy.Rule
-	// unlogged is part of the hash because, like a definition, it tells of changes that are not in the log.
+	// unlogged is what [server.unlogged] gave. It is part of the hash so that a follower clears the rules
+	// if the server has replicated changes without logging them.
 	unlogged string
 }
 
-// readCatalog takes the tables as they were last read, if they have been.
+// readCatalog reads the triggers' tables, and those that cascade into them. before has the tables of the last catalog, or is nil.
 func readCatalog(ctx context.Context, conn *session, s *server, triggers []backend.Trigger, before map[tableName]*table) (*catalog, error) {
 	c := &catalog{tables: map[tableName]*table{}, views: map[tableName][]*policy.Rule{}, unlogged: s.unlogged()}
 	find := func(name tableName) (t *table, err error) {
@@ -174,8 +175,8 @@ func isLocked(ctx context.Context, conn *session, name tableName) bool {
 	return slices.Contains([]uint16{errLockTimeout, errStatementTime, errExecutionTime}, errorNumber(err))
 }
 
-// rereadTable does not make the other tables' changes wait for one that is locked, as by FLUSH TABLES behind a long
-// SELECT. Its last definition serves meanwhile. Should that turn out to have changed, its rules are cleared then.
+// rereadTable keeps the last definition of a table that is locked, as by FLUSH TABLES behind a long SELECT. Waiting would
+// hold up the other tables' changes. If the definition later turns out to have changed, the table's rules are cleared then.
 func rereadTable(ctx context.Context, conn *session, s *server, name tableName, before *table) (*table, error) {
 	if before == nil || before.outdated {
 		return readTable(ctx, conn, s, name)

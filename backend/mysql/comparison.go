@@ -29,12 +29,13 @@ type operands struct {
 
 var numberSyntax = regexp.MustCompile(`^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$`)
 
-// noNumber stands for text that is no number. It is beyond every integer type, and too odd for a column to hold.
-// NULL would equal no number either, but it would also differ from none.
+// noNumber is bound in place of text that is no number. It is beyond every integer type, and no real column will hold it.
+// NULL would not do, because NOT IN and NOT (a = b) must still be true.
 const noNumber = "7.3194620581736492e63"
 
 // matchOperands returns the values to bind. The server compares text with a number as numbers, so that 42abc equals 42.
-// An int therefore goes as text where it meets text, and text that is no number goes as noNumber where it meets a number.
+// So an int that is compared with text is bound as text, and text such as 42abc that is compared with a number is bound
+// as noNumber. This covers only a parameter that stands by itself beside = or in an IN list.
 func (c *conn) matchOperands(ctx context.Context, s backend.Statement) ([]policy.Arg, error) {
 	known := c.operands[s.Query.SQL]
 	if time.Since(known.found) > typesLife {
@@ -87,8 +88,8 @@ func (c *conn) doubtOperands(s backend.Statement) {
 	}
 }
 
-// findOperand asks the server about the nth :name, and runs nothing. It has the query prepared with two strings of
-// conflicting collations in the parameter's place, which is an error only where they would be compared as text.
+// findOperand asks the server what the nth :name is compared with, and runs nothing. It prepares the query with two strings
+// of conflicting collations in the parameter's place, which is an error only if they would be compared as text.
 func (c *conn) findOperand(ctx context.Context, q policy.Query, nth int) (operand, error) {
 	sql, _ := q.Bind(func(n int, _ string) string {
 		if n == nth {
@@ -107,7 +108,7 @@ func (c *conn) findOperand(ctx context.Context, q policy.Query, nth int) (operan
 	switch conflict := errorNumber(err) == errCollationMix; {
 	case conflict && c.mariaDB:
 		kind = textOperand
-	case conflict: // MySQL says the same of JSON and times, but warns if they are compared with a word.
+	case conflict: // MySQL also reports the conflict for JSON and times, but warns if those are compared with a word.
 		var warning string
 		if err = c.tryPrepare(ctx, between("'x'", "'x'")); err == nil {
 			warning, err = c.QueryText(ctx, "SHOW WARNINGS")
@@ -115,7 +116,7 @@ func (c *conn) findOperand(ctx context.Context, q policy.Query, nth int) (operan
 		if err == nil && warning == "" {
 			kind = textOperand
 		}
-	case err == nil && c.mariaDB: // It accepts times and UUIDs too, but names the type that it cannot compare with a row.
+	case err == nil && c.mariaDB: // MariaDB also accepts times and UUIDs. Its error for a comparison with a row names the type.
 		err = c.tryPrepare(ctx, strings.Replace(sql, "\x00", "ROW(1, 1)", 1))
 		if errorNumber(err) == errOperandTypes && numberType.MatchString(err.Error()) {
 			kind = numberOperand
@@ -139,10 +140,10 @@ func (c *conn) tryPrepare(ctx context.Context, sql string) error {
 
 var numberType = regexp.MustCompile(`\b((tiny|small|medium|big)?int|decimal|double|float|year|bit)\b`)
 
-// equality is one way to write that a parameter, which is a NUL byte here, equals something.
+// equality is one way to write that a parameter equals another operand. A NUL byte stands for the parameter.
 type equality struct {
 	syntax  *regexp.Regexp
-	asRange string // replaces it, so that the something is compared with two values instead
+	asRange string // replaces the match by a BETWEEN of the other operand and two values
 }
 
 const (

@@ -16,7 +16,7 @@ const compressedMark = " COMPRESSED*/"
 // maxExpanded bounds a compressed value that is to be part of a key.
 const maxExpanded = 1 << 20
 
-// plainTypes gives, for the log's types of compressed columns, those that are laid out alike. The library knows only these.
+// plainTypes maps the log's types for compressed columns to the plain types with the same layout. The library knows only the latter.
 var plainTypes = map[byte]byte{140: protocol.MYSQL_TYPE_BLOB, 141: protocol.MYSQL_TYPE_VARCHAR}
 
 // usePlainTypes overwrites the types of compressed columns, and so the bytes that the event was parsed from. It reports whether there were any.
@@ -32,7 +32,7 @@ func usePlainTypes(event *replication.TableMapEvent) (found bool) {
 // unexpanded is a compressed value that serves only to be compared.
 type unexpanded string
 
-// expandKeyColumns leaves the other compressed columns as they are, since they are at most compared.
+// expandKeyColumns decompresses the columns that make keys. The others are at most compared, and stay compressed.
 func (t *table) expandKeyColumns(rows [][]any) {
 	for _, i := range t.compressed {
 		makesKey := func(r rowReader) bool {

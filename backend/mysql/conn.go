@@ -1,4 +1,4 @@
-// Package mysql is the driver for MySQL and MariaDB.
+// Package mysql is the driver for MySQL and MariaDB. It loads rows, and follows the binary log.
 package mysql
 
 import (
@@ -23,7 +23,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// typesLife is how long a connection trusts what it has found out about a query's types. Nothing tells it of a change.
+// typesLife is how long a connection trusts what it has found out about a query's types. The server does not announce a change.
 const typesLife = 10 * time.Second
 
 // Driver implements [backend.Driver].
@@ -103,7 +103,8 @@ func (c *conn) readSession(ctx context.Context, greeted greeting) (zoneName stri
 		return "unknown", err
 	}
 	id, host, isMariaDB, zoneName := fields[0], fields[1], fields[2] == "1", fields[3]
-	// A router such as ProxySQL numbers sessions by itself, takes KILL for one of those, and lends the server's to other clients.
+	// A router such as ProxySQL has its own session numbers, reads KILL by those, and shares the server's sessions among
+	// its clients. So behind a router nothing is killed, and a cancellation only closes the connection.
 	if greeted.names(id) {
 		c.id, c.host = id, host
 	}
@@ -115,7 +116,7 @@ func (c *conn) readSession(ctx context.Context, greeted greeting) (zoneName stri
 
 func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowSink) error {
 	// read_only does not stop a privileged user, whose sale would stay behind on a server that is being replaced.
-	// A router may send the question to a replica, and the write to the primary.
+	// Behind a router this check is skipped, since the router may send it to a replica and the write to the primary.
 	if s.Write && c.id != "" {
 		if server, err := c.Server(ctx); err != nil || server.ReadOnly {
 			return cmp.Or(err, errReadOnly)
@@ -148,34 +149,36 @@ func (c *conn) Ping(ctx context.Context) error {
 	return err
 }
 
-// Aurora's readers have innodb_read_only alone. MariaDB has words for these where MySQL has numbers.
+// serverStateQuery also asks for innodb_read_only, which is all that marks Aurora's readers.
+// MariaDB may print OFF where MySQL prints 0.
 const serverStateQuery = `SELECT CONCAT_WS(' ', REPLACE(CONCAT(@@read_only, @@innodb_read_only), 'OFF', '0') <> '00', @@server_id, @@port, @@hostname)`
 
 var errReadOnly = errors.New("the server is read-only")
 
 func (c *conn) Server(ctx context.Context) (backend.Server, error) {
 	text, err := c.QueryText(ctx, serverStateQuery)
-	if c.Rejects(err, backend.Statement{}) { // it only resembles MySQL
+	if c.Rejects(err, backend.Statement{}) { // The server only resembles MySQL, and lacks these variables.
 		return backend.Server{}, nil
 	}
 	readOnly, id, _ := strings.Cut(text, " ")
 	return backend.Server{ID: id, ReadOnly: readOnly == "1"}, err
 }
 
-// Usable has the library look at the socket, which is all that its ResetSession does.
+// Usable calls the library's ResetSession, which only checks whether the server has closed the socket.
 func (c *conn) Usable() bool {
 	return !c.abandoned && c.Driver.ResetSession(context.Background()) == nil
 }
 
-// rewritten matches a query with an order, groups or a subquery. MariaDB keeps some of what it has made of those for one run's values:
-// after a run with 1, "a = ? OR a = 1 ORDER BY v, a" is no longer sorted by a, and a second run can fail to find a subquery's column.
+// rewritten matches a query with an order, groups or a subquery, which on MariaDB must be prepared for each load.
+// MariaDB optimizes such a statement for the values of its first run, and keeps some of the result. After a run with 1,
+// "a = ? OR a = 1 ORDER BY v, a" is no longer sorted by a. A second run can also fail to find a subquery's column.
 var rewritten = regexp.MustCompile(`(?is)\b(order|group|partition)\b|\bselect\b.*\bselect\b`)
 
 func (c *conn) Reusable(s backend.Statement) bool {
 	return !c.mariaDB || !rewritten.MatchString(s.Query.SQL)
 }
 
-// Abandon does not close the rows, which would read them all and ignore the context meanwhile.
+// Abandon gives up the connection. Closing the rows instead would read them all, and ignore the context meanwhile.
 func (c *conn) Abandon(driver.Rows) { c.abandoned = true }
 
 func (c *conn) Close() {

@@ -13,6 +13,7 @@ import (
 )
 
 // maxPrepared bounds the XA transactions that are remembered until they commit, and the changes of each.
+// The XA COMMIT of one that is past the bound, or was prepared before the stream began, clears all the source's rules.
 const maxPrepared = 256
 
 // decoder turns the log's events into changes, which it adds to a queue.
@@ -24,16 +25,16 @@ type decoder struct {
 	reach    *reach
 
 	at      boundary // after the last event, which may be inside a transaction
-	reached boundary // the last one that is between transactions
+	reached boundary // the last place that is between transactions
 	// catalogStale says that a statement may have altered a table or view. No more events may be decoded until it is read again.
 	catalogStale bool
 	fileEnded    bool // the server has closed the current file in good order
 
 	current  *commit // nil between transactions
-	explicit bool    // current lasts until its COMMIT, and not just for one statement
+	explicit bool    // the current transaction lasts until its COMMIT, and not just for one statement
 	cleared  []*policy.Rule
-	changes  []backend.Change // of current, up to one more than maxPrepared
-	xid      string           // of current, once it has ended
+	changes  []backend.Change // of the current transaction, in case it is XA; at most maxPrepared + 1
+	xid      string           // the current transaction's XA ID, from its XA END on
 	prepared map[string][]backend.Change
 }
 
@@ -77,7 +78,7 @@ func (d *decoder) decode(e logEvent) {
 	case *replication.GenericEvent:
 		if e.Header.EventType == replication.STOP_EVENT {
 			d.fileEnded = true
-			return // a stream that starts later must see it too
+			return // The position stays before this event, or the next stream would take the file's end for a crash.
 		}
 		finished = d.other(e.Header, event.Data)
 	}
@@ -87,7 +88,8 @@ func (d *decoder) decode(e logEvent) {
 	}
 }
 
-// rotate moves to the next file. One that just stops was cut off by a crash, after which log and tables may disagree.
+// rotate moves to the next file. A file that ends with no rotate or stop event was cut off by a crash.
+// The log and the tables may then disagree, so every rule is cleared.
 func (d *decoder) rotate(header *replication.EventHeader, event *replication.RotateEvent) {
 	if header.Flags&replication.LOG_EVENT_ARTIFICIAL_F == 0 {
 		d.fileEnded = true
@@ -130,7 +132,7 @@ func (d *decoder) finish() {
 	d.current, d.explicit, d.cleared, d.changes, d.xid, d.reached = nil, false, nil, d.changes[:0], "", d.at
 }
 
-// statement reports whether it ends the transaction.
+// statement decodes an event that holds SQL, and reports whether it ends the transaction.
 func (d *decoder) statement(header *replication.EventHeader, event *replication.QueryEvent) (finished bool) {
 	d.begin()
 	if !d.server.mariaDB && strconv.FormatUint(uint64(header.ServerID), 10) == d.server.variables["server_id"] {
@@ -177,6 +179,7 @@ func (d *decoder) statement(header *replication.EventHeader, event *replication.
 	return !d.explicit
 }
 
+// define takes DDL or TRUNCATE. It clears the rules of each table and view that the statement may name.
 func (d *decoder) define(sql, database string) {
 	if d.reach.outdatedBy(sql, d.at.logOffset) {
 		d.clearAll("a write was logged as a statement, and a trigger, view or function that it went through may have been removed since")
@@ -197,6 +200,7 @@ func (d *decoder) define(sql, database string) {
 	}
 }
 
+// rows outdates the keys of each row's old and new versions. Rows that are written with sql_log_bin = 0 never get here.
 func (d *decoder) rows(event *replication.RowsEvent, decodeRows func() error) {
 	t := d.catalog.tables[tableName{d.server.fold(string(event.Table.Schema)), d.server.fold(string(event.Table.Table))}]
 	if t == nil {

@@ -28,7 +28,7 @@ func (d *definitions) close() {
 	}
 }
 
-// Derive costs one round trip, two for each table and one for each view, while their definitions stay as they are.
+// Derive implements [backend.Deriver]. While no definition changes, it costs one round trip, plus two for each table and one for each view.
 func (f *feed) Derive(ctx context.Context, query policy.Query, params []backend.Param) (_ backend.Derivation, err error) {
 	d := &f.definitions
 	reused := d.conn != nil
@@ -89,8 +89,10 @@ func (r *reading) derive(query policy.Query, params []backend.Param) (d backend.
 	return d, err
 }
 
-// mistakeIn tells a query that is wrong from one that is only not understood here. Nothing else runs that of a cache-aside rule.
-// A server explains a query only to a user who may read every table behind its views, and so can find those by their names.
+// mistakeIn has the server check a query that the parser here does not understand, and returns an error if it is wrong.
+// Nothing else would, since the query of a cache-aside rule is never run.
+//
+// EXPLAIN also needs the right to read every table behind the query's views. So if it passes, tablesOf can find them all.
 func (r *reading) mistakeIn(query policy.Query) (mistake error) {
 	sql, _ := query.Bind(func(int, string) string { return "?" })
 	for _, step := range []string{
@@ -109,7 +111,8 @@ func (r *reading) mistakeIn(query policy.Query) (mistake error) {
 	return mistake
 }
 
-// tablesOf is for SQL that is not understood. It returns each table whose name is a word of that, or of a view that it so names.
+// tablesOf is for SQL that is not understood. It returns each table whose name is a word in the SQL,
+// and does the same for the definition of each view whose name is.
 func (r *reading) tablesOf(sql, database string, seen map[tableName]bool) (tables []string, _ error) {
 	names, err := r.tablesMentioned(strings.ToLower(sql), database)
 	if err != nil {
@@ -164,7 +167,7 @@ func (r *reading) tablesMentioned(sql, database string) (names []tableName, _ er
 
 var errLocked = errors.New("is locked, so its definition cannot be read")
 
-// table returns a table or view as it is now. While one is locked its last definition serves, since no query can read it.
+// table returns a table or view as it is now. For a locked table it returns the last definition, since no query can read the table either.
 func (r *reading) table(name tableName) (t *table, err error) {
 	if t = r.current[name]; t != nil {
 		return t, nil
@@ -196,7 +199,7 @@ func (r *reading) changed(t *table) bool {
 	if t.columns == nil {
 		return true
 	}
-	if !t.isView && isLocked(r.ctx, r.conn, t.name) { // to open a view can be to compute it
+	if !t.isView && isLocked(r.ctx, r.conn, t.name) { // Opening a view may run its query.
 		return false
 	}
 	created, err := r.conn.query(r.ctx, "SHOW CREATE TABLE "+t.name.String())

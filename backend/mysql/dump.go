@@ -31,8 +31,8 @@ type logEvent struct {
 	decodeRows func() error // fills in a RowsEvent's rows, which are wanted for few tables
 }
 
-// dump is a connection on which the server sends its log. It does without the library's BinlogSyncer, which on closing
-// kills a connection by its number, though after a restart that is someone else's.
+// dump is a connection on which the server sends its log. The library's BinlogSyncer is not used: on closing, it kills a
+// connection by its number, and after a restart of the server that number belongs to another client.
 type dump struct {
 	socket      net.Conn
 	conn        *client.Conn
@@ -130,7 +130,7 @@ func (d *dump) newParser(s *server) *replication.BinlogParser {
 	}
 	p.SetRenderJSONAsMySQLText(true)
 	p.SetTimestampStringLocation(time.UTC)
-	p.SetTableMapOptionalMetaDecodeFunc(func([]byte) error { return nil }) // only some servers send it, so the catalog tells the signs
+	p.SetTableMapOptionalMetaDecodeFunc(func([]byte) error { return nil }) // Only some servers send this metadata, so signedness comes from the catalog.
 	p.SetRowsEventDecodeFunc(func(e *replication.RowsEvent, data []byte) error {
 		start, err := e.DecodeHeader(data)
 		d.decodeRows = func() error { return e.DecodeData(start, data) }

@@ -47,7 +47,7 @@ type errorList struct {
 	closing   []uint16 // the server is about to close the connection
 	unhealthy []uint16 // any statement could have failed so, whatever its values
 	badValue  []uint16 // a value cannot be stored or compared
-	tooSlow   uint16   // as one key may be
+	tooSlow   uint16   // a statement timeout, which one slow key can cause
 }
 
 var (
@@ -75,16 +75,16 @@ var (
 	badValueClasses = []string{"21", "22", "23", "44", "45"}
 )
 
-// Errors from here on are those of a router in front of the server, such as ProxySQL, which could not reach it.
+// Errors in this range come from a router, such as ProxySQL, that could not reach the server.
 const firstRouterError, lastRouterError = 9000, 9999
 
 func (l errorList) with(more errorList) errorList {
 	return errorList{slices.Concat(l.closing, more.closing), slices.Concat(l.unhealthy, more.unhealthy), slices.Concat(l.badValue, more.badValue), more.tooSlow}
 }
 
-// Rejects blames a read's values for every error that is not known to have another cause, so that no key
-// can open a breaker. It blames a write's only for errors that are known to come of them, so that no sale
-// is set aside over something that an operator can repair.
+// Rejects reports whether the statement's values are to blame for err. For a read, they are unless the error is known to
+// have another cause, so that no key can open a breaker. For a write, they are only if the error is known to come of
+// values, so that no sale is set aside over something that an operator can repair.
 func (c *conn) Rejects(err error, s backend.Statement) bool {
 	failure, ok := errors.AsType[*mysql.MySQLError](err)
 	if !ok {

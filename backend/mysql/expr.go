@@ -22,8 +22,8 @@ func bare(e ast.ExprNode) ast.ExprNode {
 	return e
 }
 
-// conditions splits a WHERE or ON at its ANDs. Only there is NULL as good as false, so that
-// IN does not depend on the rows of its subquery that are not equal.
+// conditions splits a WHERE or ON at its ANDs. Only at this level does x IN (SELECT …) become an Exists, because only here
+// does NULL count as false. Elsewhere a NULL in any row of the subquery can change the result.
 func (b *builder) conditions(e ast.ExprNode, s *scope) []derive.Expr {
 	switch n := bare(e).(type) {
 	case nil:
@@ -54,7 +54,7 @@ func (b *builder) conditions(e ast.ExprNode, s *scope) []derive.Expr {
 	return []derive.Expr{b.expr(e, s)}
 }
 
-// members returns those of a row such as (a, b), or else the value alone.
+// members returns the values of a row such as (a, b), or else the value alone.
 func members(e ast.ExprNode) []ast.ExprNode {
 	if row, ok := bare(e).(*ast.RowExpr); ok {
 		return row.Values
@@ -157,7 +157,8 @@ func (b *builder) parts(node ast.Node, s *scope) (parts derive.Other) {
 	return parts
 }
 
-// aggregate marks the SELECT whose rows it sums up. That is an enclosing one, if it mentions only the columns of such.
+// aggregate marks the SELECT that an aggregate function belongs to. If the function mentions only the columns of an
+// enclosing SELECT, SQL has it aggregate the rows of that SELECT.
 func (b *builder) aggregate(n *ast.AggregateFuncExpr, s *scope) derive.Expr {
 	var blocks []*block
 	var mentions []int

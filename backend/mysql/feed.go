@@ -60,8 +60,8 @@ func (f *feed) Verify(ctx context.Context) (warnings []string, _ error) {
 
 func lockOf(group string) string { return "cacheproxy_" + feedtext.Hash(group) }
 
-// Followed implements [backend.Bystander].
-// A session that has waited for its turn may be on a server that the URL has left, so it never follows.
+// Followed implements [backend.Bystander]. The session that it asks on may be to a server that the URL no longer
+// leads to, so Follow opens a new session before it takes the lock.
 func (f *feed) Followed(ctx context.Context, group string) bool {
 	followed := f.conn != nil && errors.Is(f.askLock(ctx, "IS_FREE_LOCK('"+lockOf(group)+"')"), backend.ErrFollowed)
 	f.skipAhead = f.skipAhead && !followed // the position is another follower's now
@@ -97,7 +97,7 @@ func (f *feed) follow(ctx context.Context, lock string, after position) (*stream
 		return nil, err
 	}
 	f.skipAhead = f.skipAhead || r.replicatesUnlogged
-	// A feed that has been followed is better followed than not, even if it clears whole rules.
+	// A feed that has a position goes on in spite of unfit entries: clearing whole rules is better than leaving keys stale.
 	if r.fatal != nil || r.unfit != nil && after.file == "" {
 		return nil, errors.Join(r.fatal, r.unfit)
 	}
@@ -105,7 +105,8 @@ func (f *feed) follow(ctx context.Context, lock string, after position) (*stream
 		return nil, err
 	}
 	f.server = r.server
-	// The ID is the same for each follower, so that the server ends the dump of one that has vanished.
+	// The replica ID is the same for each follower, so that the server ends the dump of a follower that has vanished.
+	// It is at least 2^31, to stay clear of the IDs of real replicas.
 	return f.openStream(ctx, r, after, crc32.ChecksumIEEE([]byte(lock))|1<<31)
 }
 

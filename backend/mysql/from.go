@@ -11,7 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend/internal/derive"
 )
 
-// from takes the fields of the tables before it, which LATERAL may use, and the scope that encloses the SELECT.
+// from models one item of FROM. before has the fields of the earlier items, which LATERAL may use, and outer encloses the SELECT.
 func (b *builder) from(node ast.ResultSetNode, before []field, outer *scope) (derive.From, []field) {
 	switch n := node.(type) {
 	case *ast.Join:
@@ -74,7 +74,7 @@ func (b *builder) join(n *ast.Join, before []field, outer *scope) (derive.From, 
 	return join, slices.Concat(common, rest, second)
 }
 
-// subquery takes names for its columns, or none.
+// subquery makes a source of a SELECT. If names is not nil, it renames the columns.
 func (b *builder) subquery(r result, alias tableName, names []string) (*derive.Source, []field) {
 	if names == nil {
 		names = r.names
@@ -176,7 +176,8 @@ type cte struct {
 	recursive bool
 }
 
-// with returns a scope that has the CTEs too. Each sees those before it and, under RECURSIVE, itself. On MariaDB it then sees all.
+// with returns a scope that also has the clause's CTEs. Each CTE sees the earlier ones and, under RECURSIVE, itself.
+// On MariaDB, RECURSIVE lets it see the later ones too.
 func (b *builder) with(clause *ast.WithClause, s *scope) *scope {
 	if clause == nil {
 		return s

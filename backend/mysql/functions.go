@@ -7,13 +7,14 @@ import (
 	"github.com/pingcap/tidb/pkg/parser/ast"
 )
 
-// call notes a function whose result can change while its arguments stay. One that is not known here may be stored or loadable.
+// call notes a function whose result can change while its arguments stay the same.
+// An unknown function may be a stored or loadable one, which can read tables.
 func (b *builder) call(n *ast.FuncCallExpr) {
 	name := n.FnName.L
 	switch {
 	case n.Schema.O != "":
 		b.cannotSee("the function " + n.Schema.O + "." + n.FnName.O + "(), which may read tables")
-	case name == "rownum", name == "current_role" && !b.server.mariaDB: // one is a LIMIT, and the other may be a column
+	case name == "rownum", name == "current_role" && !b.server.mariaDB: // ROWNUM acts as a LIMIT, and on MySQL current_role may be a column.
 		b.doubt("it has %s", strings.ToUpper(name))
 	case name == "unix_timestamp" && len(n.Args) > 0, slices.Contains(pureFunctions, name), strings.HasPrefix(name, "'tidb`"): // the last are literals such as DATE '2020-01-01'
 	case slices.Contains(clockFunctions, name):

@@ -59,7 +59,7 @@ func (c *conn) findJSONColumns(ctx context.Context, s backend.Statement) (*jsonC
 	// The optimizer evaluates a derived table that has at most one row. With NULL for the key, or LIMIT 0, it has none.
 	s.Args = make([]policy.Arg, len(s.Args))
 	noRows := "(" + s.SQL(sqlconn.Placeholder) + ") LIMIT 0"
-	if s.Query.Verb() == "with" { // which MariaDB does not allow in bare parentheses
+	if s.Query.Verb() == "with" { // MariaDB does not allow WITH in bare parentheses.
 		noRows = "SELECT * FROM (" + s.SQL(sqlconn.Placeholder) + ") cacheproxy_query LIMIT 0"
 	}
 	var types []string

@@ -10,13 +10,15 @@ import (
 )
 
 var (
-	// plainCollations are those of no one language. What they take for equal, the index of spellings does too.
+	// plainCollations are the collations that are specific to no language. The index of spellings finds all the texts
+	// that they treat as equal, which it does not for one such as latin1_swedish_ci.
 	plainCollations = regexp.MustCompile(`^(utf8(mb[34])?|ascii|latin1)_((general|general_mysql500|unicode|unicode_520|0900|uca1400)_)?(nopad_)?(bin|(a[is]_)?c[is])$`)
 	byteCollations  = []string{"utf8mb4_nopad_bin", "utf8mb4_0900_bin"}
 	scaleSyntax     = regexp.MustCompile(`(\d+)\)`)
 )
 
-// kind says how the column compares. A date, for one, equals many texts, so no parameter spells it.
+// kind says how the column compares. A parameter ties to it only if a row's value tells the key.
+// That rules out a date or an ENUM, for example, since several keys would load one row.
 func (c column) kind() derive.Kind {
 	scale := "0"
 	if match := scaleSyntax.FindStringSubmatch(c.sqlType); match != nil {

@@ -32,8 +32,9 @@ func newLink(parent, child *table, key foreignKey) *link {
 	return l
 }
 
-// finder returns a lookup of the key's columns by the foreign key's, or nil if it could miss a row. It runs later,
-// so it needs the entry to invalidate a row whose foreign key has been changed again by then.
+// finder returns a lookup that finds the child rows' keys by the foreign key's new value, or nil if that could miss a row.
+// The lookup runs later, when a child's foreign key may have changed again. That is safe only if such a change
+// invalidates the child's key by itself, so the entry's columns must include the foreign key's.
 func (l *link) finder(reader rowReader) *policy.Query {
 	if reader.Key == nil || reader.Lookup != nil {
 		return nil
@@ -62,7 +63,8 @@ func indexOfName(names []string, name string) int {
 	return slices.IndexFunc(names, func(other string) bool { return strings.EqualFold(other, name) })
 }
 
-// effect is what a foreign key does to a row's children, if it has any. Only the foreign key's columns are known of them.
+// effect is what a foreign key does to a row's children, if the row has any. The log lacks the children,
+// so only the values of the foreign key's columns are known.
 type effect struct {
 	*link
 	before, after []backend.RowValue // after is nil if they are deleted
@@ -125,7 +127,7 @@ func unchanged(old backend.RowValue) backend.RowValue {
 	return old
 }
 
-// row returns the named columns of each child, as if the log had its change with a short image.
+// row returns the change to each child, in the named columns, as the log would give it under binlog_row_image = MINIMAL.
 func (e effect) row(names []string) backend.Row {
 	row := backend.Row{Old: map[string]backend.RowValue{}, New: map[string]backend.RowValue{}}
 	for _, name := range names {
@@ -144,7 +146,12 @@ func (e effect) row(names []string) backend.Row {
 	return row
 }
 
-// changes returns what the effect outdates by the child's nth reader, if that is known.
+// changes returns what the effect outdates under the child's nth entry. The first case that fits applies:
+//
+//   - It changes no column that the entry uses: nothing.
+//   - The key is made of the foreign key's columns alone: the keys of the parent's old and new values.
+//   - The children stay, and keep their keys: a lookup of the rows that now hold the new value.
+//   - Otherwise, as after ON DELETE CASCADE, the keys are not known, and the caller clears the rule.
 func (e effect) changes(nth int) (_ []backend.Change, known bool) {
 	reader := e.child.readers[nth]
 	row := e.row(reader.RowColumns())
@@ -171,7 +178,8 @@ func (e effect) changes(nth int) (_ []backend.Change, known bool) {
 	return []backend.Change{{Rule: reader.Rule, Lookup: &backend.Lookup{Query: e.finders[nth], Key: reader.Key, Values: e.after}}}, true
 }
 
-// coversSpellings reports whether the key that a reader makes of text stands for those of the text's other spellings.
+// coversSpellings reports whether invalidating the key that is made of text also invalidates the keys of
+// every other text that the column treats as equal.
 func coversSpellings(reader rowReader, c column, text string) bool {
 	return !c.hasSpellings() || reader.Lookup == nil && c.kind().Spells != nil &&
 		(reader.Rule.HasSpellings() || !reader.Rule.ExactKeys && uuid.Validate(text) == nil)

@@ -20,17 +20,19 @@ import (
 // maxSelects bounds a model, in which views and CTEs are expanded at each mention.
 const maxSelects = 500
 
-// Such a query cannot be left to the server either, which would expand it all to say whether it reads a table that the user cannot see.
+// errTooManySelects refuses the query. The fallback for a query that is not understood would not help,
+// because its EXPLAIN makes the server expand every view too.
 var errTooManySelects = backend.Reject(fmt.Errorf(
 	"the query has over %d SELECTs, with those of a view or CTE counted at each mention: write its entries by hand", maxSelects))
 
-// builder makes a model of a query. After an error or a doubt it soon returns, with a model that is of no use.
+// builder makes a model of a query, by TiDB's parser. A doubt is syntax that is not understood, after which any change to
+// the query's tables clears the rule. After an error or a doubt the builder soon returns, and its model must not be used.
 type builder struct {
 	*reading
 	params  map[ast.Node]derive.Expr
 	tables  map[*table]*derive.Table
 	selects int
-	// primaryKeys has the indexes of their columns.
+	// primaryKeys has, for each table, the indexes of its primary key's columns.
 	primaryKeys map[*derive.Table][]int
 
 	unseen  []string
@@ -114,7 +116,7 @@ func (b *builder) statement(query policy.Query, params []backend.Param, sqlMode 
 	return b.query(node, &scope{database: b.conn.config.DBName}).Query
 }
 
-// query takes the scope that encloses it.
+// query models a SELECT or a set operation. outer is the scope that encloses it.
 func (b *builder) query(node ast.Node, outer *scope) result {
 	if b.selects++; b.selects > maxSelects {
 		b.err = cmp.Or(b.err, errTooManySelects)
@@ -233,7 +235,8 @@ func (b *builder) orderAndLimit(q *derive.Query, order *ast.OrderByClause, limit
 	}
 }
 
-// item takes one of GROUP BY or ORDER BY. A server may take a parameter, or a number in parentheses, for a column's position too.
+// item models one item of GROUP BY or ORDER BY. A server may read a parameter, or a number in parentheses,
+// as a column's position too, so such an item depends on every selected column.
 func (b *builder) item(e ast.ExprNode, s *scope) derive.Expr {
 	if position, ok := e.(*ast.PositionExpr); ok && 0 < position.N && position.N <= len(s.outputs) {
 		return s.outputs[position.N-1].expr()

@@ -13,17 +13,21 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
-// reach tells which tables a write may have changed that was logged as a statement.
-// Triggers, views and functions can lead it to tables that it does not name.
+// reach tells which tables may have been changed by a write that was logged as a statement. Triggers, views and functions
+// can lead such a write to tables that it does not name.
+//
+// MySQL logs the databases that the statement used, and every table in those counts. MariaDB does not. There the tables
+// that the statement names count, and all tables if it names a view, a function or a table with a trigger.
 type reach struct {
 	server *server
 	list   func() (*detours, error)
 
-	// What list gave, until a statement may have changed that.
+	// These keep the last result of list, until a statement in the log may have changed it.
 	known    *detours
 	failure  error
 	listedAt time.Time
-	// trustedUntil is where the log ended at the last list. A definition before it is newer than the writes that the list was used for.
+	// trustedUntil is where the log ended when the list was read. The list shows the server as of then, so it lacks
+	// whatever a statement before that place has dropped, although earlier writes may have gone through it.
 	trustedUntil logOffset
 }
 
@@ -32,7 +36,7 @@ const relistPause = 5 * time.Second
 
 const statementCause = "a write was logged as a statement"
 
-// of also returns the cause to give for the tables that the write reaches.
+// of returns a test for the tables that the write may have changed, and the cause to log when their rules are cleared.
 func (r *reach) of(event *replication.QueryEvent) (reaches func(tableName) bool, cause string) {
 	everything := func(tableName) bool { return true }
 	if !r.server.mariaDB {
@@ -64,9 +68,10 @@ func (r *reach) forget() { r.known, r.failure = nil, nil }
 
 var removes = regexp.MustCompile(`(?i)\b(DROP|RENAME|REPLACE)\b`)
 
-// outdatedBy takes a definition and its place. It reports whether that may have removed something which an earlier write went through.
+// outdatedBy takes DDL and its place in the log. It reports whether the DDL may have removed a trigger, view or
+// function that an earlier write went through, and that the list therefore lacked.
 func (r *reach) outdatedBy(sql string, at logOffset) bool {
-	r.forget() // One before trustedUntil may still have come after the names were read.
+	r.forget() // Even DDL before trustedUntil may have run after the names were read.
 	return at.before(r.trustedUntil) && removes.MatchString(sql)
 }
 
@@ -77,7 +82,7 @@ type detours struct {
 }
 
 const (
-	// Without these, the lists would silently lack what the user may not see.
+	// sightQuery counts two privileges, without which detoursQuery would silently leave out what the user may not see.
 	sightQuery = `SELECT COUNT(DISTINCT privilege_type) FROM information_schema.user_privileges
 WHERE privilege_type IN ('SELECT', 'TRIGGER') AND REPLACE(grantee, "'", '') = CURRENT_USER()`
 

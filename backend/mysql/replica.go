@@ -10,7 +10,8 @@ func (s *server) logsReplicated() bool {
 	return s.variables["log_slave_updates"] == "ON" || s.variables["log_replica_updates"] == "ON"
 }
 
-// unlogged changes with each transaction that MariaDB replicates past its log. It is empty if there has been none.
+// unlogged returns text that changes with each transaction that MariaDB replicates without logging it.
+// It is empty if there has been none.
 func (s *server) unlogged() string {
 	if s.logsReplicated() {
 		return ""
@@ -28,7 +29,7 @@ func (s *server) replicatesUnlogged(ctx context.Context, conn *session) (bool, e
 	return thread != "", err
 }
 
-// checkReplication ends a stream whose server has become such a replica, if only for a moment.
+// checkReplication ends a stream whose server has replicated changes without logging them, if only for a moment.
 func (s *stream) checkReplication(ctx context.Context) error {
 	if s.feed.server.logsReplicated() {
 		return nil

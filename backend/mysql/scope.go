@@ -65,7 +65,7 @@ func (b *builder) qualifies(f field, database, table ast.CIStr) bool {
 		(database.O == "" || f.table.database == "" || b.server.fold(database.O) == f.table.database)
 }
 
-// column resolves a name. Between a column and an alias the servers choose by many rules, so such a name stands for both.
+// column resolves a name. If it fits both a column and an alias, it stands for both, since the servers choose by intricate rules.
 func (b *builder) column(name *ast.ColumnName, from *scope) derive.Expr {
 	var found derive.Other
 	add := func(e derive.Expr) {
@@ -96,7 +96,7 @@ func (b *builder) column(name *ast.ColumnName, from *scope) derive.Expr {
 	return found
 }
 
-// outputNamed returns the column that an item of ORDER BY is the mere name of, or nil.
+// outputNamed returns the selected column that an item of ORDER BY names, or nil if the item is anything but such a name.
 func (s *scope) outputNamed(item ast.ExprNode) *output {
 	if c, ok := item.(*ast.ColumnNameExpr); ok && c.Name.Table.O == "" {
 		named := slices.DeleteFunc(slices.Clone(s.outputs), func(o output) bool { return !strings.EqualFold(o.name, c.Name.Name.O) })

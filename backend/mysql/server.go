@@ -24,7 +24,7 @@ const variablesQuery = `SHOW GLOBAL VARIABLES WHERE variable_name IN ('version',
 	'server_id', 'server_uuid', 'hostname', 'port', 'lower_case_table_names', 'log_slave_updates', 'log_replica_updates', 'read_only', 'wsrep_on',
 	'innodb_read_only', 'gtid_slave_pos', 'basedir', 'aurora_version', 'pxc_strict_mode')`
 
-// readVariables leaves out what only a session knows.
+// readVariables returns a server without account and encrypted, which readServer adds.
 func readVariables(ctx context.Context, s *session) (*server, error) {
 	variables, err := s.pairs(ctx, variablesQuery)
 	return &server{variables: variables, mariaDB: strings.Contains(variables["version"], "MariaDB")}, err
@@ -54,13 +54,13 @@ func (s *server) identityVariables() []string {
 	return []string{"server_uuid"}
 }
 
-// identify is a failover.Ask.
+// identify tells which server the session is on.
 func (s *session) identify(ctx context.Context) (backend.Server, error) {
 	found, err := readVariables(ctx, s)
 	return backend.Server{ID: found.identity(), ReadOnly: found.readOnly()}, err
 }
 
-// identifyAnother is a failover.Ask.
+// identifyAnother tells which server a new connection leads to.
 func (s *session) identifyAnother(ctx context.Context) (backend.Server, error) {
 	other, err := s.another(ctx)
 	if err != nil {

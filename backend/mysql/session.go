@@ -21,8 +21,8 @@ const silenceLimit = 5 * time.Second
 const sessionSetup = `SET wait_timeout = %d, lock_wait_timeout = 1, sql_mode = '', sql_quote_show_create = 1, sql_select_limit = 1000000
 	/*!80030 , show_gipk_in_create_table_and_information_schema = 1 */`
 
-// session is a feed's connection for all but the log itself. It never reconnects, since the follower's lock
-// ends with it. Any goroutine may use it.
+// session is a feed's connection for everything but reading the log. It never reconnects, since the follower's lock
+// ends with the connection. Any goroutine may use it.
 type session struct {
 	config  *mysql.Config
 	timeout time.Duration

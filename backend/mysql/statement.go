@@ -54,7 +54,7 @@ var (
 
 func opening(syntax string) *regexp.Regexp { return regexp.MustCompile(`(?is)^(?:` + syntax + `)`) }
 
-// classify also returns what follows the words that it went by, which is the ID in an XA statement.
+// classify returns a statement's kind, and the text after its opening keywords. In an XA statement, that text is the ID.
 func classify(sql string) (_ statementKind, rest string) {
 	sql = sql[len(preamble.FindString(sql)):]
 	for _, k := range statementKinds {
@@ -74,7 +74,8 @@ func mayDefine(sql, database string, name tableName) bool {
 // mayName reports whether SQL in lower case, run in a database, may name a table or the like. It errs towards yes.
 func mayName(sql, database string, name tableName) bool {
 	own := strings.ToLower(name.database)
-	// A qualifier may be only the last word of an unusual name, or begin with the version of an executed comment.
+	// notElsewhere is false only if the text before the name surely qualifies it by another database. What looks like another
+	// database may be the last word of an unusual name, or our name after the version of an executed comment: /*!50000shop.users.
 	notElsewhere := func(before string) bool {
 		other := qualifier.FindStringSubmatch(before[max(0, len(before)-maxNameLength):])
 		return other == nil || !plainName.MatchString(own) || strings.HasSuffix(own, other[1]) && !isWord(own) ||
@@ -90,8 +91,8 @@ func isWord(name string) bool { return !strings.ContainsAny(name, " -") }
 
 func anywhere(string) bool { return true }
 
-// mentions reports whether SQL in lower case has a name, after text that counts.
-// The SQL is in the client's character set, so an unusual name may be spelled in any way.
+// mentions reports whether SQL in lower case has the name as a word, at a place where counts accepts the text before it.
+// The SQL is in the client's character set, so an unusual name may be spelled in any way, and is taken as mentioned.
 func mentions(sql, name string, counts func(before string) bool) bool {
 	if !isASCII(name) {
 		return !isASCII(sql)

@@ -18,7 +18,8 @@ import (
 // These bound the events between the socket and Next, though one event may be larger. The rest wait in the server.
 const readAhead, readAheadBytes = 128, 4 << 20
 
-// stream has one goroutine that reads the log, and one that watches the server, and so keeps the lock, however slow the caller is.
+// stream has one goroutine that reads the log, and one that watches the server. The watcher's queries keep the
+// session and its lock alive, however slow the caller is.
 type stream struct {
 	feed *feed
 	conn *session
@@ -83,7 +84,7 @@ func (e logEvent) weight() int64 {
 func (s *stream) coverGap(ctx context.Context) error {
 	s.clearAll("the position in Redis is missing, or the server's log does not go on from it")
 	s.caughtUp = time.Now() // no earlier commit matters once the rules are cleared
-	// A commit from before the start may not be visible yet, so do it again when those under way have ended.
+	// A commit from before the start may not be visible yet, so the rules are cleared again when the running commits have ended.
 	committing, err := s.visibility.committing(ctx)
 	if len(committing) > 0 {
 		s.queue.Begin(commit{waitsFor: committing})
@@ -124,7 +125,7 @@ func (s *stream) Take(e logEvent) {
 
 func (s *stream) Paused() bool { return s.decoder.catalogStale }
 
-// Ended returns why the reader has stopped. A log that the server cannot read would stop the next stream too.
+// Ended returns why the reader has stopped. If the server cannot read its log, the next stream must skip to the log's end.
 func (s *stream) Ended() error {
 	if errorNumber(s.failure) == errCannotReadLog {
 		s.feed.skipAhead = true

@@ -122,7 +122,7 @@ func (c column) integer(n int64) backend.RowValue {
 		return printed(strconv.FormatUint(uint64(n)<<(64-bits)>>(64-bits), 10))
 	case bits > 0:
 		return printed(strconv.FormatInt(n, 10))
-	case 0 <= n && n < int64(len(c.labels)) && !strings.ContainsAny(c.labels[n], `?\`): // SHOW garbles some characters into those
+	case 0 <= n && n < int64(len(c.labels)) && !strings.ContainsAny(c.labels[n], `?\`): // SHOW prints ? or \ in place of some characters.
 		return printed(c.labels[n])
 	}
 	return opaque(strconv.FormatInt(n, 10))
@@ -146,7 +146,7 @@ func (c column) text(raw string) backend.RowValue {
 	return opaque(raw)
 }
 
-// row takes no image before an INSERT, and none after a DELETE.
+// row converts the images of a change. before is nil for an INSERT, and after for a DELETE.
 func (t *table) row(indexes map[string]int, before, after *rowImage) (row backend.Row) {
 	values := func(image *rowImage) map[string]backend.RowValue {
 		if image == nil {

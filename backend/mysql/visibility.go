@@ -7,7 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 )
 
-// commit is what held changes wait for.
+// commit is what is needed to tell whether a transaction of the log is visible to readers yet.
 type commit struct {
 	start   boundary
 	end     logOffset // zero until it has been read
@@ -18,7 +18,11 @@ type commit struct {
 
 type transaction = hold.Transaction[commit]
 
-// visibility asks the server which of the log's transactions readers can see.
+// visibility asks the server which of the log's transactions readers can see, since the log has a commit before they do.
+//
+// On MySQL a transaction is visible once the process list shows its session outside a commit, or the session has logged
+// another. On MariaDB it is visible once Binlog_snapshot_position has reached its end. The process list settles the cases
+// in which a rotation of the log may have moved that position.
 type visibility struct {
 	conn     *session
 	mariaDB  bool
@@ -49,7 +53,8 @@ func (v *visibility) askSnapshot(ctx context.Context, queue *hold.Queue[commit])
 	return err
 }
 
-// applySnapshot trusts only the end of a transaction. A rotation of the log moves the answer too, even past a commit that waits.
+// applySnapshot trusts the position only if it is exactly the end of a transaction.
+// A rotation of the log moves the position too, even past a commit that is still waiting.
 func (v *visibility) applySnapshot(list []*transaction) {
 	last := slices.IndexFunc(list, func(t *transaction) bool { return t.Commit.end.file != "" && t.Commit.end == v.snapshot })
 	for _, t := range list[:last+1] {
@@ -75,8 +80,8 @@ func (v *visibility) committing(ctx context.Context) ([]string, error) {
 	return ids, err
 }
 
-// askSessions takes a transaction for visible once its session has been seen outside a commit, or has logged another.
-// If its session is not known, that goes for each that was committing when first asked.
+// askSessions marks a transaction as visible once its session has been seen outside a commit, or has logged a later one.
+// If the log does not name the session, the transaction waits for every session that was committing when it was first asked about.
 func (v *visibility) askSessions(ctx context.Context, list []*transaction) error {
 	committing, err := v.committing(ctx)
 	if err != nil {

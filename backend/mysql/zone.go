@@ -16,7 +16,11 @@ type zone []period
 // period is a stretch of time with one offset from UTC. It lasts until the next one starts.
 type period struct{ start, offset int64 } // in seconds
 
-// instant converts a local time, which wall holds as if it were UTC. Of a time that comes twice, it takes the first.
+// instant converts a local time, which wall holds as if it were UTC.
+//
+// In the hour that repeats when summer time ends, two instants arrive as the same text, and this takes the first. Only a
+// session in UTC could tell them apart, but that would change what NOW() and DATE() give in the user's query.
+// So the choice is left to the URL's time_zone.
 func (z zone) instant(wall time.Time) time.Time {
 	i := sort.Search(len(z)-1, func(i int) bool { return wall.Unix()-z[i].offset < z[i+1].start })
 	return wall.Add(-time.Duration(z[i].offset) * time.Second)

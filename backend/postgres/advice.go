@@ -23,7 +23,7 @@ func (f *feed) problems(c *catalog) error {
 	for _, table := range f.tables {
 		problems = append(problems, f.tableProblems(c, table)...)
 	}
-	// This comes last, because the owner must not be told to publish a table whose writes would then fail.
+	// The advice to publish comes only when nothing else is wrong, since publishing an unfit table would make its writes fail.
 	foreign := func(m member) bool { return !m.Owned }
 	if problems == nil && !c.published() && (!c.mayCreate || !c.mayAlter || slices.ContainsFunc(c.toList(), foreign)) {
 		return feedtext.Advise(fmt.Sprintf("role %s may not publish the tables; as their owner, in database %s", c.role, c.database), f.publishSQL(c))
@@ -80,7 +80,7 @@ func (f *feed) tableProblems(c *catalog, table string) (problems []error) {
 		if t.Table != table {
 			continue
 		}
-		// Nobody has asked for a derived key, so it gives way to clearing the rule where the log lacks its old value.
+		// Only a written entry is refused if the replica identity lacks a column of its key. A derived entry clears its rule instead.
 		if line = t.Line; t.Query == nil {
 			columns = append(columns, without(t.KeyColumns(), columns)...)
 		}
@@ -104,7 +104,7 @@ func (f *feed) tableProblems(c *catalog, table string) (problems []error) {
 func (f *feed) warnings(c *catalog) (warnings []string) {
 	for _, table := range f.tables {
 		for _, m := range c.trees[table] {
-			var problem, clears string // one that clears a rule matters most
+			var problem, clears string // clears is a problem that makes a rule be cleared, and is reported first
 			var columns []string
 			for _, t := range f.triggers {
 				if t.Table == table && m.HasRows {
@@ -123,7 +123,8 @@ func (f *feed) warnings(c *catalog) (warnings []string) {
 	return warnings
 }
 
-// lacks returns the columns whose old values a trigger can use and, if the replica identity lacks one, what comes of that.
+// lacks returns the columns whose old values a trigger can use. If the replica identity lacks one of them,
+// problem says what that costs.
 func (m member) lacks(t backend.Trigger) (needed []string, problem string) {
 	needed = t.RowColumns()
 	if t.Query != nil && len(without(m.Columns, needed)) == 0 { // Nearly every UPDATE changes one of them anyway.

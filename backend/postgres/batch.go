@@ -15,7 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// batchLife is how long a connection trusts that a query is fit for batches. Nothing tells it of a new function or index.
+// batchLife is how long a connection trusts that a query is fit for batches. The server does not announce a new function or index.
 const batchLife = 10 * time.Second
 
 // batchSQL runs a query once for each element of its parameters, which are arrays here.
@@ -33,7 +33,8 @@ LATERAL (SELECT * FROM (%s) cacheproxy_query OFFSET 0) cacheproxy_rows`
 const (
 	// assumedKeys is the planner's guess at the length of an array that it cannot see.
 	assumedKeys = 10
-	// In a batch, a key may cost so many times its own plan, and so much more: about what a round trip is worth.
+	// A key's plan in a batch may cost costFactor times its plan alone, plus costAllowance, which is about what a round trip is worth.
+	// A query that needs a constant to use its index, such as LIKE :prefix || '%', fails that test.
 	costFactor, costAllowance = 4, 50
 )
 
@@ -47,6 +48,7 @@ type batch struct {
 	found  time.Time
 }
 
+// QueryBatch implements [backend.Batcher].
 func (c *conn) QueryBatch(ctx context.Context, statements []backend.Statement, into []backend.RowSink) (err error) {
 	sql, values := statements[0].SQL(placeholder), arraysOf(statements)
 	b := c.batches[sql]
@@ -89,8 +91,8 @@ func arraysOf(statements []backend.Statement) [][]byte {
 	return arrays
 }
 
-// fetchBatch has the query for one key parsed first, in the same transaction, wherever that query would be parsed if it ran alone.
-// That tells the types that its parameters have now. s is one of the keys.
+// fetchBatch runs a batch, of which s is one statement. A batch has fixed parameter types, which ALTER TABLE may have
+// outdated. So if s would be parsed anew when run alone, it is parsed first in the batch's transaction, and the types are compared.
 func (c *conn) fetchBatch(ctx context.Context, b *batch, s backend.Statement, values [][]byte, into byOrdinal) error {
 	if err := into.SetColumns(b.columns); err != nil {
 		return err
@@ -181,8 +183,10 @@ func (c *conn) arrayTypes(ctx context.Context, elements []uint32) ([]uint32, err
 	return arrays, nil
 }
 
-// comparePlans relies on this: the planner inlines a WITH query unless it has a volatile function or locks rows, in a view too.
-// A batch would run such a function once for all keys if its subquery has no parameter, and would hold the locks of all together.
+// comparePlans refuses a query that has a much worse plan in a batch, calls a volatile function or locks rows. A batch could
+// call such a function once for all keys, and would hold the locks of all keys together.
+//
+// The planner inlines a WITH query unless it, or a view in it, does one of the last two. So a CTE Scan in the plan reveals them.
 func (c *conn) comparePlans(ctx context.Context, b *batch, s backend.Statement, values [][]byte) error {
 	top, single, err := c.explain(ctx, "WITH cacheproxy_query AS ("+s.SQL(placeholder)+") SELECT * FROM cacheproxy_query", valuesOf(s), b.single.params)
 	if err != nil {

@@ -17,10 +17,10 @@ type catalog struct {
 	serverVersion                          int
 	onRDS                                  bool
 	inRecovery, mayCreate                  bool
-	maxSlots, freeSlots, proxySlots        int // the last are those that proxies have made in this database
+	maxSlots, freeSlots, proxySlots        int // proxySlots were made by proxies in this database
 
 	trees map[string][]member // by the table's name as written; the table itself is first
-	// shapes has a hash of each table's definition. A change to that can alter rows without any message in the stream.
+	// shapes has a hash of each table's definition. ALTER TABLE can change a table's rows without any message in the stream.
 	shapes []string
 
 	version  string   // of the publication; it changes with any ALTER

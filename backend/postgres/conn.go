@@ -18,12 +18,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// conn prepares its reads only if it leads straight to the server. Behind a pooler, each exchange may reach another
-// session, so each carries its statement's text. Either way it takes the columns' names and types from each reply.
+// conn is a connection for loads and sales. It prepares its reads only if it leads straight to the server. Behind a pooler,
+// each transaction may reach another session, so each carries its statement's text. Either way, the columns' names and
+// types are taken from each reply.
 type conn struct {
 	pg        *pgconn.PgConn
 	direct    bool
-	settings  [][][]byte              // the name and value of each that every transaction must set
+	settings  [][][]byte              // name and value of each setting that every transaction must make
 	described map[string]*description // by SQL
 	batches   map[string]*batch       // by the SQL for one key
 	types     typeReaders
@@ -47,8 +48,9 @@ var relativeTime = regexp.MustCompile(`(?is)['$].*\b(now|today|tomorrow|yesterda
 
 func placeholder(n int) string { return "$" + strconv.Itoa(n) }
 
-// setUp finds out whether the process that greeted the connection also runs its statements. A pooler makes up a
-// process ID, so that cancellations come to it. It refuses most settings at login, and would pass a session's on to others.
+// setUp finds out whether a pooler is in between. A pooler greets a client with a made-up process ID, which differs from
+// pg_backend_pid(). It refuses most settings at login, and would pass a session's settings on to other clients,
+// so behind one they are made in each transaction.
 func (c *conn) setUp(ctx context.Context, searchPath string) (err error) {
 	if searchPath != "" {
 		c.settings = append(c.settings, [][]byte{[]byte("search_path"), []byte(searchPath)})
@@ -87,7 +89,7 @@ func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowS
 	return c.query(ctx, s, into, true)
 }
 
-// query tries again, with mayBeStale, if what was prepared no longer holds.
+// query runs a statement. With mayBeStale, it tries once more if the prepared statement turns out to be out of date.
 func (c *conn) query(ctx context.Context, s backend.Statement, into backend.RowSink, mayBeStale bool) (err error) {
 	known := c.described[s.SQL(placeholder)]
 	if known == nil {
@@ -115,7 +117,7 @@ func (c *conn) query(ctx context.Context, s backend.Statement, into backend.RowS
 		clear(c.described)
 	}
 
-	// If the statement fails without its values too, they are not to blame.
+	// If the statement cannot even be prepared now, its values are not to blame.
 	current, describeErr := c.describe(ctx, s)
 	switch {
 	case describeErr != nil:
@@ -193,10 +195,11 @@ func nextResult[Result *pgconn.ResultReader | *pgconn.StatementDescription | *pg
 	return nil, cmp.Or(err, errors.New("the server sent no result"))
 }
 
-// fetch leaves the rest unread after an error of the sink, however much it is, and the connection unusable.
+// fetch runs a described statement. After an error of the sink it leaves the remaining rows unread, and the connection unusable.
 func (c *conn) fetch(ctx context.Context, known *description, s backend.Statement, into backend.RowSink) error {
-	// A prepared statement keeps its parameters' types through ALTER TABLE, and text means something else as citext than as
-	// text, or as a timestamp than as a date. So the server parses the query again, and the lock that this takes lasts to the end.
+	// A prepared statement keeps its parameters' types through ALTER TABLE, but a key compares differently as citext than as
+	// text, or as a timestamp than as a date. So the server parses the query again, and the types are compared.
+	// Parsing locks the tables until the end of the transaction, so no ALTER can come in between.
 	recheck := known.name != "" && hasText(s)
 	p, err := c.exchange(ctx, func(p *pgconn.Pipeline) {
 		if recheck {
@@ -321,8 +324,9 @@ func (c *conn) Prepare(ctx context.Context, s backend.Statement, into backend.Ro
 
 func (c *conn) Ping(ctx context.Context) error { return c.pg.Ping(ctx) }
 
-// A standby's transactions are read-only too. Only their start tells servers apart: a standby has its primary's
-// system identifier, and each may see a pooler on its own host.
+// serverStateQuery identifies a server by its start time. The system identifier would not do, since a standby has its
+// primary's. Nor would the address, since behind a pooler on its own host each server has the same.
+// transaction_read_only is on for a standby, and also for a read-only role.
 const serverStateQuery = `SELECT extract(epoch FROM pg_catalog.pg_postmaster_start_time()), pg_catalog.current_setting('transaction_read_only')`
 
 func (c *conn) Server(ctx context.Context) (backend.Server, error) {

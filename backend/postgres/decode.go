@@ -126,7 +126,7 @@ func newRowReader(t backend.Trigger, relation *pglogrepl.RelationMessage) rowRea
 	return reader
 }
 
-// row takes no old tuple for an INSERT, and no new one for a DELETE.
+// row outdates the keys of a changed row. oldTuple is nil for an INSERT, and newTuple for a DELETE.
 func (d *decoder) row(relation uint32, oldTuple, newTuple *pglogrepl.TupleData) {
 	for _, reader := range d.relations[relation] {
 		row := backend.Row{Old: reader.values(oldTuple, true), New: reader.values(newTuple, false)}

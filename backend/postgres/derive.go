@@ -30,7 +30,7 @@ const lockedQuery = `
 SELECT string_agg(relation::text, ' ') FROM pg_catalog.pg_locks
 WHERE pid = pg_catalog.pg_backend_pid() AND relation >= ` + firstUserOID
 
-// derivation is the outcome for a query, which holds while stampQuery gives the same.
+// derivation is the outcome for a query. It is reused for as long as stampQuery gives the same stamp.
 type derivation struct {
 	backend.Derivation
 	refusal              error
@@ -45,7 +45,7 @@ func (f *feed) hear(_ *pgconn.PgConn, notice *pgconn.Notice) {
 	}
 }
 
-// Derive costs one query of the catalog, which takes no lock on the tables, while their definitions stay as they are.
+// Derive implements [backend.Deriver]. While no definition changes, it costs one query of the catalog, which locks no table.
 func (f *feed) Derive(ctx context.Context, query policy.Query, params []backend.Param) (backend.Derivation, error) {
 	var d derivation
 	err := f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
@@ -128,8 +128,8 @@ func (f *feed) prepare(ctx context.Context, conn *pgx.Conn, sql string) (*node, 
 	return tree, err
 }
 
-// ask returns the first value. It takes one round trip, and leaves nothing in the session, which may be a pooler's.
-// Each argument is a list of OIDs.
+// ask runs a query whose arguments are lists of OIDs, and returns the first value. It takes one round trip,
+// and leaves no setting in the session, which a pooler may share.
 func (f *feed) ask(ctx context.Context, conn *pgx.Conn, sql string, lists ...[]string) ([]byte, error) {
 	var args [][]byte
 	for _, oids := range lists {
@@ -169,13 +169,13 @@ func onlyReads(tree *node) (err error) {
 
 const theClock = "the clock"
 
-// clockLiteral finds a literal that is the time of its reading, if it is read as one of clockTypes.
+// clockLiteral finds a literal such as 'now', which gives the current time if it is read as one of clockTypes.
 var (
 	clockLiteral = regexp.MustCompile(`(?i)['$][\d\s:.]*(now|today|tomorrow|yesterday)\b[^'$(]*['$]`)
 	clockTypes   = []string{"1082", "1083", "1114", "1184", "1266"} // date, time and timestamp, with a zone or none
 )
 
-// unseenIn finds what changes with no row, and is no function of the catalog's.
+// unseenIn finds what can change the query's result while no row changes, other than the functions that survey names.
 func unseenIn(tree *node, sql string, types []string) (unseen []string) {
 	if tree == nil {
 		return []string{"any function that the query calls, since the query is not understood"}

@@ -56,7 +56,8 @@ func connectError(err error) error {
 	return err
 }
 
-// parseURL returns the search path that Prisma's or Rails's option asks for apart, since a pooler refuses it as a setting.
+// parseURL also returns the search path that Prisma's or Rails's option asks for. That is left out of the
+// configuration, since a pooler would refuse it at login.
 func parseURL(address string) (_ *pgx.ConnConfig, searchPath string, _ error) {
 	config, err := pgx.ParseConfig(translateTLSOptions(address))
 	if err != nil {

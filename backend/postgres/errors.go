@@ -36,9 +36,9 @@ var (
 	badValueStates = []string{"21", "22", "23", "44", "45", "54", "P0"}
 )
 
-// classify takes the error of a statement that can be prepared. It blames a read's values for every error that
-// is not known to have another cause, so that no key can open a breaker. It blames a write's only for errors
-// that are known to come of them, so that no sale is set aside over something that an operator can repair.
+// classify wraps the error of a statement that can be prepared in [backend.Reject], if its values are to blame.
+// For a read, they are unless the error is known to have another cause, so that no key can open a breaker. For a write, they
+// are only if the error is known to come of values, so that no sale is set aside over something that an operator can repair.
 func classify(err error, s backend.Statement) error {
 	if s.Write && hasState(err, badValueStates...) || !s.Write && sqlState(err) != "" && (!hasState(err, unhealthyStates...) || hasState(err, queryCanceled)) {
 		return backend.Reject(err)

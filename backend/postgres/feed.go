@@ -179,8 +179,8 @@ func (f *feed) Verify(ctx context.Context) (warnings []string, _ error) {
 	return warnings, errors.Join(problems, err)
 }
 
-// Followed implements [backend.Bystander].
-// A connection that has been kept may be to a server that the URL has left, so it only tells whether to go on waiting.
+// Followed implements [backend.Bystander]. The connection that it asks on may be to a server that the URL no longer
+// leads to, so Follow opens a new connection before it takes the slot.
 func (f *feed) Followed(ctx context.Context, group string) bool {
 	if f.conn == nil {
 		return false
@@ -221,7 +221,8 @@ func (f *feed) follow(ctx context.Context, prefix string, after backend.Position
 		return strings.HasPrefix(s.Name, prefix) && !s.Lost && (c.slotsOutliveAlter() || c.published() && s.Name == prefix+c.version)
 	})
 	hasSlot := usable >= 0 && f.recovery != newSlot
-	// A feed that exists is better followed than not, unless that would do harm.
+	// A feed that has a slot goes on in spite of problems, since stopping would leave keys stale. It stops only if its
+	// publication leaves changes out, or if commits would wait for it as for a synchronous replica.
 	problems := f.problems(c)
 	if problems != nil && (!hasSlot || !c.complete || c.countsAsStandby()) {
 		return nil, problems
@@ -250,7 +251,7 @@ func (f *feed) follow(ctx context.Context, prefix string, after backend.Position
 	if !c.published() {
 		s.lacking = problems
 	}
-	// The slot is kept when the publication changes, since nothing would be followed while a new one waits.
+	// The slot is kept when the publication changes. A new slot waits for running transactions, and nothing would be followed meanwhile.
 	if hasSlot {
 		s.slot = slots[usable].Name
 	} else {

@@ -12,7 +12,7 @@ import (
 
 var errTwoServers = errors.New("the url leads to more than one server: unless it is moving, give invalidate_on a second source whose url leads straight to the primary")
 
-// identify also works on a connection for replication.
+// identify tells which server a connection is on. It uses the simple protocol, which a replication connection needs.
 func identify(ctx context.Context, conn *pgconn.PgConn) (backend.Server, error) {
 	results, err := conn.Exec(ctx, serverStateQuery).ReadAll()
 	if err != nil {
@@ -21,7 +21,7 @@ func identify(ctx context.Context, conn *pgconn.PgConn) (backend.Server, error) 
 	return serverOf(results[0].Rows[0]), nil
 }
 
-// identifyOwn is a failover.Ask.
+// identifyOwn tells which server the feed's ordinary connection is on.
 func (f *feed) identifyOwn(ctx context.Context) (s backend.Server, err error) {
 	err = f.use(ctx, func(ctx context.Context, conn *pgx.Conn) error {
 		s, err = identify(ctx, conn.PgConn())
@@ -30,7 +30,7 @@ func (f *feed) identifyOwn(ctx context.Context) (s backend.Server, err error) {
 	return s, err
 }
 
-// identifyAnother is a failover.Ask.
+// identifyAnother tells which server a new connection leads to.
 func (f *feed) identifyAnother(ctx context.Context) (backend.Server, error) {
 	other := &feed{source: f.source}
 	defer other.Close()

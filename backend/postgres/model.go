@@ -23,7 +23,8 @@ const (
 // widenings are the functions that cast an integer to a larger one.
 var widenings = []string{"313", "481", "754"}
 
-// builder turns the server's tree of a query into a model. Of a node that it does not know, it takes every column and subquery.
+// builder turns the server's tree of a query into a model. A node that it does not know counts as depending on every
+// column and subquery inside it.
 type builder struct {
 	*schema
 	params []int  // for each placeholder, its parameter's place in the key, or -1
@@ -180,8 +181,8 @@ func (s *scope) source(number int) *derive.Source {
 	default:
 		s.miss("a source of rows")
 	}
-	source.Args = s.parts(entry, "subquery") // row policies among them
-	if entry.field("tablesample") != nil {   // an UPDATE moves the row
+	source.Args = s.parts(entry, "subquery") // These include the row policies.
+	if entry.field("tablesample") != nil {   // Any UPDATE moves the row, and so may change the sample.
 		source.Args = append(source.Args, derive.Ref{Source: source, Column: derive.Whole})
 	}
 	return source
@@ -260,7 +261,7 @@ func (s *scope) expr(n *node) derive.Expr {
 	return s.parts(n)
 }
 
-// family is empty for a node that cannot be a bare column or parameter.
+// family returns the type family of a node, as in schema.Families. It is empty for a node that cannot be a bare column or parameter.
 func (s *scope) family(n *node) string {
 	if targets := n.field("subselect").field("targetList").list(); n.number("subLinkType") == exprSublink && targets != nil {
 		return s.family(targets[0].field("expr"))
@@ -282,7 +283,7 @@ func (s *scope) sublink(n *node) derive.Expr {
 	return derive.Other{exists, derive.Ref{Source: source, Column: derive.Whole}}
 }
 
-// column counts from 1. The whole row is 0, and system columns are below that.
+// column returns a column of an entry in the range table. number counts from 1: 0 is the whole row, and system columns are negative.
 func (s *scope) column(entryNumber, number int) derive.Expr {
 	entry := s.entry(entryNumber)
 	if kind := entry.number("rtekind"); kind != rteJoin && kind != rteGroup {

@@ -11,7 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// position spells the LSN, the history, the shape of each table, and the writers. It is stored in Redis, so parts may only be added.
+// position spells the LSN, the stream's history, a hash of each table's definition, and the writers (see writerTag).
+// It is stored in Redis, so parts may only be added.
 func (s *stream) position(lsn pglogrepl.LSN) backend.Position {
 	return backend.Position(strings.Join(slices.Concat([]string{lsn.String(), s.history}, s.catalog.shapes, s.writers), " "))
 }

@@ -14,7 +14,8 @@ import (
 // publishGenerated keeps a stored generated column in a replica identity from making PostgreSQL 18 refuse UPDATEs and DELETEs.
 const publishGenerated = "(publish_generated_columns = stored)"
 
-// toList returns what the publication must name, sorted. Partitions come with their table; children do not.
+// toList returns the tables that the publication must name, sorted. Publishing a table covers its partitions,
+// but not the tables that inherit from it.
 func (c *catalog) toList() []member {
 	var members []member
 	for _, tree := range c.trees {
@@ -32,8 +33,8 @@ func (c *catalog) published() bool {
 	return c.complete && slices.EqualFunc(c.toList(), c.listed, func(m member, oid uint32) bool { return m.OID == oid })
 }
 
-// firstSafeMinor has the releases of May 2025. Before them, a stream that had decoded a transaction from before a table
-// was published could go on taking the table for unpublished.
+// firstSafeMinor has the minor releases of May 2025, by major version. Before them, a stream that had decoded a transaction
+// from before a table was published could go on leaving out that table's changes.
 var firstSafeMinor = map[int]int{14: 18, 15: 13, 16: 9, 17: 5}
 
 // slotsOutliveAlter reports whether a slot can be kept when its publication changes.
@@ -42,7 +43,8 @@ func (c *catalog) slotsOutliveAlter() bool {
 	return major >= 14 && minor >= firstSafeMinor[major]
 }
 
-// publishSQL leaves publish_via_partition_root off, since it would hide the TRUNCATE of one partition.
+// publishSQL returns the SQL that creates or alters the publication. It leaves publish_via_partition_root off,
+// since that would hide the TRUNCATE of one partition.
 func (f *feed) publishSQL(c *catalog) string {
 	var tables []string
 	for _, m := range c.toList() {
@@ -69,12 +71,13 @@ func (f *feed) publish(ctx context.Context, c *catalog) (*catalog, error) {
 	return f.readCatalog(ctx)
 }
 
-// hazard is a publication of any proxy that makes the application's UPDATEs and DELETEs fail, or is one ALTER TABLE from it.
+// hazard is a publication of any proxy that makes the application's UPDATEs and DELETEs fail, or would after one ALTER TABLE.
+// PostgreSQL refuses those on a published table that has no replica identity, or an unpublished generated column in it.
 type hazard struct {
 	Publication string
 	Owned       bool
 	MustDrop    bool // a table has no replica identity, or one with a virtual column, which cannot be published
-	Blocks      bool // it does so already
+	Blocks      bool // writes fail already
 }
 
 // Only PostgreSQL 18 and later have pubgencols, hence to_jsonb.

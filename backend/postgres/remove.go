@@ -10,12 +10,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// takeoverTime is enough for several tries of a proxy that waits for the slot. One that comes later makes a new slot.
+// takeoverTime is how long Remove leaves for another proxy to take the slot, which is enough for several tries.
+// A proxy that comes later makes a new slot.
 const takeoverTime = 2 * time.Second
 
 // Remove implements [backend.Remover].
 func (f *feed) Remove(ctx context.Context, group string) error {
-	// The time counts only while the server is up.
+	// No proxy can take the slot while the server is down, so the wait begins only once it answers.
 	if _, err := f.readSlots(ctx); err != nil {
 		return err
 	}
@@ -40,7 +41,7 @@ func (f *feed) Remove(ctx context.Context, group string) error {
 	}
 	err = f.dropUnusedPublication(ctx, f.publication)
 	if hasState(err, insufficientPrivilege) {
-		return nil // whoever made it for the proxy decides
+		return nil // The tables' owner made the publication, and may drop it.
 	}
 	return err
 }

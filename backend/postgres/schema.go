@@ -50,8 +50,12 @@ type attribute struct {
 	MadeOf                     []string
 }
 
-// stampQuery leaves out the xmin of pg_class, which TRUNCATE, VACUUM FULL and GRANT change. That of
-// the row type shows a renaming that has been undone. A name comes to include its schema when something else hides it. Only the stamp needs the indexes.
+// stampQuery describes the given relations and functions, so that the result changes with any of their definitions.
+//
+//   - It leaves out the xmin of pg_class, which TRUNCATE, VACUUM FULL and GRANT change too.
+//   - The xmin of the row type reveals a renaming that has been undone.
+//   - A name is printed with its schema once another table hides it in the search path.
+//   - The indexes are outside the definition: a new index renews the derivation, but clears no rule.
 const stampQuery = `
 SELECT json_build_object('Relations', (SELECT json_agg(r ORDER BY oid) FROM (
 	SELECT c.oid, c.oid::regclass AS name, relkind AS kind,
@@ -78,8 +82,9 @@ SELECT json_build_object('Relations', (SELECT json_agg(r ORDER BY oid) FROM (
 	FROM pg_proc p WHERE p.oid = ANY ($2::oid[])
 ) f))`
 
-// A domain over an enum has no = of its own for a lookup to use, and nor has citext outside the search path.
-// Partitions may each have their own expression for a generated column.
+// schemaQuery describes the columns, types and operators of a query. A domain over an enum gets no family, nor does citext
+// outside the search path, because a lookup would find no = for them. A generated column of a table with partitions
+// gets no MadeOf, because each partition may have its own expression.
 const schemaQuery = `
 WITH RECURSIVE base(oid, base) AS (
 	SELECT oid, oid FROM pg_type WHERE oid = ANY ($2::oid[] || ARRAY(
@@ -179,11 +184,11 @@ func (s *schema) table(oid string) *derive.Table {
 	return table
 }
 
-// kind lets no text parameter spell a number, a uuid or a date, since many texts are read as the same one.
+// kind says how a column compares. No text parameter ties to a number, a uuid or a date, since many texts are read as the same value.
 func (s *schema) kind(a attribute) derive.Kind {
 	k := derive.Kind{Name: s.Families[a.Type]}
 	switch {
-	case slices.Contains(s.Inexact, a.Collation): // such a collation may ignore more than other spellings do
+	case slices.Contains(s.Inexact, a.Collation): // Such a collation may equate texts that the index of spellings does not.
 		return derive.Kind{}
 	case k.Name == "integer" || a.Integer:
 		k.Spells = []policy.ParamType{policy.Int}

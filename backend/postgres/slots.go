@@ -13,7 +13,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend/internal/feedtext"
 )
 
-// createSlot replaces the group's slots. It waits for the transactions that are running.
+// createSlot replaces the group's slots. If no slot is free, it drops one that another proxy has left unused.
+// PostgreSQL makes it wait for the write transactions that are running.
 func (f *feed) createSlot(ctx context.Context, conn *pgconn.PgConn, c *catalog, prefix string, slots []feedSlot) error {
 	free := c.freeSlots
 	for _, s := range slots {
@@ -70,8 +71,8 @@ func (f *feed) readSlots(ctx context.Context) (slots []feedSlot, err error) {
 	return slots, err
 }
 
-// dropSlot also drops the slot's publication, if nothing else needs it. Whose slot it is does
-// not matter: a follower that misses its slot makes another, and outdates its rules.
+// dropSlot also drops the slot's publication, if nothing else needs it. Dropping another group's slot is safe:
+// a follower that finds its slot gone makes another, and clears its rules.
 func (f *feed) dropSlot(ctx context.Context, name string) error {
 	if err := f.exec(ctx, "SELECT pg_drop_replication_slot($1)", name); err != nil {
 		return err
@@ -82,7 +83,8 @@ func (f *feed) dropSlot(ctx context.Context, name string) error {
 	return nil
 }
 
-// dropAbandoned drops the slots that have been unused for long. It takes and returns since when each has been.
+// dropAbandoned drops the slots that have been unused for abandonedAfter, since they keep WAL and hold back vacuuming.
+// It takes and returns the time since when each slot has been unused.
 func (f *feed) dropAbandoned(ctx context.Context, slots []feedSlot, before map[string]time.Time) map[string]time.Time {
 	unusedSince := map[string]time.Time{}
 	for _, slot := range slots {

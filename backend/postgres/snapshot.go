@@ -9,10 +9,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend/internal/hold"
 )
 
-// commit is what held changes wait for.
+// commit is what is needed to tell whether a transaction of the stream is visible to readers yet.
 type commit struct {
 	xid uint32
-	// after is a position up to which every change came before them.
+	// after is a position up to which every change came before this transaction.
 	after pglogrepl.LSN
 }
 

@@ -34,7 +34,7 @@ type stream struct {
 	pid     int32
 	catalog *catalog
 	lacking error  // why the publication cannot be made to name all the tables
-	history string // the cluster, its timeline, the group and the publication's version: a position goes on only within one
+	history string // a hash of the cluster, timeline, group and publication's version; a position under another is of no use
 
 	events    chan event // closed by the reader, after it sets failure
 	failure   error
@@ -48,7 +48,7 @@ type stream struct {
 	// These belong to the goroutine that calls Next.
 	queue       hold.Queue[commit]
 	clears      []backend.Change // which wait for no commit
-	writers     []string         // whose changes the stream may lack
+	writers     []string         // see writerTag
 	current     commit           // of the queue's last transaction
 	reached     pglogrepl.LSN
 	snapshot    snapshot
@@ -123,7 +123,7 @@ func (s *stream) read() error {
 		switch m := message.(type) {
 		case *pgproto3.ErrorResponse:
 			err = pgconn.ErrorResponseToPgError(m)
-			// Only a session that is ended or cancelled has no fault in what it was decoding.
+			// Any error but a lost or canceled session is blamed on the change that the server was decoding.
 			if m.SeverityUnlocalized == "ERROR" && !hasState(err, "08", "57") {
 				err = fmt.Errorf("%w: %w", errUndecodable, err)
 			}

@@ -41,7 +41,7 @@ func (s *stream) readWriters(ctx context.Context) (all []string, _ error) {
 	return all, nil
 }
 
-// checkWriters clears the rules of those that have ended.
+// checkWriters clears a table's rules when one of its writers has ended.
 func (s *stream) checkWriters(ctx context.Context) error {
 	if len(s.writers) == 0 {
 		return nil

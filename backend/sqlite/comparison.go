@@ -14,13 +14,15 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// An index on an expression stands for a function that the program then does not call.
+// expressionIndexes lists the root pages of indexes on expressions. A query that uses an index on lower(name)
+// ignores case, although its compiled program calls no function.
 const expressionIndexes = `SELECT group_concat(s.rootpage) FROM sqlite_schema s, pragma_index_xinfo(s.name) c WHERE s.type = 'index' AND c.cid = -2`
 
-// mayFold matches an opcode and its operand P4: a function, a virtual table, or a collation other than BINARY.
+// mayFold matches a step of a compiled program, as its opcode and operand P4, that may treat different texts as equal:
+// a function, a virtual table, or a collation other than BINARY.
 var mayFold = regexp.MustCompile(`(?i)^(Function|PureFunc|VOpen) |NOCASE|RTRIM`)
 
-// ComparesBytes reports whether the query's program has nothing that could take two texts for the same.
+// ComparesBytes reports whether the query's compiled program has no step that could treat different texts as equal.
 func (c *conn) ComparesBytes(ctx context.Context, query policy.Query) (bool, error) {
 	// This also reads the schema anew if it has changed, which EXPLAIN does not.
 	pages, err := c.QueryText(ctx, expressionIndexes)

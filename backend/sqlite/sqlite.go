@@ -60,7 +60,11 @@ type conn struct {
 }
 
 // Query has SQLite compute a whole result before its first row, because the library lets a context
-// interrupt a statement only up to there.
+// interrupt a statement only until that row.
+//
+// An int is bound as a number. SQLite converts that to text for a TEXT column but not for an expression, so
+// lower(code) = :id finds no row unless the query has CAST(:id AS TEXT). No cast suits every query: that one would miss
+// the real 7.0 and the numbers in a column with no type, and a cast to INTEGER would make 42 find '042'.
 func (c *conn) Query(ctx context.Context, s backend.Statement, into backend.RowSink) error {
 	if s.Write || !s.Query.IsSelect() {
 		return c.Run(ctx, s.SQL(sqlconn.Placeholder), s, into)
@@ -75,7 +79,7 @@ type describer interface {
 	ColumnInfo(query string) ([]sqlite.ColumnInfo, error)
 }
 
-// ownNames gives a sink the names that the query has by itself. WITH spells some differently.
+// ownNames gives a sink the column names of the query as written, since the WITH around it renames some columns.
 type ownNames struct {
 	backend.RowSink
 	conn describer
@@ -112,7 +116,7 @@ func (*conn) Reusable(backend.Statement) bool { return true }
 
 func (*conn) Abandon(rows driver.Rows) { _ = rows.Close() }
 
-// Rejects leaves out the general SQLITE_ERROR for a write, since a missing table gives it too.
+// Rejects does not blame a write's values for the general SQLITE_ERROR, since a missing table gives that code too.
 func (*conn) Rejects(err error, s backend.Statement) bool {
 	failure, ok := errors.AsType[*sqlite.Error](err)
 	if !ok {

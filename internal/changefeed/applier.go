@@ -23,7 +23,7 @@ const (
 	clearPause = 100 * time.Millisecond
 )
 
-// errSettling lasts until the next position is confirmed.
+// errSettling makes the proxy unready from when a clear waits for applier.settled until the next position is confirmed.
 var errSettling = errors.New("the feed has a gap, so its rules are about to be cleared")
 
 // applier takes the changes of one stream to Redis, and confirms them to the database.
@@ -31,16 +31,17 @@ type applier struct {
 	follower *follower
 	stream   backend.Stream
 	backlog  *backlog
-	// settled is when the other proxies have seen the new follower, and opened their connections anew. No clear runs earlier. Otherwise:
+	// settled is the time by which the other proxies have seen the new follower, and have opened their connections anew.
+	// No clear runs earlier. Otherwise:
 	//
 	//  1. the feed moves to a new server, and clears its rules;
 	//  2. another proxy loads a row from the old server, and caches it;
-	//  3. the row has already changed on the new one, so nothing deletes its key again.
+	//  3. the row has already changed on the new server, so nothing deletes its key again.
 	settled time.Time
 
 	mu      sync.Mutex // keeps checkpoints in order
 	written mark
-	lacking error // as the stream has last said
+	lacking error // the stream's last Changes.Lacking
 }
 
 // run gives clears and lookups a goroutine each, so that neither a long scan nor a slow query delays a single key.
@@ -52,7 +53,7 @@ func (a *applier) run(ctx context.Context) error {
 		// After an error the stream may still add clears, until the context ends them all.
 		err := a.runLookups(ctx)
 		if err == nil {
-			a.backlog.clears.close() // a lookup that fails asks for one
+			a.backlog.clears.close() // Only now can no lookup fail and ask for a clear.
 		}
 		return err
 	})
@@ -60,7 +61,7 @@ func (a *applier) run(ctx context.Context) error {
 		if streamErr = a.invalidateKeys(ctx); !errors.Is(streamErr, backend.ErrReopen) {
 			return streamErr
 		}
-		a.backlog.lookups.close() // the lookups and clears go on, or none would ever finish while streams keep ending this way
+		a.backlog.lookups.close() // Waiting lookups and clears run on, or none would finish while streams keep reopening.
 		return nil
 	})
 	return cmp.Or(work.Wait(), streamErr)
@@ -101,11 +102,11 @@ func (a *applier) clearRules(ctx context.Context) error {
 		if err := a.apply(ctx, deletes, a.backlog.clears.done); err != nil {
 			return err
 		}
-		wake.Sleep(ctx, max(clearPause, time.Since(began))) // Redis gets at least half of its time for other work
+		wake.Sleep(ctx, max(clearPause, time.Since(began))) // A clear scans the whole database, so clears get at most half of the time.
 	}
 }
 
-// apply runs deletes, then done, and then a checkpoint, until all succeed in a row or Redis has failed for too long.
+// apply runs deletes, then done, and then a checkpoint. After a failure it repeats all three, for up to redisRetryLimit.
 func (a *applier) apply(ctx context.Context, deletes func() error, done func()) error {
 	try := func() error {
 		if err := deletes(); err != nil {

@@ -15,7 +15,8 @@ import (
 // maxWaitingLookups bounds the lookups that wait for their turn. One more clears its rule.
 const maxWaitingLookups = 10_000
 
-// backlog is what a stream has given and Redis does not have yet.
+// backlog is the changes that a stream has given and whose deletes Redis does not have yet. Keys, lookups and clears finish
+// at different times, so the position that may be stored is the one before the oldest unfinished change.
 type backlog struct {
 	clears  stage[*policy.Rule, *policy.Rule]
 	lookups stage[lookupID, backend.Change]
@@ -47,7 +48,8 @@ func earlier(a, b origin) origin {
 	return a
 }
 
-// stage is work that a goroutine of its own does, in rounds. What arrives during one round shares the next.
+// stage is the waiting lookups or the waiting clears. One goroutine works through them in rounds.
+// What arrives during a round goes into the next, where duplicates count once.
 type stage[K comparable, V any] struct {
 	mu   *sync.Mutex
 	wake chan struct{} // signalled when work is added; closed when no more will be
@@ -67,7 +69,7 @@ func (s *stage[K, V]) init(mu *sync.Mutex) {
 	s.mu, s.wake, s.waiting = mu, make(chan struct{}, 1), map[K]V{}
 }
 
-// add needs mu.
+// add queues work for the next round. The caller holds mu.
 func (s *stage[K, V]) add(id K, work V, from origin) {
 	s.waiting[id], s.waitingFrom = work, earlier(s.waitingFrom, from)
 	wake.Signal(s.wake)
@@ -132,12 +134,12 @@ func (b *backlog) keysDeleted(reached backend.Position) {
 	b.deleted, b.deletingSince = reached, time.Time{}
 }
 
-// oldest needs mu.
+// oldest returns the origin of the oldest unfinished lookup or clear. The caller holds mu.
 func (b *backlog) oldest() origin {
 	return earlier(earlier(b.clears.runningFrom, b.clears.waitingFrom), earlier(b.lookups.runningFrom, b.lookups.waitingFrom))
 }
 
-// position is how far Redis has everything. It is empty if that is not known.
+// position returns the place in the stream up to which Redis has every delete. It is empty if that is not known.
 func (b *backlog) position() backend.Position {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -147,7 +149,7 @@ func (b *backlog) position() backend.Position {
 	return b.deleted
 }
 
-// age is that of the oldest change.
+// age returns the time since the commit of the oldest change that is not yet applied, or zero.
 func (b *backlog) age() (age time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -1,5 +1,8 @@
-// Package changefeed applies the changes of any backend.Feed to the cache. Of the proxies that share a Redis,
-// one follows each feed. It records in Redis how far it has come, and reports how far behind it is.
+// Package changefeed applies the changes of any backend.Feed to the cache.
+//
+// Of the proxies that share a Redis and the same invalidation rules, one follows each feed: whichever the database gives
+// the stream to. The others try for it twice a second. The follower notes its position in Redis, in the mark, only once
+// its deletes are there, so its successor misses nothing. Where a stream cannot go on from the mark, the rules are cleared.
 package changefeed
 
 import (
@@ -70,9 +73,9 @@ func (all *Followers) Configure(cfg *policy.Config, sources *source.Set) {
 		} else {
 			all.current[name] = all.start(newFollower(all.env, settings, sources, key, inForce, before[name]))
 			if i >= 0 && running[i].settings.URL == settings.URL {
-				running[i].cancel(nil) // its successor needs the same stream
+				running[i].cancel(nil) // Its successor needs the same stream, so nothing is removed.
 			} else if i >= 0 {
-				running[i].cancel(errRetired) // the same may hold, or the database may be another
+				running[i].cancel(errRetired) // The new URL may lead to another database, which would leave this one's slot unused.
 			}
 		}
 		if i >= 0 {
@@ -105,10 +108,11 @@ func (all *Followers) start(f *follower) *follower {
 	return f
 }
 
-// stopOutgoing stops those that have never worked, and those whose successors work or need their room. The caller holds mu.
+// stopOutgoing stops each outgoing follower that has never worked, or whose successors work or have found no room for
+// their own streams. The caller holds mu.
 func (all *Followers) stopOutgoing() {
 	all.outgoing = slices.DeleteFunc(all.outgoing, func(old *follower) bool {
-		successors := slices.Collect(maps.Values(all.current)) // its source may have been renamed
+		successors := slices.Collect(maps.Values(all.current)) // If its source has been renamed, any follower may be its successor.
 		if f := all.current[old.settings.Name]; f != nil {
 			successors = []*follower{f}
 		}

@@ -54,7 +54,7 @@ func checkLookup(ctx context.Context, sources *source.Set, t policy.Trigger) []f
 	return []feature.Check{{Name: fmt.Sprintf("lookup for %s (line %d)", t.Table, t.Line), Err: sources.PrepareLookup(ctx, t)}}
 }
 
-// checkDerived leaves the queries that have failed to the feed's own check.
+// checkDerived shows the entries of each query, and checks their lookups. Verify has already reported the queries that failed.
 func checkDerived(ctx context.Context, sources *source.Set, feed *derived.Feed) (checks []feature.Check) {
 	for _, q := range feed.Queries() {
 		if q.Result == nil {

@@ -20,13 +20,13 @@ import (
 // retryPause is the time between tries for a feed's stream.
 const retryPause = 500 * time.Millisecond
 
-// resumePause is that time after a migration, while the database has yet to notice that the former stream has ended.
+// resumePause replaces retryPause after a migration, while the database has yet to notice that the former stream has ended.
 const resumePause = 10 * time.Millisecond
 
 // removalLimit is how long a database that fails is asked to remove what a feed has created.
 const removalLimit = time.Minute
 
-// errRetired is the cause that ends a follower whose stream a reload has made needless to this proxy.
+// errRetired ends a follower whose stream this proxy no longer needs after a reload. What its feed has created is then removed.
 var errRetired = errors.New("retired")
 
 // explainPause keeps a cause that recurs with every write from flooding the log.
@@ -51,17 +51,17 @@ type follower struct {
 
 	targets atomic.Pointer[[]target] // the first is the configuration that the mark's key stands for
 	cancel  context.CancelCauseFunc
-	// worked says that this proxy or another has been seen to apply the stream. lacksRoom says that the
-	// database has refused one more stream. onProgress is called when either becomes true.
+	// worked says that this proxy or another has been seen to apply the stream. lacksRoom says that the database
+	// has refused to open one more stream. onProgress is called when either becomes true.
 	worked, lacksRoom atomic.Bool
 	onProgress        func()
 
 	// These belong to the goroutine of run.
-	group string // the mark's, to restore it if Redis loses it
-	seen  mark   // when it was last read or written
+	group string // the group to give a new mark, so that the same slot or lock serves if Redis loses the mark
+	seen  mark   // the mark as it was last read or written
 }
 
-// newFollower takes the source's follower from before a reload, or nil.
+// newFollower does not start the follower. before is the source's follower from before a reload, or nil.
 func newFollower(env feature.Env, settings policy.Source, sources *source.Set, markKey string, first target, before *follower) *follower {
 	problem := errors.New("starting; on PostgreSQL, a new slot waits for the transactions that are running")
 	if before != nil {
@@ -111,7 +111,7 @@ func (f *follower) resume(ctx context.Context) error {
 	return err
 }
 
-// remove has the feed take back what it has created in the database, unless another proxy goes on with it.
+// remove has the feed drop what it has created in the database, unless another proxy goes on using it.
 func (f *follower) remove(ctx context.Context) {
 	remover, creates := f.feed.(backend.Remover)
 	if !creates {
@@ -148,8 +148,8 @@ func (f *follower) raise(flag *atomic.Bool) {
 	}
 }
 
-// follow applies the stream for as long as it can, and returns why it cannot go on.
-// reopening says that this proxy has just had the stream, and has not lost it for its server's sake.
+// follow applies the stream for as long as it can, and returns why it cannot go on. reopening says that this proxy has just
+// had the stream and ended it itself. The server is then the same, so the first clear need not wait for other proxies.
 func (f *follower) follow(ctx context.Context, reopening bool) error {
 	if err := f.readMark(); err != nil {
 		return err
@@ -163,7 +163,7 @@ func (f *follower) follow(ctx context.Context, reopening bool) error {
 	if err != nil {
 		return err
 	}
-	// The stream may be from a new server. Its lookups must be too, and so must the loads that follow its first clear.
+	// The stream may be from a new server. Lookups must then run there too, and so must the loads that follow the first clear.
 	f.sources.Redial(f.settings.Name)
 	f.log.Info("this proxy now follows the source's changes")
 	warnings, err := f.feed.Verify(ctx)
@@ -184,10 +184,10 @@ func (f *follower) follow(ctx context.Context, reopening bool) error {
 	return err
 }
 
-// readMark also notices when another proxy has written the mark, and so is at work.
+// readMark reads the mark into seen. A change shows that another proxy is following.
 func (f *follower) readMark() error {
 	if f.status.silence() != nil {
-		f.group = rand.Text() // a mark that has led to no follower is not worth restoring
+		f.group = rand.Text() // This Redis may be a copy that shares its group with the original, so a new mark gets a new group.
 	}
 	latest, err := f.mark.read(f.group)
 	if err != nil {
@@ -197,7 +197,7 @@ func (f *follower) readMark() error {
 		f.status.setBacklog(nil)
 		f.status.setCaughtUp(time.Now())
 		if latest.follower != f.seen.follower && f.seen.follower != "" { // a blank mark may have replaced an evicted one
-			f.sources.Redial(f.settings.Name) // as the new follower has
+			f.sources.Redial(f.settings.Name) // The new follower may be on a new server.
 		}
 		if latest.position != "" && latest.follower == f.seen.follower {
 			f.raise(&f.worked)

@@ -13,8 +13,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// tablesQuery returns a rule's query, with the followed source that knows its tables. Where loads go through a pooler or to
-// a replica, that is not the query's own. It returns no source if there is none, or if the rule's entries are derived.
+// tablesQuery returns a rule's query, with the source to ask which tables it reads. That is a source of the rule's
+// entries, which differs from the query's own if loads go through a pooler or to a replica.
+// The Source is nil if there is no such source, or if the rule's entries are derived.
 func tablesQuery(rule *policy.Rule) backend.Trigger {
 	found := backend.Trigger{Rule: rule}
 	if rule.Load == nil || slices.ContainsFunc(rule.InvalidateOn, func(t policy.Trigger) bool { return t.Query != nil }) {
@@ -28,7 +29,7 @@ func tablesQuery(rule *policy.Rule) backend.Trigger {
 	return found
 }
 
-// checkTables only warns, since a table that never changes needs no entry.
+// checkTables names the tables that the query reads and no entry follows. It only warns, since a table that never changes needs no entry.
 func checkTables(ctx context.Context, cfg *policy.Config, feed backend.Feed, t backend.Trigger) []feature.Check {
 	deriver, derives := feed.(backend.Deriver)
 	if !derives {
@@ -50,8 +51,8 @@ func checkTables(ctx context.Context, cfg *policy.Config, feed backend.Feed, t b
 	return appendWarned(nil, c, read.UnseenWarnings())
 }
 
-// followedTables includes those that reach the rule by also_invalidate. Each is spelled as in a derived entry, for which
-// the database is asked what a query of that table alone reads.
+// followedTables returns the tables whose changes reach a rule, by its own entries or by also_invalidate. A written entry
+// may spell its table in many ways, so the name is taken from what the database derives for a SELECT of that table.
 func followedTables(ctx context.Context, cfg *policy.Config, deriver backend.Deriver, of backend.Trigger) (tables []string) {
 	for _, r := range cfg.Rules {
 		if r != of.Rule && !slices.Contains(cfg.DependentRules(r), of.Rule) {
@@ -74,7 +75,7 @@ func followedTables(ctx context.Context, cfg *policy.Config, deriver backend.Der
 
 var quotedName = regexp.MustCompile(`"([^"]|"")+"`)
 
-// selectFrom takes a table as invalidate_on has it, which is with double quotes on any database.
+// selectFrom returns a query of one table. invalidate_on quotes names with double quotes, which MySQL needs as backticks.
 func selectFrom(table string, driver policy.Driver) *policy.Query {
 	if driver == policy.MySQL {
 		table = quotedName.ReplaceAllStringFunc(table, func(name string) string {

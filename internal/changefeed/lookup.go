@@ -11,7 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// lookupsAtOnce hides the round trips, and leaves most of the source to loads.
+// lookupsAtOnce lets round trips overlap, and still leaves most of the source's permits to loads.
 const lookupsAtOnce = 4
 
 var errLookupsTooSlow = errors.New("the lookups that were waiting take longer than the source's timeout together")
@@ -28,7 +28,7 @@ func (a *applier) runLookups(ctx context.Context) error {
 	}
 }
 
-// lookUp invalidates what each lookup finds. Where one fails, it has the rule cleared, which stands for the rule's other lookups too.
+// lookUp invalidates what each lookup finds. If a lookup fails, its rule is cleared and the rule's other lookups are skipped.
 func (a *applier) lookUp(ctx context.Context, changes map[lookupID]backend.Change, from origin) error {
 	f := a.follower
 	var cleared sync.Map // by rule

@@ -35,17 +35,18 @@ const (
 
 var errMarkLost = errors.New("the feed's mark in Redis is not as this proxy left it")
 
-// mark is Redis's own record of how far a feed's deletes have reached it. It lies with
-// the keys, so whatever brings old keys back, such as a restart from a snapshot, sets it back too.
+// mark records in Redis how far a feed's deletes have reached it. It is stored with the cached keys, so whatever brings old
+// keys back, such as a restart from a snapshot, sets the mark back too. The follower then notices, and the rules are cleared.
+// In a Cluster that holds only for the mark's own node.
 type mark struct {
-	group    string // random, and so different in each Redis
+	group    string // random, so that each Redis gets its own slot or lock in the database
 	follower string
-	count    string // of writes
+	count    string // rises with each write, so that a mark that has gone back is noticed
 	position backend.Position
 }
 
-// markKey differs between configurations that delete different keys for the source's changes.
-// Each then has a stream of its own, even while one is being rolled out beside the other.
+// markKey returns the name of a source's mark. It differs between configurations that delete different keys for the
+// source's changes, so that each has its own stream while one is being rolled out beside the other.
 func markKey(cfg *policy.Config, source string) string {
 	var affected []*policy.Rule
 	for _, r := range cfg.Rules {
@@ -91,19 +92,21 @@ type markStore struct {
 	redis *upstream.Redis
 	db    int
 	key   string
-	// What the server said when the mark was claimed or last restored. They tell an eviction from a loss of deletes.
+	// These are from Redis's INFO, when the mark was claimed or last restored. If the mark goes missing,
+	// mark.lua compares them to tell an eviction from a restart or a flush.
 	replicationID, evictions string
 }
 
-// read starts a mark with the group if there is none.
+// read returns the mark. If there is none, it creates a blank one with the group.
 func (m *markStore) read(group string) (mark, error) { return m.run(group) }
 
-// write fails with errMarkLost unless Redis still has last, or a later write of the same follower, or has merely evicted it.
+// write stores a follower and a position. It fails with errMarkLost unless Redis still has last, has a later write of the
+// same follower, or has merely evicted the mark.
 func (m *markStore) write(last mark, follower string, position backend.Position) (mark, error) {
 	return m.run(last.group, last.follower, last.count, follower, string(position), m.replicationID, m.evictions)
 }
 
-// run avoids go-redis, whose second try could hide a restart between some deletes and their mark.
+// run does not use go-redis, whose automatic retry could hide a restart of Redis between some deletes and the write of their mark.
 func (m *markStore) run(args ...string) (mark, error) {
 	eval := resp.Command(append([]string{"EVAL", markLua, "1", m.key, fmt.Sprint(markTTL.Milliseconds())}, args...)...)
 	reply := m.redis.Do(m.redis.OwnIdentity(m.db, 2), eval)[0]

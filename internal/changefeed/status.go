@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// A stream whose follower has not written to this Redis for so long counts as not followed.
+	// maxSilence is how long the mark may go unwritten before the feed counts as not followed.
 	maxSilence = 15 * time.Second
 	// A stream that keeps up says so about once a second. Until this much time has passed, that wait is no lag.
 	caughtUpGrace = 2 * time.Second
@@ -30,7 +30,7 @@ func (s *status) lastProblem() error {
 	return s.problem
 }
 
-// silence is an error once nobody has followed the feed for long.
+// silence returns an error if no proxy has followed the feed for maxSilence.
 func (s *status) silence() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -50,7 +50,7 @@ func (s *status) setProblem(problem error) (isNew bool) {
 	return isNew
 }
 
-// setBacklog takes nil when this proxy does not have the stream.
+// setBacklog notes that some follower is at work. b is nil if that is not this proxy.
 func (s *status) setBacklog(b *backlog) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -71,6 +71,8 @@ func (s *status) following() bool {
 	return s.backlog != nil
 }
 
+// lag is the age of the oldest change that is being applied or, past caughtUpGrace, the time since the stream last reached
+// the end of the log. So it also rises while the database decodes a large transaction in a table that is not followed.
 func (s *status) lag() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()

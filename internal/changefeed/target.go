@@ -23,7 +23,7 @@ func (t target) counterpart(rule *policy.Rule) *policy.Rule {
 	return nil
 }
 
-// invalidate takes the changes' keys and groups, and their dependents.
+// invalidate deletes the changes' keys and groups, and their dependents. It skips lookups and clears.
 func (t target) invalidate(ctx context.Context, changes []backend.Change) error {
 	keys, groups := map[int][][]byte{}, map[int][]policy.Group{}
 	var from, r *policy.Rule

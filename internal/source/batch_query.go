@@ -23,7 +23,7 @@ type batchQuery struct {
 	source *source
 	rule   *policy.Rule
 	param  string
-	layout atomic.Pointer[layout] // nil when it has to be found out
+	layout atomic.Pointer[layout] // nil until the two queries have been compared
 }
 
 // layout is how the columns of batch_query relate to those of query.
@@ -38,7 +38,7 @@ func newBatchQuery(src *source, rule *policy.Rule) *batchQuery {
 	return &batchQuery{source: src, rule: rule, param: parameterNames(*rule.Load.BatchQuery)[0]}
 }
 
-// room takes no account of time: the rule has asked for batches, and a slow query may gain the most.
+// room ignores how long the query takes: the rule has asked for batches, and a slow query may gain the most from them.
 func (*batchQuery) room() int { return maxBatchKeys }
 
 func (q *batchQuery) loadBatch(ctx context.Context, loads []pending) ([]answer, error) {
@@ -164,7 +164,7 @@ func (b *batchSink) AddRow(cells []backend.Cell) error {
 	return nil
 }
 
-// answers leaves it to query to judge a key whose rows did not fit: it may pick one with LIMIT 1.
+// answers sends a key whose rows did not fit the rule's shape to be loaded alone. The rule's query may pick one row with LIMIT 1.
 func (b *batchSink) answers(keys []policy.Arg) []answer {
 	answers := make([]answer, len(keys))
 	for i, key := range keys {

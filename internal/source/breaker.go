@@ -8,22 +8,27 @@ import (
 
 const (
 	failuresToOpen = 10
-	// probeInterval is the time from a failure to the next probe. An unanswered probe puts off the next for twice as long.
+	// probeInterval is the time from a failure to the next probe. While a probe is unanswered, the next waits twice as long.
 	probeInterval = 500 * time.Millisecond
-	// probeWait is how long other loads wait for a probe's verdict, so that the first burst
-	// after an outage is not refused but for one key.
+	// probeWait is how long other loads wait for a probe's result. Without that wait, the first burst
+	// after an outage would get errors for every key but the probe's.
 	probeWait = 100 * time.Millisecond
-	// failureMemory is how long failures count when there has been none since.
+	// failureMemory is the time after the last failure at which the count starts again.
 	failureMemory = 10 * time.Second
 )
 
-// breaker refuses a rule's loads while they keep failing, but for a probe now and then.
+// breaker is a rule's circuit breaker. After failuresToOpen failures in a row it is open, and refuses loads at once.
+// It then lets one load through now and then as a probe, whose success closes it.
+//
+// Only what says that the source is unhealthy counts as a failure, such as a lost connection or a missing table.
+// A timeout or a [backend.ErrRejected] does not, so that no choice of keys can shut out the others.
+// A database that hangs is found by [Loader.checkSilence] instead.
 type breaker struct {
 	mu          sync.Mutex
 	failures    int // in a row
 	lastFailure error
 	failedAt    time.Time
-	// While it is open, loads are refused at once between these times.
+	// While the breaker is open, loads are refused at once from shutFrom until nextProbe. Before shutFrom they wait for a probe.
 	shutFrom, nextProbe time.Time
 }
 
@@ -70,7 +75,7 @@ func (b *breaker) allow() (allowed, probe bool) {
 	return true, true
 }
 
-// answered closes the breaker after a success. A key that was rejected tells nothing, so the next probe may go at once.
+// answered closes the breaker after a success. A rejected key says nothing of the source, so the next probe may go at once.
 func (b *breaker) answered(success bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -79,7 +84,7 @@ func (b *breaker) answered(success bool) {
 	}
 }
 
-// failed counts err as so many failures.
+// failed adds times to the count of failures, and keeps err for the refusals.
 func (b *breaker) failed(err error, times int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -9,13 +9,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// customLoader lets each key count once towards opening the breaker. Nothing else tells a custom
-// source's few bad keys from its outage.
+// customLoader runs a program's own Loader, and counts each failing key only once towards opening the breaker.
+// Its errors do not tell a few bad keys from an outage, but in an outage many different keys fail.
 type customLoader struct {
 	*source
 
 	mu     sync.Mutex
-	failed []string // keys, since the last answer; no more than it takes to open the breaker
+	failed []string // the keys that have failed since the last success; at most failuresToOpen
 }
 
 func (c *customLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {

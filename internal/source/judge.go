@@ -12,13 +12,15 @@ import (
 const (
 	// questionTime bounds a question, so that one source that hangs does not keep the rules of the others waiting for long.
 	questionTime = 5 * time.Second
-	// A query that runs, but gets no verdict so many times in a row, is taken to have spellings. Fewer could be a migration's lock.
+	// After maxFailures failed questions in a row about a query that the database accepts, the answer is "not by bytes".
+	// Fewer failures could come of a migration's lock.
 	maxFailures = 3
 	// A Judge connects anew this often, since a source's name may have moved to a server with other definitions.
 	judgeConnectionLife = time.Minute
 )
 
-// A Judge asks the sources whether rules' queries compare their text parameters byte by byte. It keeps a connection to each that has a feed.
+// A Judge asks the sources whether rules' queries compare their text parameters byte by byte. If so, name:ada and
+// name:ADA never load one row, and the rule needs no index of spellings. It keeps a connection to each source that has a feed.
 type Judge struct {
 	set       *Set
 	feeds     map[*policy.Source]backend.Feed
@@ -26,7 +28,7 @@ type Judge struct {
 	connected time.Time
 }
 
-// byteComparer is a [backend.Conn] that can tell, where there is no [backend.Deriver].
+// byteComparer is a [backend.Conn] that can answer the question itself, for a database with no [backend.Deriver].
 type byteComparer interface {
 	ComparesBytes(ctx context.Context, query policy.Query) (bool, error)
 }
@@ -36,8 +38,9 @@ func (s *Set) NewJudge() *Judge {
 	return &Judge{set: s, feeds: map[*policy.Source]backend.Feed{}, failures: map[*policy.Query]int{}}
 }
 
-// ComparesBytes reports false for a query that runs but cannot be judged. One that does not run, as while
-// its source is down, caches nothing new. That is an error, so that the caller can keep what is cached.
+// ComparesBytes reports whether all the rule's queries compare bytes. It reports false for a query that the database
+// accepts but cannot analyze. It returns an error if the query cannot be run, as while the source is down.
+// Nothing new is cached then, so the caller can keep its last answer.
 func (j *Judge) ComparesBytes(ctx context.Context, rule *policy.Rule) (bool, error) {
 	if time.Since(j.connected) > judgeConnectionLife {
 		j.Close()
@@ -68,7 +71,8 @@ func (j *Judge) runs(ctx context.Context, rule *policy.Rule, t policy.Trigger) b
 func (j *Judge) ask(ctx context.Context, t policy.Trigger, params []backend.Param) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, questionTime)
 	defer cancel()
-	// An embedder's driver that logs in its own way may not do so for a feed, if it has never needed one.
+	// A replaced driver may override only Dialer, and its Feed would then fail to log in. So its Feed is used only if the
+	// source has a feed anyway.
 	driver := j.set.sources[t.Source.Name].driver
 	if j.feeds[t.Source] == nil && (driver == builtInDrivers[t.Source.Driver] || j.set.feeds[t.Source.Name] != nil) {
 		j.feeds[t.Source] = driver.Feed(t.Source, nil)

@@ -21,7 +21,7 @@ type Asker interface {
 	// Wanted is asked before the query is sent, perhaps many times. A query that has been sent runs on, wanted or not.
 	// It may be called under the loader's lock, so it must not call the loader, nor take a lock that is held during Start.
 	Wanted() bool
-	// Loaded is called once, and for the loads of a batch one after another. That may be before Start returns.
+	// Loaded is called once, perhaps before Start returns. The loads of a batch get their calls one after another.
 	Loaded(backend.Value, error)
 }
 

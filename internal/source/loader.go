@@ -45,7 +45,7 @@ type Loader struct {
 
 	mu sync.Mutex
 	queue
-	unfitAt time.Time // when the query was last found unfit for a batch; zero once it has had one
+	unfitAt time.Time // when the query was last found unfit for a batch; zero after a batch has run
 }
 
 // A batcher loads many keys with one query.
@@ -81,7 +81,7 @@ func (l *Loader) Load(ctx context.Context, req backend.Request) (backend.Value, 
 	}
 }
 
-// dispatch spends one turn.
+// dispatch waits for one permit, and runs one query with it.
 func (l *Loader) dispatch() {
 	wake.GrowStack()
 	if !l.share.acquire(l.lifetime) {
@@ -126,7 +126,7 @@ func (l *Loader) send(loads []pending) {
 	})
 }
 
-// afterAll calls ended once the contexts of all loads have ended, unless stop comes first.
+// afterAll calls ended once the contexts of all the loads have ended, unless stop is called first.
 func afterAll(loads []pending, ended func(cause error)) (stop func()) {
 	var stops []func() bool
 	var left atomic.Int32
@@ -149,7 +149,8 @@ func afterAll(loads []pending, ended func(cause error)) (stop func()) {
 	}
 }
 
-// checkSilence tells a slow key from a database that hangs, by asking it. heard is how many answers it had given when a query began.
+// checkSilence tells a slow key from a database that hangs. If the source has answered nothing since a query began,
+// it sends a ping, and opens the breaker if that times out too. heard is the source's count of answers when the query began.
 func (l *Loader) checkSilence(heard uint64) {
 	if l.shared.answers.Load() != heard || !l.pinging.CompareAndSwap(false, true) {
 		return
@@ -161,7 +162,7 @@ func (l *Loader) checkSilence(heard uint64) {
 	}
 }
 
-// settle takes the answers of a query, or else its error.
+// settle tells the breaker how a query has ended, and then answers its loads or puts them back at the head of the queue.
 func (l *Loader) settle(loads []pending, answers []answer, err error, began time.Time) {
 	_, interrupted := errors.AsType[interruption](err)
 	refused, found := l.waitsForConnection(err), err == nil || errors.Is(err, backend.ErrNotFound)
@@ -169,7 +170,7 @@ func (l *Loader) settle(loads []pending, answers []answer, err error, began time
 	case interrupted, refused:
 	case found, errors.Is(err, backend.ErrRejected):
 		l.breaker.answered(found)
-	case len(loads) == 1: // A batch's keys will each tell.
+	case len(loads) == 1: // A failed batch is not counted, since each of its keys is tried again alone.
 		l.breaker.failed(err, 1)
 	}
 	if found && l.pool != nil {
@@ -222,7 +223,8 @@ func alone(loads ...pending) []pending {
 	return loads
 }
 
-// pauseBatches warns only of a batch_query, which somebody wrote in order to get batches. The caller holds mu.
+// pauseBatches makes keys load singly for batchPause. That is worth a warning only if the rule has a batch_query,
+// which somebody wrote in order to get batches. The caller holds mu.
 func (l *Loader) pauseBatches(cause error) {
 	log := l.log.Info
 	if l.rule.Load.BatchQuery != nil {

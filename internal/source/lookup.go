@@ -9,7 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// One lookup may find so many rows, and make keys of so many bytes together.
+// A lookup fails, and so clears its rule, if it finds more rows than this, or keys of more bytes together.
 const maxLookupRows, maxLookupSize = 10_000, 16 << 20
 
 // Lookup runs a change's lookup on a source, within its limits, and returns a change for each key or group that it finds.
@@ -20,7 +20,7 @@ func (s *Set) Lookup(ctx context.Context, name string, change backend.Change) ([
 	}
 	src := s.sources[name]
 	var sink *lookupSink
-	// Lookups have a share of their own, which is no rule's name, so that they do not queue behind a rule's loads.
+	// Lookups have a share of the permits under the empty name, so that they do not queue behind a rule's loads.
 	err = runner{src, src.shared.loads.shareOf("")}.onConn(ctx, func(ctx context.Context, conn backend.Conn) error {
 		src.shared.queries.Add(1)
 		sink = &lookupSink{rule: change.Rule, key: change.Lookup.Key}
@@ -103,7 +103,7 @@ func (l *lookupSink) AddRow(cells []backend.Cell) error {
 	}
 	value := func(name string) string { return string(cells[l.indexes[name]].Bytes) }
 	l.add(value)
-	if padded { // nothing tells the padding of char(n) from spaces that belong to the value
+	if padded { // The padding of char(n) looks like spaces that belong to the value, so both keys are made.
 		l.add(func(name string) string { return strings.TrimRight(value(name), " ") })
 	}
 	return nil

@@ -12,9 +12,10 @@ import (
 )
 
 const (
-	// A loadLog keeps about maxLogSize bytes, of which each load takes loadSize beside its key.
+	// A loadLog holds about maxLogSize bytes. Each load counts as loadSize plus the length of its key.
 	maxLogSize, loadSize = 8 << 20, 64
-	// maxLogAge keeps all that a replica has ever loaded from being invalidated at one blow.
+	// maxLogAge limits the keys that a failover invalidates at once. A source on a replica is never seen writable,
+	// so that would otherwise be every key it has loaded. The rules of older loads are swept gradually instead.
 	maxLogAge = time.Minute
 )
 
@@ -30,7 +31,8 @@ type LoadedKey struct {
 	Key  string
 }
 
-// AwaitOutdated waits until a source has left a server, or ctx ends. All sets of a registry share what it returns, each part once.
+// AwaitOutdated waits until a source has left a server, or ctx ends. All sets of a registry share one list,
+// and each key or rule in it is returned only once.
 func (s *Set) AwaitOutdated(ctx context.Context) (Outdated, error) {
 	select {
 	case <-s.outdated.ready:
@@ -44,6 +46,7 @@ func (s *Set) AwaitOutdated(ctx context.Context) (Outdated, error) {
 	return taken, nil
 }
 
+// mailbox collects what is outdated until AwaitOutdated takes it.
 type mailbox struct {
 	ready   chan struct{}
 	mu      sync.Mutex

@@ -10,17 +10,17 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// permits shares a source's max_concurrent among its rules. A running statement cannot be made to
-// give way, so fairness means keeping some permits free:
+// permits shares a source's max_concurrent among its rules. A running statement cannot be made to give way, so a slow rule
+// must be kept from taking every permit. With several rules, a quarter of the permits, and at least one, are spares:
 //
-//   - One rule never holds the spare permits as well as all the others.
-//   - Of the free permits, one is kept for each rule that holds none, up to the number of spares.
+//   - One rule holds at most the permits that are not spares: 6 of 8.
+//   - One permit is kept free for each rule that holds none, up to the number of spares.
 //   - A permit goes to the waiting rule that holds the fewest, and among equals to each in turn.
 type permits struct {
 	mu         sync.Mutex
 	released   sync.Cond
 	size       int
-	withheld   int // while the database refuses further connections
+	withheld   int // permits that are out of use while the database refuses further connections
 	widening   *time.Timer
 	byRule     map[string]*share // of every rule that any configuration has had
 	configured []*share          // of the configuration in force
@@ -40,7 +40,7 @@ type share struct {
 
 	// Guarded by of.mu.
 	held      int
-	granted   chan struct{} // closed to give the head its permit
+	granted   chan struct{} // closed to give the first waiter its permit
 	lastGrant uint64
 }
 
@@ -102,7 +102,8 @@ func (s *share) release() {
 	s.of.released.Broadcast()
 }
 
-// narrow is for the holder of a permit who was refused a connection. It leaves only those that others hold.
+// narrow is called by the holder of a permit whom the database has refused a connection. It lowers the limit to the
+// permits that others hold, so that loads wait for the connections that are open.
 func (p *permits) narrow() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -112,7 +113,7 @@ func (p *permits) narrow() {
 	}
 }
 
-// widen goes by steps, since PostgreSQL may refuse all of several connections that come together.
+// widen raises the limit again by steps, since PostgreSQL may refuse all of several connections that come together.
 func (p *permits) widen() {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -10,7 +10,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// maxConnectionAge makes the pool follow a host name that has moved, even from a server that stays writable or to one that is not.
+// maxConnectionAge is when a connection is replaced. So the pool follows a host name that has moved even where [servers]
+// cannot notice: if the old server stays writable, or the new one is read-only too.
 const maxConnectionAge = 10 * time.Minute
 
 // pool keeps connections for reuse. It does not limit those in use, since each user holds a permit.
@@ -23,7 +24,7 @@ type pool struct {
 	timeout   time.Duration
 	dial      atomic.Pointer[backend.Dialer]
 	servers   *servers
-	roundTrip atomic.Int64 // the shortest that a server has taken to say which it is
+	roundTrip atomic.Int64 // the shortest time that Conn.Server has taken, which stands for the network's delay
 
 	mu      sync.Mutex
 	redial  time.Time // no connection from before this is kept
@@ -37,8 +38,8 @@ type pooledConn struct {
 	server *server
 }
 
-// use lends a connection to do. If that one turns out to have been dropped while it was idle, do
-// runs again on a new one, so it must be safe to repeat. When use returns, its statement has ended.
+// use lends a connection to do. If the connection turns out to have been dropped while it was idle, do runs again
+// on a new one, so it must be safe to repeat. When use returns, the statement has ended.
 func (p *pool) use(ctx context.Context, do func(context.Context, backend.Conn) error) error {
 	p.servers.used()
 	if conn := p.takeIdle(ctx); conn != nil {
@@ -69,6 +70,7 @@ func (p *pool) connect(ctx context.Context) (*pooledConn, error) {
 	return conn, nil
 }
 
+// ask finds out which server the connection is on, and whether that is read-only.
 func (p *pool) ask(ctx context.Context, conn *pooledConn) error {
 	asked := time.Now()
 	answer, err := conn.Server(ctx)

@@ -14,9 +14,9 @@ import (
 const (
 	// maxQueued is how many loads of one rule may wait for their query to begin.
 	maxQueued = 20_000
-	// gatherTime is how long a query that has just been sent keeps back a batch that is not full.
+	// gatherTime is how long after a query is sent that further loads wait to form a batch, unless they fill one.
 	gatherTime = time.Millisecond
-	// sweepPause is how late a queued load may learn that it is to wait no longer.
+	// sweepPause is the time between two looks for queued loads that are abandoned or have waited too long.
 	sweepPause = 100 * time.Millisecond
 )
 
@@ -57,11 +57,12 @@ type queue struct {
 	sweeping    bool // a sweep is scheduled
 
 	moved   time.Time // when a query was last answered
-	trouble error     // a timeout or a refused connection, if there has been one since
-	heard   uint64    // the source's answers at the last sweep
+	trouble error     // the last timeout or refused connection, if no query has been answered since
+	heard   uint64    // the source's count of answers at the last sweep
 }
 
-// Start queues loads, and does not wait for them. They end with ctx, but a query runs on while it has another's load.
+// Start queues loads, and does not wait for them. A queued load ends with ctx. A query is canceled only once the
+// contexts of all its loads have ended.
 func (l *Loader) Start(ctx context.Context, loads ...Load) {
 	var refused []dropped
 	err, now := l.breaker.admit(), time.Now()
@@ -107,8 +108,8 @@ func (l *Loader) putBack(loads []pending) {
 	l.advance()
 }
 
-// advance sees to it that the queue gets its next turn. A lone load goes at once. While a query has just been sent,
-// those that come gather until it is answered: many small batches would cost the database more, and be no quicker.
+// advance arranges the queue's next query. A lone load goes at once. Loads that come just after a query was sent gather until
+// that query is answered or gatherTime has passed: many small batches would cost the database more, and be no quicker.
 func (l *Loader) advance() {
 	if len(l.waiting) == 0 {
 		l.waiting = nil
@@ -137,7 +138,7 @@ func (l *Loader) advance() {
 	}
 }
 
-// take returns the loads for a turn that has come, and those before them that are not to be sent.
+// take removes the loads for the next query from the queue. It also removes and returns the abandoned loads that it passes.
 func (l *Loader) take() (loads []pending, ended []dropped) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -147,13 +148,14 @@ func (l *Loader) take() (loads []pending, ended []dropped) {
 	}
 	allowed, probe := l.breaker.allow()
 	if !allowed {
-		return nil, nil // The end of the probe, or else a sweep, sees to them.
+		return nil, nil // The loads wait for the probe's result, or for a sweep to refuse them.
 	}
 	room := l.room()
 	if probe {
 		room = 1
 	}
-	// After a timeout the newest goes next. Slow keys tend to come together, and an answer shows that the queue can still move.
+	// After a timeout the newest load goes next. Slow keys tend to arrive together, so the newest is the most likely to be
+	// answered, and an answer keeps sweep from failing the whole queue.
 	if last := len(l.waiting) - 1; errors.Is(l.trouble, l.timedOut) {
 		newest := l.waiting[last]
 		copy(l.waiting[1:], l.waiting[:last])
@@ -203,14 +205,15 @@ func (l *Loader) remove(end func(pending) error) (ended []dropped) {
 	return ended
 }
 
-// sweep ends the loads that are to wait no longer.
+// sweep ends the queued loads that are abandoned, that an open breaker refuses, or that have waited too long.
+// A load may wait for MaxQueueWait while queries are being answered, but only for patience while none is.
 func (l *Loader) sweep() {
 	now, open := time.Now(), l.breaker.check()
 	// This is time enough for one round of queries to time out and be cancelled, and for the next to be answered.
 	patience := 2*l.settings.Timeout + backend.CloseTimeout
 
 	l.mu.Lock()
-	// A rule that only waits for other rules moves with them.
+	// If other rules' queries are being answered and this rule has had no trouble, its queue is not stuck.
 	if heard := l.shared.answers.Load(); heard != l.heard && l.trouble == nil {
 		l.heard, l.moved = heard, now
 	}
@@ -233,7 +236,7 @@ func (l *Loader) sweep() {
 	l.fail(ended)
 }
 
-// close is for a dispatch that will get no turn, as the registry has closed.
+// close fails every queued load, once the registry has closed.
 func (l *Loader) close() {
 	l.mu.Lock()
 	l.dispatching = false

@@ -44,7 +44,8 @@ func (r *Recorder) Record(ctx context.Context, sale Sale) error {
 	return r.runner.onConn(ctx, func(ctx context.Context, conn backend.Conn) error { return conn.Query(ctx, s, new(columnSink)) })
 }
 
-// IsUnfit reports whether a rejected sale would be rejected whatever other rows are committed.
+// IsUnfit reports whether a rejected sale can never be recorded, as when a value does not fit its column.
+// Other rejections, such as that of a foreign key, may pass after a later commit.
 func IsUnfit(err error) bool {
 	return postgres.IsUnfit(err) || mysql.IsUnfit(err) || sqlite.IsUnfit(err)
 }

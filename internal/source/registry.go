@@ -1,5 +1,7 @@
 // Package source runs the statements of rules on their sources, within each source's limits. It queues
 // loads, shares max_concurrent among rules, joins loads into batches, and stops trying while they keep failing.
+//
+// A source has max_concurrent permits, and a query holds one while it runs. The manual calls a permit a turn.
 package source
 
 import (
@@ -41,16 +43,16 @@ type Registry struct {
 	watching     sync.WaitGroup
 }
 
-// state is what all configurations share of the source with one name.
+// state is the part of a source that outlasts a reload. Configurations share it by the source's name.
 type state struct {
 	loads   *permits
-	checks  *permits // apart from loads, so that a busy source does not look like a dead one
+	checks  *permits // one permit for health checks, so that a busy source does not look like a dead one
 	pool    *pool    // of the latest configuration that had the source; nil for a custom one
 	servers *servers
 
 	queued            atomic.Int64
 	queries, rejected atomic.Uint64
-	answers           atomic.Uint64 // queries of loads that have ended by themselves
+	answers           atomic.Uint64 // counts the queries of loads that got a result or an error, and did not time out
 }
 
 // NewRegistry takes the Loader of each custom source, by name, and the drivers that replace built-in ones.

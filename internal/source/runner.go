@@ -56,13 +56,14 @@ func (r runner) noTurn(waited time.Duration) error {
 	return timeoutError(fmt.Sprintf("timed out after %v waiting for a turn (%d at once)", waited, r.share.of.limit()))
 }
 
-// waitsForConnection reports whether work that ended in err is to wait for another turn. A check reports the refusal instead.
+// waitsForConnection reports whether the database had no room for the work's connection, so that the work must wait for
+// another permit. A health check does not wait, but reports the refusal.
 func (r runner) waitsForConnection(err error) bool {
 	return r.share.of == r.shared.loads && errors.Is(err, backend.ErrTooManyConnections)
 }
 
-// spend runs work with a permit that the caller has taken, and calls done once: with an interruption as soon as ctx ends,
-// whatever work does. The permit stays taken until work has returned, so that work which is slow to stop still counts against the limit.
+// spend runs work with a permit that the caller has taken, and calls done once. If ctx ends first, done gets an interruption
+// at once. The permit stays taken until work has returned, so that work which is slow to stop still counts against the limit.
 func (r runner) spend(ctx context.Context, work func(context.Context) error, done func(error)) {
 	stop := context.AfterFunc(ctx, func() { done(interruption{context.Cause(ctx)}) })
 	err := errExited
@@ -82,7 +83,7 @@ func (r runner) spend(ctx context.Context, work func(context.Context) error, don
 			done(err)
 		}
 	}()
-	// Checked with the permit taken: work either is seen by drain, or does not start.
+	// This is checked while the permit is held, so that Registry.Close either waits for the work or keeps it from starting.
 	if r.lifetime.Err() != nil {
 		err = errClosed
 		return
@@ -90,7 +91,7 @@ func (r runner) spend(ctx context.Context, work func(context.Context) error, don
 	err = work(ctx)
 }
 
-// named puts an error in the form that callers are promised.
+// named adds the source's name to an error, unless it is [backend.ErrNotFound].
 func (src *source) named(err error) error {
 	switch {
 	case err == nil:

@@ -10,9 +10,10 @@ import (
 )
 
 const (
-	// askPause is how long a server is trusted to be as it last said.
+	// askPause is how long a server's answer about its identity and whether it is read-only is trusted.
 	askPause = time.Second
-	// replicaDialPause is the time between looks at where the name leads, for a source that has had no writable server lately.
+	// replicaDialPause is the time between two new connections to see where the name leads, for a source that has had no
+	// writable server lately and so is probably meant to be a replica.
 	replicaDialPause = 5 * time.Second
 	// namePatience is how long resolvers may go on giving the old address of a name.
 	namePatience = time.Minute
@@ -33,19 +34,19 @@ type servers struct {
 
 	mu   sync.Mutex
 	byID map[string]*server
-	// replicaFrom has the read-only servers that have been left. One to which the name still leads after this time
-	// is a replica beside the primary, as behind a load balancer.
+	// replicaFrom has a time for each read-only server that has been left. If the name still leads to the server
+	// after that time, it is a replica beside the primary, as behind a load balancer, and is not left again.
 	replicaFrom                     map[string]time.Time
 	unconfirmed                     loadLog
 	lastUse, lastDial, lastWritable time.Time
 	lastLeft                        time.Time
 }
 
-// server is guarded by the mu of its servers.
+// server is one of the servers behind a source's name. servers.mu guards it.
 type server struct {
 	conns       int
 	asked       time.Time
-	confirmed   time.Time // loads that ended before this are not in doubt on its account
+	confirmed   time.Time // when it was last known to be the right server; earlier loads are not outdated if it is left
 	wasWritable bool
 	inDoubt     bool // it is read-only, and not known as a replica
 	left        bool
@@ -55,8 +56,9 @@ func newServers(name string, log *slog.Logger, outdated *mailbox) *servers {
 	return &servers{name: name, log: log, outdated: outdated, byID: map[string]*server{}, replicaFrom: map[string]time.Time{}}
 }
 
-// answered takes the answer to a question that was put at the given time, and returns the server that the connection now counts for.
-// former is nil for a new connection. Behind a pooler it may be another server.
+// answered notes what a connection's server has said of itself, to a question sent at the time asked. It returns the server
+// that the connection now counts for. former is the connection's last server, or nil for a new connection.
+// The two can differ behind a pooler. A writable server makes the source leave those that are in doubt or have no connection.
 func (s *servers) answered(former *server, answer backend.Server, asked time.Time) *server {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -92,7 +94,8 @@ func (s *servers) answered(former *server, answer backend.Server, asked time.Tim
 	return at
 }
 
-// leave is also for a server that has gone, as it may have been made read-only just before. The caller holds mu.
+// leave stops using a server, and reports the unconfirmed loads as outdated. That goes for a server that has merely gone
+// too, since it may have been made read-only just before. The caller holds mu.
 func (s *servers) leave(id string, now time.Time) {
 	old := s.byID[id]
 	old.left = true
@@ -112,7 +115,7 @@ func (s *servers) leave(id string, now time.Time) {
 	}
 }
 
-// loaded notes the answers of a query that began at the given time.
+// loaded notes the keys of a query that began at the given time, in case its server turns out to have been replaced.
 func (s *servers) loaded(rule *policy.Rule, loads []pending, began time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -151,8 +154,8 @@ func (s *servers) state(at *server) server {
 	return *at
 }
 
-// doubts reports whether to ask the servers although no load does, and whether to see where the name leads.
-// A source that is not in use is left in peace: its connections are too old to be used again.
+// doubts tells the watcher what to do while no load runs: whether to ask the servers about themselves, and whether to open
+// a connection to see where the name leads. An idle source needs neither, since its connections are too old to be used again.
 func (s *servers) doubts() (ask, dial bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -11,11 +11,12 @@ import (
 )
 
 const (
-	// batchTime is how long the database should need for a batch. So a query that takes more than half of it goes alone.
+	// batchTime is how long a batch should take in the database. A query that needs more than half of that for one key is not batched.
 	batchTime = 16 * time.Millisecond
-	// A batch that has run for a sixteenth of the timeout, and at least minBatchPatience, has a slow key and is given up.
+	// A batch is given up after a sixteenth of the timeout, and no sooner than minBatchPatience. It then has a slow key,
+	// and its keys are loaded alone so that the others need not wait for that one.
 	minBatchPatience = 100 * time.Millisecond
-	// batchRoundTrips come on top of that: a connection's first batch has the query checked.
+	// batchRoundTrips are added to that limit, since a connection's first batch checks whether the query is fit for batches.
 	batchRoundTrips = 16
 )
 
@@ -26,11 +27,11 @@ type sqlLoader struct {
 	params []string // of its query
 
 	mu sync.Mutex
-	// The time and the keys of recent queries, each of which counts a quarter less than the next.
+	// These are decaying sums over recent queries: each query counts a quarter less than the one after it.
 	seconds, keys float64
 }
 
-// room goes by how long a key has taken lately. Until that is known, each goes alone.
+// room returns how many keys the database has lately answered in batchTime. Until that is known, each key goes alone.
 func (l *sqlLoader) room() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -40,7 +41,7 @@ func (l *sqlLoader) room() int {
 	return int(max(1, min(batchTime.Seconds()*l.keys/l.seconds, maxBatchKeys)))
 }
 
-// timeKeys notes a query that has just ended. The way to the database and back is no part of what a key costs.
+// timeKeys notes a query that has just ended. The network's round trip is subtracted, since a batch pays it only once.
 func (l *sqlLoader) timeKeys(keys int, began time.Time) {
 	took := max(time.Microsecond, time.Since(began)-l.pool.distance())
 	l.mu.Lock()
@@ -93,7 +94,7 @@ func (l *sqlLoader) loadBatch(ctx context.Context, loads []pending) (answers []a
 		l.shared.queries.Add(1)
 		if err != nil && patient.Err() != nil {
 			l.timeKeys(1, began)
-			return interruption{backend.Reject(err)} // As a rejection, the pool does not run it again.
+			return interruption{backend.Reject(err)} // Reject keeps the pool from running the batch again.
 		}
 		l.timeKeys(len(loads), began)
 		return err
@@ -110,7 +111,7 @@ func (l *sqlLoader) loadBatch(ctx context.Context, loads []pending) (answers []a
 	return answers, nil
 }
 
-// keyRows keeps back the error of one key's rows that do not fit, which would otherwise end its batch.
+// keyRows is one key's result in a batch. If its rows do not fit the rule's shape, it keeps the error, which would otherwise end the batch.
 type keyRows struct {
 	result
 	err error

@@ -32,7 +32,7 @@ func bind(q policy.Query, names []string, req backend.Request) (backend.Statemen
 	return s, nil
 }
 
-// nullStatement is a query of the rule for no key at all.
+// nullStatement binds NULL to each of the query's parameters, so that it can be checked without a key.
 func nullStatement(rule *policy.Rule, q policy.Query) backend.Statement {
 	s := backend.Statement{Query: q}
 	for _, name := range parameterNames(q) {
@@ -41,7 +41,7 @@ func nullStatement(rule *policy.Rule, q policy.Query) backend.Statement {
 	return s
 }
 
-// batchStatement repeats a key up to the next power of four, so that few statements get prepared.
+// batchStatement pads the list of keys to a power of four by repeating the last, so that few statements get prepared.
 func batchStatement(q policy.Query, keys []policy.Arg) backend.Statement {
 	size := 4
 	for size < len(keys) {

@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// watch notices a failover while no load does, until ctx ends.
+// watch looks for a failover until ctx ends. Loads look too, but a key that is wrongly cached causes no further load.
 func (src *source) watch(ctx context.Context) {
 	for wake.Sleep(ctx, askPause) {
 		if ask, dial := src.shared.servers.doubts(); ask || dial {

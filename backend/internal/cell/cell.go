@@ -48,8 +48,8 @@ func Float[F float32 | float64](f F) backend.Cell {
 // Time is RFC 3339 in UTC.
 func Time(t time.Time) backend.Cell { return Text(t.UTC().AppendFormat(nil, time.RFC3339Nano)) }
 
-// Timestamp reads a SQL timestamp, which is in zone unless it ends in an offset. With neither, it is written with no
-// offset. What RFC 3339 cannot say, such as infinity or a year BC, stays as the database wrote it.
+// Timestamp reads a SQL timestamp, which is in zone unless it ends in an offset. If it has no offset and zone is nil,
+// the result has no offset either. What RFC 3339 cannot express, such as infinity or a year BC, stays as the database wrote it.
 func Timestamp(text []byte, zone *time.Location) backend.Cell {
 	if t, err := time.ParseInLocation(time.DateTime, string(text), cmp.Or(zone, time.UTC)); err == nil {
 		if zone == nil {

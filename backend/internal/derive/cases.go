@@ -6,7 +6,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// maxAlternatives bounds those that are tried for one query.
+// maxAlternatives bounds the sides of ORs that are tried for one query, since each side adds an entry for every table.
 const maxAlternatives = 16
 
 // AnyOf joins lists of conditions by OR. One that is itself an [Or] gives its alternatives.
@@ -21,10 +21,11 @@ func AnyOf(alternatives ...[]Expr) (or Or) {
 	return or
 }
 
-// tieCases ties every table once or, if that gives more of the key, once for each alternative of one OR in the outermost WHERE.
+// tieCases returns a tie for every table, in one or more cases. Usually there is one case. If it gives more of the key,
+// there is a case for each side of one OR in the outermost WHERE, as in id = :p OR mentor_id = :p.
 //
-// Each row that passes that WHERE meets some alternative, so the rows stay the same if those of each case do. The
-// argument of [Derive] holds within a case, which is why no table may keep its tie from another.
+// Each row that passes the WHERE meets some side, so the result stays the same if the rows of each case do.
+// The argument of [Derive] holds only within a case, so a table's tie must never be taken from another case.
 func (l *layout) tieCases(where []Expr, params []backend.Param) []map[*Source]*tie {
 	best, tried := []map[*Source]*tie{l.tie(params, nil)}, 0
 	for _, condition := range where {
@@ -44,7 +45,7 @@ func (l *layout) tieCases(where []Expr, params []backend.Param) []map[*Source]*t
 	return best
 }
 
-// worth counts the worst tie of each table.
+// worth scores a set of cases: the sum, over the tables, of each table's worst tie.
 func (l *layout) worth(cases []map[*Source]*tie) (sum float64) {
 	for _, table := range l.tables {
 		var worths []float64

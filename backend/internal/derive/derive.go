@@ -6,17 +6,21 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// Derive fills in Uses and ByBytes.
+// Derive returns a derivation with Uses and ByBytes set.
 //
-// Each mention of a table gets a [tie], which defines its rows that are relevant to a key: those whose columns equal the
-// key's parameters and, if the tie has a parent, the columns of a relevant row of that. The key's result stays the same if
-// all other rows are taken away, and so it changes only if a relevant row does, before or after the change.
+// Each mention of a table gets a [tie], which says which of the table's rows are relevant to a key. A row is relevant
+// if its columns equal the key's parameters and, where the tie has a parent table, the columns of a relevant row of the
+// parent. The key's result would be the same without all other rows. So it changes only when a row changes that is
+// relevant before or after the change.
 //
-// A lookup runs later than the change, so its way to the key may be gone, as when a transaction changes both ends of a
-// join. The entries are complete all the same. Of all changes to relevant rows since a key was loaded, take one whose
-// table has the fewest parents above it. The relevant rows of those parents have not changed in any column that the query
-// mentions, so its lookup finds the key whenever it runs. This needs an entry for each table on the way, and lookups
-// that ask for nothing but the ties' equalities.
+// A lookup runs later than the change, so the rows that led to the key may be gone, as when a transaction changes both ends
+// of a join. The key is invalidated all the same:
+//
+//  1. Of all changes to relevant rows since the key was loaded, take one whose table has the fewest parents above it.
+//  2. The relevant rows of those parents have not changed in any column that the query mentions.
+//  3. So the lookup for that change finds the key, whenever it runs.
+//
+// This needs an entry for each table on the way, and lookups whose only conditions are the ties' equalities.
 func Derive(q *Query, params []backend.Param) (d backend.Derivation) {
 	layout, read := layOut(q), readBy(q)
 	for _, ties := range layout.tieCases(q.Where, params) {
@@ -45,7 +49,7 @@ func add(d *backend.Derivation, use backend.TableUse) {
 	}
 }
 
-// Cover has any change outdate every key, for those of the tables that d lacks.
+// Cover adds a use for each of the tables that d lacks, under which any change to the table outdates every key.
 func Cover(d *backend.Derivation, tables []string, cause string) {
 	for _, table := range tables {
 		if !slices.ContainsFunc(d.Uses, func(u backend.TableUse) bool { return u.Table == table }) {

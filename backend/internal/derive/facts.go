@@ -6,28 +6,30 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// facts is what holds whenever a given row of one table has a part in the result.
+// facts are the equalities that hold whenever a given row of one table contributes to the query's result.
+// A row that fails them can be left out without changing the result.
 //
-// Taking away a row of which they cannot hold may leave its partner in an outer join padded with NULLs. That is harmless: either
-// a fact needs a column of the padded side, and no equality holds of NULL, or the partner fails the facts by itself.
+// Leaving such a row out may make an outer join pad its partner with NULLs. That is harmless. Either one of the equalities
+// uses a column of the padded side, and no equality holds of NULL, or the partner fails the equalities by itself.
 type facts struct {
 	*layout
 	params []backend.Param
 	// within has the subqueries that enclose the row, each with the arm that it is in.
 	within map[*Source]*Query
-	// present has what gives a real row, and not the NULLs of an outer join.
+	// present has the sources and joins that are known to give a real row, and not the NULLs of an outer join.
 	present map[From]bool
-	// equal leads from a column to another of its class, or to itself. A parameter is a Ref with no Source.
+	// equal is a union-find of the columns that are known to be equal. A parameter is a Ref with no Source.
 	equal map[Ref]Ref
 
-	unlike  []Equal // those that hold, but say nothing of how their sides are spelled
+	unlike  []Equal // equalities across types or collations, whose sides may be spelled differently
 	blocked bool    // an equality holds of a subquery's rows, but not of all that they are computed from
 }
 
-// factsOf takes more conditions for the Where of the outermost query.
+// factsOf collects the facts for one table. The assumed conditions count as part of the outermost WHERE.
 func (l *layout) factsOf(table *Source, params []backend.Param, assumed []Expr) *facts {
 	f := &facts{layout: l, params: params, within: map[*Source]*Query{}, present: map[From]bool{}, equal: map[Ref]Ref{}}
-	// The way out is marked first, since what holds of a subquery's result need not hold of the row in question.
+	// All the subqueries around the table are noted before any condition is applied, because what holds of a
+	// subquery's result need not hold of each row that it was computed from.
 	var rows []From
 	var conditions []Expr
 	for from := From(table); ; {
@@ -60,7 +62,7 @@ func (l *layout) factsOf(table *Source, params []backend.Param, assumed []Expr) 
 	}
 }
 
-// find notes that from gives a real row.
+// find notes that from gives a real row, and adds the conditions that follow from that.
 func (f *facts) find(from From) {
 	if from == nil || f.present[from] {
 		return
@@ -88,7 +90,8 @@ func (f *facts) find(from From) {
 	}
 }
 
-// witness returns the query of a subquery beside the row in question, if each of its rows stands for one that has passed its Where.
+// witness returns the query of subquery s if its conditions can be used as facts, and otherwise nil. For that, s must not
+// enclose the table in question, and each of its rows must come from a row that has passed its WHERE.
 func (f *facts) witness(s *Source) *Query {
 	if _, encloses := f.within[s]; encloses || len(s.Arms) != 1 || s.Arms[0].Total {
 		return nil
@@ -96,6 +99,7 @@ func (f *facts) witness(s *Source) *Query {
 	return s.Arms[0]
 }
 
+// hold adds conditions that are known to be true.
 func (f *facts) hold(conditions []Expr) {
 	for _, condition := range conditions {
 		switch c := condition.(type) {
@@ -112,6 +116,7 @@ func (f *facts) hold(conditions []Expr) {
 	}
 }
 
+// alike reports whether the text of column tells the text of other, if the two are equal.
 func (f *facts) alike(column, other Expr) bool {
 	kind := kindOf(column)
 	if p, isParam := other.(Param); isParam {
@@ -128,7 +133,7 @@ func (f *facts) equate(a, b Expr) {
 	f.equal[f.class(x)] = f.class(y)
 }
 
-// notNull follows a column into the subquery that it comes from.
+// notNull notes that a column is in an equality, so its source gives a real row. It follows the column into a subquery.
 func (f *facts) notNull(ref Ref) {
 	if _, known := f.equal[ref]; known {
 		return
@@ -149,7 +154,7 @@ func (f *facts) notNull(ref Ref) {
 	}
 }
 
-// class returns the same for all that are equal.
+// class returns the representative of all the columns that equal ref.
 func (f *facts) class(ref Ref) Ref {
 	if next, known := f.equal[ref]; known && next != ref {
 		return f.class(next)
@@ -178,7 +183,8 @@ func refOf(expr Expr) (_ Ref, isColumn bool) {
 	return Ref{}, false
 }
 
-// kindOf returns the zero Kind for anything but a column that comes unchanged from tables' columns of one kind.
+// kindOf returns the Kind of a column that comes unchanged from a table or, in a UNION, from columns of one kind.
+// For any other expression it returns the zero Kind.
 func kindOf(expr Expr) (kind Kind) {
 	ref, isColumn := refOf(expr)
 	if !isColumn {

@@ -14,18 +14,20 @@ type Query struct {
 	Where  []Expr // joined by AND
 	// Also holds all else that the rows depend on: GROUP BY, HAVING, ORDER BY, windows, LIMIT and, under DISTINCT, all of Select.
 	Also []Expr
-	// Partitions has a list for each step at which rows affect each other if they agree in those expressions:
-	// GROUP BY, DISTINCT ON and each window's PARTITION BY. LIMIT, OFFSET and recursion have an empty list. Nothing counts as read for standing here.
+	// Partitions has a list of expressions for each step in which rows affect each other, if they agree in those expressions:
+	// GROUP BY, DISTINCT ON and each window's PARTITION BY. LIMIT, OFFSET and recursion have an empty list, since all rows
+	// affect each other there. A column that is only here does not count as read.
 	Partitions [][]Expr
-	// Total says that a row may sum up all the others, or none: aggregates without GROUP BY, or ROLLUP and the like.
+	// Total says that a row of the result may aggregate all input rows, even if there are none: the query has an aggregate
+	// without GROUP BY, or ROLLUP or the like.
 	Total bool
 }
 
 // From is a [*Source] or a [*Join].
 type From interface{ from() }
 
-// Source is one mention of a table or a subquery. With neither Table nor Arms its rows come
-// from no table that can be followed, as those of a function do, or of a recursive CTE inside itself.
+// Source is one mention of a table or a subquery. It has neither Table nor Arms if its rows come from no table
+// that can be followed: it is then a function, or a recursive CTE's mention of itself.
 type Source struct {
 	Table *Table
 	Arms  []*Query // one, or those of UNION, INTERSECT and EXCEPT
@@ -114,9 +116,11 @@ type Column struct {
 
 // Kind says how a column compares. With the zero Kind, no equality ties it to anything.
 type Kind struct {
-	// Name is the same for columns that compare alike with each other, and with each other's values as the feed prints them.
+	// Name is the same for columns that a lookup can join: they compare alike with each other, and with each
+	// other's values as the feed prints them.
 	Name string
-	// Spells has the types of parameter that equal a value only if they are its text or, for text, another spelling of that.
+	// Spells has the types of parameter for which a row's value tells the key: the parameter equals the value only if it has
+	// the value's text or, for a text parameter, a spelling that the index of spellings finds.
 	Spells []policy.ParamType
 	// ByBytes says that a text parameter equals a value only if it is that very text.
 	ByBytes bool

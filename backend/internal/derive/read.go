@@ -11,7 +11,7 @@ import (
 type reading struct {
 	columns map[Ref]bool
 	sources map[*Source]bool
-	// loose has the parameters that are used in any other way than to compare their bytes with a column.
+	// loose has the parameters that the query uses for anything but a byte-by-byte comparison with a column.
 	loose map[Param]bool
 }
 
@@ -36,7 +36,7 @@ func (r reading) from(from From) {
 		for _, arm := range f.Arms {
 			r.from(arm.From)
 			r.expr(slices.Concat(arm.Where, arm.Also)...)
-			if len(f.Arms) > 1 { // their rows are compared whole
+			if len(f.Arms) > 1 { // A set operation compares whole rows.
 				r.expr(arm.Select...)
 			}
 		}
@@ -87,7 +87,7 @@ func (r reading) column(ref Ref) {
 	}
 }
 
-// columnsOf returns nil for all of a table's columns.
+// columnsOf returns the columns of a table whose changes matter to the query. Nil stands for all.
 func (r reading) columnsOf(s *Source) []string {
 	names := []string{}
 	for i, c := range s.Table.Columns {

@@ -10,13 +10,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// A tie is the way from a row of one table to the keys that it can reach.
+// A tie says how to get from a changed row of one table to the keys that it can affect. The table's own columns may
+// equal the key's parameters. Or the table is joined to a parent table that has a tie, and a lookup follows the join.
 type tie struct {
 	source *Source
 	facts  *facts
 	own    []*Column // for each parameter, a column that equals it, or nil
 	parent *tie
-	on     []pair // with parent
+	on     []pair // the equalities that join the table to parent
 }
 
 // pair is a column that equals one of the parent's.
@@ -27,7 +28,8 @@ var parameterName = regexp.MustCompile(`^[\pL_][\pL\d_$]*$`)
 // bindable reports whether the column of a changed row can be a lookup's parameter.
 func (c *Column) bindable() bool { return !c.Unlogged && parameterName.MatchString(c.Name) }
 
-// tie settles the best tie first, and offers it to the others as a parent. So no way leads in a circle.
+// tie finds a tie for every table. It fixes the best tie first, and then offers that as a parent to the remaining
+// tables, so no chain of parents is a cycle.
 func (l *layout) tie(params []backend.Param, assumed []Expr) map[*Source]*tie {
 	var open []*tie
 	for _, source := range l.tables {
@@ -82,8 +84,8 @@ func compareTies(a, b *tie) int {
 	return cmp.Or(cmp.Compare(b.worth(), a.worth()), cmp.Compare(len(a.way()), len(b.way())))
 }
 
-// worth is low for a table that has only parameters in common with its parent, such as a tenant's.
-// A lookup by those finds so much that it is better only than every key.
+// worth is how many of the key's parameters the tie gives. It is below 1 if the table is joined to its parent only by
+// parameters, such as a tenant's ID: that lookup finds so many keys that it beats only clearing the rule.
 func (t *tie) worth() float64 {
 	if t.parent != nil && !slices.ContainsFunc(t.on, func(on pair) bool { return !slices.Contains(t.own, on.own) }) {
 		return min(float64(t.known()), 0.5)
@@ -91,7 +93,7 @@ func (t *tie) worth() float64 {
 	return float64(t.known())
 }
 
-// way returns t and its parents.
+// way returns t and its chain of parents.
 func (t *tie) way() (way []*tie) {
 	for ; t != nil; t = t.parent {
 		way = append(way, t)
@@ -99,7 +101,7 @@ func (t *tie) way() (way []*tie) {
 	return way
 }
 
-// known returns how many of the key's first parameters the way gives.
+// known returns how many of the key's first parameters t and its parents give.
 func (t *tie) known() (n int) {
 	gives := func(step *tie) bool {
 		return step.own[n] != nil && (step != t || t.parent == nil || step.own[n].bindable())
@@ -127,7 +129,7 @@ func (t *tie) use(params []backend.Param) backend.TableUse {
 	return use
 }
 
-// lookup calls the nth table on the way tn.
+// lookup builds the query that joins a changed row to its chain of parents. The nth parent gets the alias tn.
 func (t *tie) lookup() (key []string, sql string, unindexed []string) {
 	way := t.way()
 	column := func(step int, c *Column) string {
@@ -138,7 +140,7 @@ func (t *tie) lookup() (key []string, sql string, unindexed []string) {
 	}
 	var selected, tables, conditions []string
 	for p := range t.known() {
-		step := 1 + slices.IndexFunc(way[1:], func(s *tie) bool { return s.own[p] != nil }) // or else the row itself has it
+		step := 1 + slices.IndexFunc(way[1:], func(s *tie) bool { return s.own[p] != nil }) // 0 is the changed row
 		key = append(key, fmt.Sprintf("key%d", p+1))
 		selected = append(selected, column(step, way[step].own[p])+" AS "+key[p])
 	}

@@ -1,5 +1,5 @@
 // Package failover notices when a feed's server is lost, or is no longer the one that its URL leads to.
-// A host name can move while open connections stay, and the old server then has no changes to tell.
+// A host name can move while open connections stay on the old server, whose log then shows no more changes.
 package failover
 
 import (
@@ -16,7 +16,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// dialPause is the time between two new connections while the feed's server takes writes, and so is likely to be the right one.
+// dialPause is the time between two checks of where the name leads, while the feed's server takes writes.
+// A read-only server has probably been replaced, so the name is then checked at every tick.
 const dialPause = 5 * time.Second
 
 var errMoved = errors.New("the url leads to another server now, so the feed moves there")
@@ -24,8 +25,9 @@ var errMoved = errors.New("the url leads to another server now, so the feed move
 // Ask asks a server about itself.
 type Ask func(context.Context) (backend.Server, error)
 
-// Watch returns why the stream from the server with this identity must end. It does not depend on the stream being read.
-// own asks on the feed's connection, which also keeps that alive, and named on a new one.
+// Watch blocks until the stream from the server with this identity must end, and returns the reason. It works however
+// slowly the stream is read. own asks on the feed's connection, which also keeps that connection alive.
+// named asks on a new connection, and so reaches the server that the name leads to now.
 func Watch(ctx context.Context, identity string, own, named Ask) error {
 	var readOnly atomic.Bool
 	work, ctx := errgroup.WithContext(ctx)

@@ -10,7 +10,7 @@ import (
 const (
 	// TickInterval is how often a stream inspects its database.
 	TickInterval = time.Second
-	// While changes are held, their visibility is asked for after these pauses.
+	// While changes are held, the database is asked whether they are visible. The pause doubles from firstPoll to lastPoll.
 	firstPoll, lastPoll = time.Millisecond, 20 * time.Millisecond
 )
 
@@ -24,7 +24,7 @@ type Log[E any] interface {
 	Ended() error
 	// Inspect looks for what the events do not tell, such as how far the log goes.
 	Inspect(ctx context.Context) error
-	// CaughtUp reports whether the stream has passed another place where Inspect saw the log end.
+	// CaughtUp reports whether, since the last call, the stream has passed a place that Inspect saw as the end of the log.
 	CaughtUp() bool
 	// Release asks the database which transactions are visible, and takes their changes from the queue.
 	Release(ctx context.Context) (backend.Changes, error)

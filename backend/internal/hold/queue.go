@@ -12,10 +12,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// maxHeld bounds the changes that wait while later ones overtake them, and the transactions behind them.
+// maxHeld bounds the changes that wait to become visible, and the transactions queued behind them. Below it, later
+// commits overtake one that waits, as for a synchronous replica. At the bound, the stream stops reading.
 const maxHeld = 16384
 
-// Transaction is one that the log has, so its commit has at least begun. C is what its database knows of that commit.
+// Transaction is a transaction that the log has, so its commit has at least begun. C is what the driver needs
+// in order to ask whether that commit is visible.
 type Transaction[C any] struct {
 	Commit C
 	// Visible says that readers can see the transaction. Changes that are added to it later do not wait.
@@ -58,8 +60,8 @@ func (q *Queue[C]) AnyHidden() bool { return slices.ContainsFunc(q.list, (*Trans
 
 func (q *Queue[C]) full() bool { return q.held >= maxHeld || q.held > 0 && len(q.list) >= maxHeld }
 
-// Release takes out the changes that are visible, and sets List and HeldSince.
-// It also returns the first transaction that still has changes, or nil. No position past its start has been reached.
+// Release takes out the changes that are visible, and sets List and HeldSince. It also returns the first transaction
+// that still has changes, or nil. The stream must report no position past the start of that transaction.
 func (q *Queue[C]) Release() (changes backend.Changes, oldest *Transaction[C]) {
 	for _, t := range q.list {
 		if t.Visible {
@@ -72,6 +74,6 @@ func (q *Queue[C]) Release() (changes backend.Changes, oldest *Transaction[C]) {
 		changes.HeldSince = q.list[0].changes[0].Committed
 		return changes, q.list[0]
 	}
-	q.list = q.list[max(len(q.list)-1, 0):] // the last may not have been read to its end
+	q.list = q.list[max(len(q.list)-1, 0):] // The last transaction may get more changes.
 	return changes, nil
 }

@@ -21,8 +21,8 @@ var packedUUIDs = map[string]string{
 	"char(32)": asDigits, "varchar(32)": asDigits,
 }
 
-// checkUUIDs refuses a statement that compares a uuid parameter with such a column. The database
-// would find no row, and report no error.
+// checkUUIDs refuses a statement that compares a uuid parameter with a column of a type in packedUUIDs.
+// The database would find no row, and report no error.
 func (c *Conn) checkUUIDs(ctx context.Context, s backend.Statement) error {
 	for _, compared := range s.Query.Comparisons() {
 		if !slices.ContainsFunc(s.Args, func(arg policy.Arg) bool { return arg.Name == compared.Param && arg.Type == policy.UUID }) {

@@ -120,7 +120,7 @@ func (r *Result) YAML() string {
 	return strings.Join(lines, "\n")
 }
 
-// Tables returns those that the entries follow, each once.
+// Tables returns the tables that the entries follow, each once.
 func (r *Result) Tables() (tables []string) {
 	for _, e := range r.Entries {
 		if !slices.Contains(tables, e.Table) {
@@ -138,7 +138,7 @@ func (r *Result) UnseenWarnings() (warnings []string) {
 	return warnings
 }
 
-// Warnings also says what is followed at a high cost.
+// Warnings adds to UnseenWarnings what is followed at a high cost.
 func (r *Result) Warnings() []string {
 	warnings := r.UnseenWarnings()
 	for _, e := range r.Entries {

@@ -33,11 +33,11 @@ type Feed struct {
 	deriver derivingFeed
 
 	latest atomic.Pointer[state] // written by the watcher while there is a stream
-	inner  backend.Feed          // nil until there are entries
-	built  *state                // what inner was made of
+	inner  backend.Feed          // the driver's feed of the entries; nil until there are any
+	built  *state                // the state whose entries inner follows
 }
 
-// state is never changed.
+// state is what has been derived from all the queries at one time. It is replaced whole, and never changed.
 type state struct {
 	queries []Query
 	digests string // of the queries, with commas between
@@ -81,7 +81,7 @@ func (f *Feed) Problem() (problem error) {
 	return problem
 }
 
-// refresh derives every query again. It fails if one has no entries yet, for a reason that may pass.
+// refresh derives every query again. It fails only if a query has never had entries, and its error may be temporary.
 func (f *Feed) refresh(ctx context.Context) error {
 	queries := slices.Clone(f.Queries())
 	var digests []string
@@ -104,7 +104,7 @@ func (f *Feed) refresh(ctx context.Context) error {
 	return passing
 }
 
-// tell logs what is new of a query.
+// tell logs what has changed about a query since it was last derived.
 func (f *Feed) tell(before, q Query) {
 	if q.err != nil && (before.err == nil || q.failed() && before.err.Error() != q.err.Error()) {
 		f.log.Warn("the entries of a rule cannot be derived", "error", q.err)
@@ -145,7 +145,7 @@ func (f *Feed) build() error {
 	return nil
 }
 
-// Verify derives the entries, unless Follow has.
+// Verify implements [backend.Feed]. It first derives the entries, unless Follow has done so.
 func (f *Feed) Verify(ctx context.Context) (warnings []string, err error) {
 	if f.inner == nil {
 		if err := f.refresh(ctx); err != nil {
@@ -159,7 +159,7 @@ func (f *Feed) Verify(ctx context.Context) (warnings []string, err error) {
 	return warnings, errors.Join(f.Problem(), err)
 }
 
-// Follow begins by outdating the rules whose entries or definitions are not those that the position was reached with.
+// Follow implements [backend.Feed]. Its stream first outdates each rule whose entries or definitions have changed since the position.
 func (f *Feed) Follow(ctx context.Context, group string, after backend.Position) (backend.Stream, error) {
 	// Only the proxy that is about to follow needs the latest entries.
 	failing := slices.ContainsFunc(f.Queries(), func(q Query) bool { return q.err != nil })
@@ -171,7 +171,8 @@ func (f *Feed) Follow(ctx context.Context, group string, after backend.Position)
 	if err != nil {
 		return nil, err
 	}
-	// A feed that has been followed is better followed than not. A new one must not displace one that works.
+	// A feed that has a position goes on for its other rules if a query is refused. A new feed does not start,
+	// so that after a reload it does not displace a feed that works.
 	if problem := f.Problem(); problem != nil && after == "" && f.inner == nil {
 		return nil, problem
 	}

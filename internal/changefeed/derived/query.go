@@ -10,20 +10,21 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 )
 
-// patience is how long a failure that may pass, such as the lock of a migration, is not held against a query.
+// patience is how long a failure that may be temporary, such as a migration's lock, is not reported as a problem.
 const patience = 15 * time.Second
 
 // Query is an entry that has a query, and what is known of it.
 type Query struct {
 	backend.Trigger
-	// Result is the last that was derived, or nil. It outlasts a failure, since most of it usually still holds.
+	// Result is the last that was derived, or nil. It is kept after a failure, since most of its entries usually still hold.
 	Result *Result
 
 	err          error // of the last try
 	failingSince time.Time
-	refused      bool // since Result, so the query reads something else now
+	refused      bool // the query has been refused since Result, so a migration has changed what it reads
 }
 
+// after returns the query as one more try to derive it leaves it.
 func (q Query) after(result *Result, err error) Query {
 	if err == nil {
 		return Query{Trigger: q.Trigger, Result: result}

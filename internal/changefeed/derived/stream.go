@@ -14,7 +14,8 @@ import (
 const (
 	// refreshPause is the time after which the queries are derived again with no sign of a migration.
 	refreshPause = time.Second
-	// pollPause is the time between two questions to a [backend.Poller].
+	// pollPause is the time between two questions to a [backend.Poller]. A migration's old values are served until it is
+	// noticed and the rule is cleared. The proxy learns of any commit only afterwards, so that time can be short but not zero.
 	pollPause = 100 * time.Millisecond
 )
 
@@ -48,7 +49,7 @@ func (f *Feed) newStream(inner backend.Stream, digests string) *stream {
 	ctx, stop := context.WithCancel(context.Background())
 	s := &stream{Stream: inner, feed: f, redefined: make(chan struct{}, 1), life: ctx, stop: stop}
 	for _, q := range f.built.queries {
-		// With no position, the driver's stream outdates every rule that it has an entry for.
+		// With no position, the driver's stream clears every rule that has an entry. Only the others are cleared here then.
 		if !strings.Contains(digests, q.digest()) && (digests != "" || q.Result == nil || q.Result.Entries == nil) {
 			s.clears = append(s.clears, backend.Change{Rule: q.Rule, Committed: time.Now(), Cause: "the tables or views of its query are not as they were"})
 		}

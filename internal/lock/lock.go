@@ -21,6 +21,10 @@ import (
 var (
 	//go:embed grant.lua
 	grantLua string
+	//go:embed holder.lua
+	holderLua string
+	//go:embed owner_only.lua
+	ownerOnlyLua string
 	//go:embed state.lua
 	stateLua string
 	//go:embed acquire.lua
@@ -38,16 +42,16 @@ var (
 )
 
 var (
-	acquiring = newScript("lock.acquire", "GET SET", "PEXPIREAT", acquireLua)
-	extending = newScript("lock.extend", "GET SET", "PEXPIREAT", extendLua)
-	renewing  = newScript("lock.renew", "GET SET", "PEXPIREAT", renewLua)
-	releasing = newScript("lock.release", "GET DEL", "DEL", releaseLua)
+	acquiring = newScript("lock.acquire", "GET SET", "PEXPIREAT", "", acquireLua)
+	extending = newScript("lock.extend", "GET SET", "PEXPIREAT", ownerOnlyLua, extendLua)
+	renewing  = newScript("lock.renew", "GET SET", "PEXPIREAT", ownerOnlyLua, renewLua)
+	releasing = newScript("lock.release", "GET DEL", "DEL", ownerOnlyLua, releaseLua)
 	lapsing   = script.New("lock.lapse", "", "TIME GET SET PTTL DEL", script.Commit, script.Clock, grantLua, lapseLua)
 	settingNX = script.NewCommand("SETNX")
 )
 
-func newScript(name, plain, calls, body string) *script.Action {
-	return script.New(name, plain, "TIME GET SET PEXPIRETIME "+calls, script.Commit, script.Clock, grantLua, stateLua, body)
+func newScript(name, plain, calls, guard, body string) *script.Action {
+	return script.New(name, plain, "TIME GET SET PEXPIRETIME "+calls, script.Commit, holderLua, guard, script.Clock, grantLua, stateLua, body)
 }
 
 // Needs returns the commands that a lock rule needs of Redis.

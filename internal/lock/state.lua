@@ -1,8 +1,6 @@
--- KEYS: the lock, and its grant. ARGV[1]: the owner.
 -- The last two of ARGV: 1 to pin the lock, and the grant's name in format 1 if that differs, or ''.
-local key, grant, owner, oldGrant = KEYS[1], KEYS[2], ARGV[1], table.remove(ARGV)
+local oldGrant = table.remove(ARGV)
 local pin = table.remove(ARGV) == '1'
-local holder = redis.call('GET', key)
 local stored, grantInReach = peek(grant)
 local old = not stored and oldGrant ~= '' and peek(oldGrant)
 stored = stored or old

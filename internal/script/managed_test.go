@@ -69,4 +69,9 @@ func TestAServerThatRefusesTIMEInScriptsAndScriptsWithNoKey_redisVersions(t *tes
 		c.Expect("[1 1 0]", "[1 0 0]", "[0 0 *]")
 	}
 	testenv.Eventually(t, "the proxy has listed itself", func() bool { return strings.Contains(c.Do("HVALS __cp:proxies"), `"one"`) })
+
+	c.Must("LOCK.ACQUIRE lock:3 a PX 600000", "1*")
+	store.OnPrimaries(t, "CONFIG SET maxmemory 1")
+	c.Pipeline("LOCK.EXTEND lock:3 a", "LOCK.RELEASE lock:3 a", "LOCK.RELEASE lock:3 a", "LOCK.EXTEND lock:3 a", "LOCK.ACQUIRE lock:3 a")
+	c.Expect("1", "1", "0", "0", "-OOM*")
 }

@@ -23,8 +23,11 @@ func TestUnitsThatRedisForgotAreNotSoldAgain_redisVersions(t *testing.T) {
 	store := proxytest.Standalone(t)
 	p := proxytest.Start(t, store.Config)
 	c := p.Dial()
-	c.Pipeline("MSET mug 5 cup 5 jug 5", "EXPIRE mug 3600", "STOCK.TAKE jug 1", "SAVE", "STOCK.TAKE mug 5", "STOCK.TAKE cup 2 ID a")
-	c.Expect("OK", "1", "4", "OK", "0", "3")
+	c.Pipeline("MSET mug 5 cup 5 jug 5", "EXPIRE mug 3600", "STOCK.TAKE jug 1")
+	c.Expect("OK", "1", "4")
+	proxytest.AwaitCounter(t, store.Primaries[0])
+	c.Pipeline("SAVE", "STOCK.TAKE mug 5", "STOCK.TAKE cup 2 ID a")
+	c.Expect("OK", "0", "3")
 
 	// The second restart loses the withdrawal as well.
 	for range 2 {
@@ -99,12 +102,11 @@ func TestALapsedOrderIsNoLostSale(t *testing.T) {
 	store := proxytest.Standalone(t)
 	p := proxytest.Start(t, store.Config+"rules: [{prefix: mug, stock: {remember_ids: 1s}}]")
 	c := p.Dial()
+	// No counter can be stored, so the take is in doubt after the restart.
+	store.OnPrimaries(t, "ACL SETUSER default resetkeys ~mug ~__cp:order* ~__cp:sales*")
 	c.Pipeline("SET mug 5", "STOCK.TAKE mug 1 ID a")
 	c.Expect("OK", "4")
 	testenv.Eventually(t, "the order is forgotten", func() bool { return len(ownKeys(t, store, "orders*")) == 0 })
-	proxytest.AwaitCounter(t, store.Primaries[0])
-	store.OnPrimaries(t, "ACL SETUSER default -hset")
-	store.Direct.Del(t.Context(), store.Direct.Keys(t.Context(), "__cp:acked*").Val()...)
 	c.Must("SAVE", "OK")
 	restart(p, store.Primaries[0]).Must("STOCK.TAKE mug 1", "3")
 }
@@ -142,7 +144,7 @@ func TestASaleThatARetryAcknowledgedIsNotLostUnseen(t *testing.T) {
 	restart(p, store.Primaries[0]).Must("MGET mug cup", "[00 00]")
 }
 
-func TestATakeThatTheCountCannotVouchForIsLogged(t *testing.T) {
+func TestOtherSalesDoNotHideALostTakeWithNoID(t *testing.T) {
 	t.Parallel()
 	store := proxytest.Standalone(t)
 	p := proxytest.Start(t, store.Config)
@@ -151,10 +153,12 @@ func TestATakeThatTheCountCannotVouchForIsLogged(t *testing.T) {
 	c.Pipeline("SET mug 3", "SAVE", "SET mug 5", "STOCK.TAKE mug 2")
 	c.Expect("OK", "OK", "OK", "3")
 	proxytest.AwaitCounter(t, store.Primaries[0])
-	restart(p, store.Primaries[0]).Must("GET mug", "3")
-	if log := p.Log(); !strings.Contains(log, "may have lost takes") || !strings.Contains(log, "mug") {
-		t.Errorf("the log has %s", log)
-	}
+	// The proxy stores a counter only after it has read the reply to the one before.
+	c.Pipeline("SET cup 1", "STOCK.TAKE cup 1")
+	c.Expect("OK", "0")
+	stored := func() bool { return proxytest.Matches(c.Do("HVALS __cp:acked"), "[2 *") }
+	testenv.Eventually(t, "the next counter is stored", stored)
+	restart(p, store.Primaries[0]).Must("STOCK.TAKE mug 1", withdrawn)
 }
 
 func TestAFailoverWithdrawsOnlyTheStockThatLostSales(t *testing.T) {

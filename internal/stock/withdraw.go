@@ -21,9 +21,6 @@ const (
 	// withdrawnPause is how often a proxy asks whether the keys that it has withdrawn were set anew.
 	withdrawnPause = 2 * time.Second
 
-	// loggedKeys is the most keys that one line of the log names.
-	loggedKeys = 100
-
 	lostSales = "Redis has gone back and lost sales"
 )
 
@@ -75,19 +72,15 @@ func (w *withdrawer) withdrawLost(ctx context.Context, loss *rollback.Loss, db i
 	}
 	var lost []stockKey
 	var withdrawals [][]byte
-	var unproven []string
 	for i, at := range keys {
 		stock, order, take := answers[2*i], answers[2*i+1], takes[at]
 		switch {
 		case w.isPending(at.stockKey):
-		case take.isMissing(stock, order):
+		case take.isMissing(loss, stock, order):
 			w.follow(at.stockKey)
 			w.log.Error(lostSales, "db", db, "error",
 				fmt.Sprintf("%q is refused until it is set anew: Redis had %s, and this proxy's last take left %d", at.key, resp.Text(stock), take.left))
 		default:
-			if _, onSale := resp.Int(stock); onSale && !take.isSettledBy(order) && take.latest <= loss.Stored {
-				unproven = append(unproven, at.key)
-			}
 			continue
 		}
 		lost, withdrawals = append(lost, at.stockKey), append(withdrawals, withdrawCommand(at.key))
@@ -98,10 +91,6 @@ func (w *withdrawer) withdrawLost(ctx context.Context, loss *rollback.Loss, db i
 	}
 	for i, reply := range replies {
 		w.confirm(lost[i], reply)
-	}
-	if len(unproven) > 0 && loss.Evident {
-		w.log.Warn("Redis has gone back and may have lost takes with no ID: other proxies' sales can hide them, so check these counts",
-			"db", db, "count", len(unproven), "keys", unproven[:min(len(unproven), loggedKeys)])
 	}
 	return nil
 }
@@ -122,16 +111,21 @@ func (w *withdrawer) isPending(at stockKey) bool {
 	return state == pending
 }
 
-// isMissing takes Redis's replies for the stock and for the take's order.
-func (t lastTake) isMissing(stock, order []byte) bool {
+// isMissing reports whether a take that is later than loss.Kept counts as lost. stock and order are Redis's replies for the key and for
+// the take's order.
+func (t lastTake) isMissing(loss *rollback.Loss, stock, order []byte) bool {
 	units, isNumber := resp.Int(stock)
 	switch {
 	case !isNumber && !isWithdrawn(stock):
 		return false // Nothing can be sold from it.
 	case t.isSettledBy(order):
 		return resp.IsNull(order)
+	case loss.Evident && t.latest <= loss.Stored:
+		// Redis has lost the counter that was stored just after this take. The stock proves nothing, since other proxies may have sold since.
+		return true
 	}
-	// With no order, only the count can tell. If another proxy has withdrawn that, this one's last take may still be the latest.
+	// Only the stock can tell of a take that no counter has covered yet. A stock that another proxy has withdrawn counts too, so that this
+	// proxy logs what its own last take left.
 	return !isNumber || units > t.left
 }
 

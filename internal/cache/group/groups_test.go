@@ -118,6 +118,21 @@ func TestAStartInvalidatesWhatAProxyWithoutTheGroupHasStored(t *testing.T) {
 	c.Expect("0", "nil")
 }
 
+func TestARecomputableKeyThatWasWrittenStraightToRedisIsInvalidatedByTheScan(t *testing.T) {
+	t.Parallel()
+	rules := strings.Replace(allRules, asideRule, "\n  - {prefix: 'html:', params: '<cat:int>:<page:int>', recomputable: true}", 1)
+	s := newCatalogue(t, proxytest.Standalone(t))
+	first := s.proxy(rules)
+	awaitUpkeep(t, s.store)
+	first.Dial().Must("SET html:6:1 indexed", "OK")
+	first.Stop()
+	s.store.Direct.Set(t.Context(), "html:5:1", "stale", 0)
+
+	c := s.proxy(rules).Dial()
+	testenv.Eventually(t, "the key with no entry is gone", func() bool { return s.store.Direct.Exists(t.Context(), "html:5:1").Val() == 0 })
+	c.Must("GET html:6:1", "indexed")
+}
+
 func TestAGroupOfSeveralPagesOfEntriesIsInvalidatedWhole(t *testing.T) {
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c, pairs := s.proxy(allRules).Dial(), ""

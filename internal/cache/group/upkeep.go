@@ -223,9 +223,11 @@ const noSuchKey = -2
 // noteLua sets a key for a while, even if Redis is out of memory.
 const noteLua = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])"
 
-// verify invalidates the strays: keys that a complete shard lacks. They were stored
-// without the index, as by a proxy with other rules, and so may have missed an invalidation.
-// Those of a cache-aside rule may be locks or sessions, and get entries instead.
+// verify scans for strays: keys that have no entry in a complete shard. They were written straight to Redis, by a script that does not
+// declare them or through a proxy with other rules, or a Cluster moved them during a build. Only a scan can find such keys.
+//
+// A stray may have missed an invalidation, so it is invalidated. Under a cache-aside rule that is not recomputable it may be a lock or a
+// session, so it only gets an entry.
 func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte) error) error {
 	if incomplete, err := d.marks(nil); err != nil || len(incomplete) == len(d.inUse())*shardCount {
 		return err
@@ -243,7 +245,7 @@ func (d *database) verify(ctx context.Context, remove func(db int, keys [][]byte
 		var keys [][]byte
 		var kept []member
 		for _, m := range strays {
-			if m.rule.Kind == policy.ReadThrough {
+			if m.rule.Kind == policy.ReadThrough || m.rule.Recomputable {
 				keys = append(keys, m.key)
 			} else {
 				kept = append(kept, m)

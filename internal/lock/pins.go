@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -154,11 +155,13 @@ func (p *pins) sweep(ctx context.Context) (more bool, err error) {
 	if len(due) == 0 {
 		return false, nil
 	}
-	entries, lapses := map[int][][]string{}, map[int][][]byte{} // by database
-	for i := 0; i < len(due); i += 2 {
-		number, key, _ := strings.Cut(due[i], ":")
+	type entry struct{ member, score string }
+	entries, lapses := map[int][]entry{}, map[int][][]byte{} // by database
+	for pair := range slices.Chunk(due, 2) {
+		e := entry{pair[0], pair[1]}
+		number, key, _ := strings.Cut(e.member, ":")
 		db, _ := strconv.Atoi(number)
-		entries[db], lapses[db] = append(entries[db], due[i:i+2]), append(lapses[db], lapsing.Eval([]string{key, grantOf(key)}).Raw)
+		entries[db], lapses[db] = append(entries[db], e), append(lapses[db], lapsing.Eval([]string{key, grantOf(key)}).Raw)
 	}
 	relist := []string{"EVAL", relistLua, "1", pinList}
 	for db, commands := range lapses {
@@ -171,7 +174,7 @@ func (p *pins) sweep(ctx context.Context) (more bool, err error) {
 			} else if left > 0 {
 				next = score(time.Now().Add(time.Duration(min(left, maxMillis)) * time.Millisecond))
 			}
-			relist = append(relist, entries[db][i][0], entries[db][i][1], next)
+			relist = append(relist, entries[db][i].member, entries[db][i].score, next)
 		}
 	}
 	_, err = p.runner.Own(ctx, 0, resp.Command(relist...))

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"regexp"
-	"slices"
 
 	"github.com/tidwall/redcon"
 
@@ -113,9 +112,6 @@ func (r *Runner) received(who *upstream.Identity, action *Action, reply []byte) 
 	return reply
 }
 
-// scriptRefusals is how Redis 7.0, and later versions, start a refusal inside a script.
-var scriptRefusals = []string{"ERR The user executing the script", "ERR ACL failure in script"}
-
 var scriptPlace = regexp.MustCompile(` script: ([0-9a-f]{40}, )?on @user_script:\d+\.$`)
 
 // tidy makes a script's error read like a command's.
@@ -124,7 +120,7 @@ func tidy(reply []byte) []byte {
 		return reply
 	}
 	text := scriptPlace.ReplaceAll(resp.Text(reply), nil)
-	if slices.ContainsFunc(scriptRefusals, func(start string) bool { return resp.HasCode(reply, start) }) {
+	if acl.RefusedInScript(reply) {
 		return redcon.AppendError(nil, "NOPERM"+string(text[len("ERR"):]))
 	}
 	return redcon.AppendError(nil, string(text))

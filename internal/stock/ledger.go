@@ -83,8 +83,8 @@ func (l *ledger) advance() {
 	l.last++
 }
 
-// doubtful returns the takes that a primary may lack, and whether there were others.
-func (l *ledger) doubtful(loss *rollback.Loss) (takes map[takeKey]lastTake, incomplete bool) {
+// notKept returns the takes that a primary may lack, and whether there were others.
+func (l *ledger) notKept(loss *rollback.Loss) (takes map[takeKey]lastTake, incomplete bool) {
 	takes = map[takeKey]lastTake{}
 	l.mu.Lock()
 	maps.Copy(takes, l.older)

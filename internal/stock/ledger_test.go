@@ -27,7 +27,7 @@ func TestTheLedgerIsBoundedAndKnowsWhatItForgot(t *testing.T) {
 		l.note(stockKey{0, strconv.Itoa(i)}, soldUnits{}, 0)
 	}
 	for kept, want := range map[rollback.Serial]bool{generationKeys - 1: true, generationKeys: false} {
-		if takes, incomplete := l.doubtful(&rollback.Loss{Kept: kept}); len(takes) != generationKeys+1 || incomplete != want {
+		if takes, incomplete := l.notKept(&rollback.Loss{Kept: kept}); len(takes) != generationKeys+1 || incomplete != want {
 			t.Errorf("after %d there are %d takes, and incomplete is %v", kept, len(takes), incomplete)
 		}
 	}

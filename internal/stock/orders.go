@@ -81,7 +81,7 @@ func (s *orderSweeper) sweepForever(db int) {
 			pause = min(pause, afterFailure)
 			afterFailure = 2 * pause
 		}
-		if !wake.Sleep(s.tasks.Context(), max(pause, sweepPause(scans.Load()))) {
+		if !wake.Sleep(ctx, max(pause, sweepPause(scans.Load()))) {
 			return
 		}
 	}

@@ -234,13 +234,14 @@ func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []
 // concludeRepeat answers a take whose ID is known. It is a retry only if the order still holds the units that it asks for.
 func (r *rule) concludeRepeat(reply []byte, at stockKey, order, units string) []byte {
 	parts := resp.Elements(reply)
-	switch held := string(resp.Text(parts[1])); held {
+	firstAnswer, held, deadline := parts[0], string(resp.Text(parts[1])), parts[2]
+	switch held {
 	case units:
-		left, _ := resp.Int(parts[0])
-		deadline, _ := resp.Int(parts[2])
-		r.takes.noteRetry(at, soldUnits{order, left, time.UnixMilli(deadline)})
+		left, _ := resp.Int(firstAnswer)
+		lapses, _ := resp.Int(deadline)
+		r.takes.noteRetry(at, soldUnits{order, left, time.UnixMilli(lapses)})
 		r.stats.repeated.Inc()
-		return parts[0]
+		return firstAnswer
 	case "0":
 		return errReturned
 	default:

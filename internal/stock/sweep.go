@@ -35,7 +35,7 @@ func (w *writer) sweepForever() {
 				w.warnings.Warn(w.log, "cannot look for unrecorded sales", "error", err)
 			}
 		}
-		if !wake.Sleep(w.tasks.Context(), sweepPause(scans.Load())) {
+		if !wake.Sleep(ctx, sweepPause(scans.Load())) {
 			return
 		}
 	}

@@ -28,7 +28,7 @@ const (
 type withdrawer struct {
 	*Stock
 	ledger
-	following sync.Once
+	polling   sync.Once
 	withdrawn sync.Map // has the withdrawal of each stockKey that waits to be set anew
 }
 
@@ -41,7 +41,7 @@ const (
 
 // Repair implements rollback.Keeper. It withdraws the stock of each key that has lost a take.
 func (w *withdrawer) Repair(ctx context.Context, loss *rollback.Loss) error {
-	takes, incomplete := w.doubtful(loss)
+	takes, incomplete := w.notKept(loss)
 	byDatabase := map[int][]takeKey{}
 	for at := range takes {
 		byDatabase[at.db] = append(byDatabase[at.db], at)
@@ -77,7 +77,7 @@ func (w *withdrawer) withdrawLost(ctx context.Context, loss *rollback.Loss, db i
 		switch {
 		case w.isPending(at.stockKey):
 		case take.isMissing(loss, stock, order):
-			w.follow(at.stockKey)
+			w.addPending(at.stockKey)
 			w.log.Error(lostSales, "db", db, "error",
 				fmt.Sprintf("%q is refused until it is set anew: Redis had %s, and this proxy's last take left %d", at.key, resp.Text(stock), take.left))
 		default:
@@ -137,9 +137,9 @@ func (t lastTake) isSettledBy(order []byte) bool {
 func isWithdrawn(stock []byte) bool { return string(resp.Text(stock)) == withdrawnStock }
 
 // follow keeps a key among those that are reported until it is set anew, by whatever way.
-func (w *withdrawer) follow(at stockKey) {
+func (w *withdrawer) addPending(at stockKey) {
 	w.withdrawn.Store(at, pending)
-	w.following.Do(func() {
+	w.polling.Do(func() {
 		w.tasks.Go(func() {
 			for wake.Sleep(w.tasks.Context(), withdrawnPause) {
 				w.retryPending()

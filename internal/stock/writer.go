@@ -170,7 +170,7 @@ func (w *writer) drain(at queue) {
 		if errors.Is(err, errDeferred) {
 			pause, deferralPause = deferralPause, min(2*deferralPause, longestDeferralPause)
 		}
-		if err != nil && !wake.Sleep(w.tasks.Context(), pause) {
+		if err != nil && !wake.Sleep(ctx, pause) {
 			return
 		}
 	}

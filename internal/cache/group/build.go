@@ -158,7 +158,7 @@ func (d *database) buildOrWait(ctx context.Context) error {
 			}
 			return err
 		}
-		if first = holder; !wake.Sleep(d.tasks.Context(), buildPoll) {
+		if first = holder; !wake.Sleep(ctx, buildPoll) {
 			return ctx.Err()
 		}
 	}
@@ -173,7 +173,7 @@ func (d *database) build(ctx context.Context) error {
 	if err != nil || len(incomplete) == 0 {
 		return err
 	}
-	vetted, kept := d.vettedShards(), d.reserves(ctx)
+	vetted, reserved := d.vettedShards(), d.reserves(ctx)
 	filled := slices.DeleteFunc(slices.Collect(maps.Keys(incomplete)), func(shard string) bool { return slices.Contains(vetted, shard) })
 	err = d.indexes.scan(ctx, d.Number, d.tables, func(found []member) error {
 		toEnter, toVet := stems{}, stems{}
@@ -191,7 +191,7 @@ func (d *database) build(ctx context.Context) error {
 		if _, err = d.Do(store.Unlink(strays.keys()...)...); err != nil {
 			return err
 		}
-		if err = d.addWithin(ctx, kept, toEnter); errors.Is(err, errFull) {
+		if err = d.addWithin(ctx, reserved, toEnter); errors.Is(err, errFull) {
 			maps.DeleteFunc(incomplete, func(shard, _ string) bool { return slices.Contains(filled, shard) })
 			err, filled = d.giveUp(filled), nil
 		}

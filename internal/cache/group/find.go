@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -37,10 +38,10 @@ type setID struct {
 // wanted is the part of one set that a Search is for.
 type wanted struct {
 	setID
-	starts map[string]bool // nil for all of it
-	from   string          // where its next page starts, or empty for the first
-	blank  bool            // its shard had no mark
-	short  bool            // its shard was not complete for one of the pages
+	starts     map[string]bool // nil for all of it
+	from       string          // where its next page starts, or empty for the first
+	unmarked   bool            // its shard had no mark
+	incomplete bool            // its shard was not complete for one of the pages
 }
 
 // Search returns an empty Search.
@@ -87,7 +88,7 @@ func (q *Search) Group(g policy.Group) {
 	if w.starts == nil {
 		w.starts = map[string]bool{}
 	}
-	w.starts[q.comparable(g.Rule, g.Start)] = true
+	w.starts[q.normalize(g.Rule, g.Start)] = true
 }
 
 func (q *Search) want(id setID) *wanted {
@@ -101,7 +102,7 @@ func (q *Search) want(id setID) *wanted {
 }
 
 // comparable does not go by the database's verdict, which may change during a search.
-func (q *Search) comparable(rule *policy.Rule, text string) string {
+func (q *Search) normalize(rule *policy.Rule, text string) string {
 	if x := q.indexes.Of(rule); x != nil && x.spellings != nil {
 		return fold(text)
 	}
@@ -117,7 +118,7 @@ func (q *Search) holds(w *wanted, key []byte) bool {
 		name, _ := w.table.setOf(string(key))
 		return name == w.name && !q.spared[string(key)]
 	}
-	text := q.comparable(w.table.rule, string(key))
+	text := q.normalize(w.table.rule, string(key))
 	for start := range w.starts {
 		if strings.HasPrefix(text, start) {
 			return true
@@ -147,7 +148,7 @@ func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) erro
 	}
 	d := q.indexes.databases[q.db]
 	err := q.invalidateAll(ctx, d, spellings, remove)
-	if Refused(err) {
+	if acl.Refused(err) {
 		// A rule has spellings without asking for them, so a user who lacks the rights must not stop its invalidations.
 		d.warn(ctx, err)
 		err = nil
@@ -174,7 +175,7 @@ func (q *Search) invalidateAll(ctx context.Context, d *database, todo []*wanted,
 // throughIndex removes the keys that have entries, and returns the sets whose shards are not complete.
 func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]byte) error) (incomplete []*wanted, err error) {
 	for _, w := range todo {
-		w.from, w.short = "", false
+		w.from, w.incomplete = "", false
 	}
 	for len(todo) > 0 {
 		batch := todo[:min(len(todo), pagesAtOnce)]
@@ -199,8 +200,8 @@ func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]
 			answer := resp.Texts(replies[i])
 			mark, entries := answer[0], answer[1:]
 			d.sightings[shards[i]].note(mark, asked)
-			if w.blank = mark == ""; mark != completeMark && !w.short {
-				w.short, incomplete = true, append(incomplete, w)
+			if w.unmarked = mark == ""; mark != completeMark && !w.incomplete {
+				w.incomplete, incomplete = true, append(incomplete, w)
 			}
 			if len(entries) == pageSize {
 				w.from, todo = "("+entries[pageSize-1], append(todo, w)

@@ -67,14 +67,14 @@ func (d *database) reserves(ctx context.Context) reserves {
 }
 
 // addWithin enters keys that a scan has found, or returns errFull.
-func (d *database) addWithin(ctx context.Context, kept reserves, all stems) error {
-	if len(all) > 0 && len(kept) > 0 {
+func (d *database) addWithin(ctx context.Context, reserved reserves, all stems) error {
+	if len(all) > 0 && len(reserved) > 0 {
 		var cost int64
 		for _, key := range all.keys() {
 			cost += int64(len(key) + entryOverhead)
 		}
 		for address, m := range d.memories(ctx) {
-			if m.free-cost < kept[address] {
+			if m.free-cost < reserved[address] {
 				return errFull
 			}
 		}

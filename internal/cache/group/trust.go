@@ -5,12 +5,12 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 	"unicode"
 
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
@@ -93,13 +93,6 @@ func (d *database) watch(ctx context.Context) {
 // vetted reports whether the table's keys may be deleted at any time, and so are when they lack an entry.
 func (t *table) vetted() bool { return t.cut == bySpelling && t.rule.Kind == policy.ReadThrough }
 
-// Refused reports whether err comes from the access rules of the proxy's user. Redis words that differently inside a script.
-func Refused(err error) bool {
-	return err != nil && slices.ContainsFunc([]string{"NOPERM", "ACL failure in script", "The user executing the script"}, func(words string) bool {
-		return strings.Contains(err.Error(), words)
-	})
-}
-
 // Doubts reports whether key must go through Vet before its value is used.
 func (x *Index) Doubts(key []byte) bool {
 	if !x.HasSpellings() || !x.spellings.vetted() {
@@ -144,7 +137,7 @@ func (d *database) suspects(all stems) (suspects stems, answered bool) {
 		}
 		answered = false
 		for shard, some := range a.stems {
-			if !d.Redis.Clustered() || Refused(a.err) || !d.sightings[shard].wasComplete() {
+			if !d.Redis.Clustered() || acl.Refused(a.err) || !d.sightings[shard].wasComplete() {
 				suspects[shard] = some
 			}
 		}
@@ -212,12 +205,12 @@ func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*want
 		})
 		if err == nil {
 			sets = left
-			err = d.markBlank(sets)
+			err = d.ensureMarks(sets)
 		}
 		for _, w := range sets {
 			shards = append(shards, w.table.shardOf(w.name))
 		}
-		if removeErr == nil && Refused(err) {
+		if removeErr == nil && acl.Refused(err) {
 			err = d.discard(ctx, shards, err)
 		}
 		return shards, err
@@ -243,9 +236,9 @@ func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*want
 	return err
 }
 
-// markBlank gives the sets' shards marks if one has none, so that the next invalidation can tell how long they have been incomplete.
-func (d *database) markBlank(sets []*wanted) (err error) {
-	if slices.ContainsFunc(sets, func(w *wanted) bool { return w.blank }) {
+// ensureMarks gives the sets' shards marks if one has none, so that the next invalidation can tell how long they have been incomplete.
+func (d *database) ensureMarks(sets []*wanted) (err error) {
+	if slices.ContainsFunc(sets, func(w *wanted) bool { return w.unmarked }) {
 		_, err = d.marks(nil)
 	}
 	return err
@@ -259,7 +252,7 @@ func (d *database) discard(ctx context.Context, shards []string, cause error) er
 		d.sightings[shard].note(refusedMark, time.Now())
 		commands = append(commands, resp.Command("DEL", shard))
 	}
-	if _, err := d.Do(commands...); !Refused(err) {
+	if _, err := d.Do(commands...); !acl.Refused(err) {
 		return err
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -41,7 +42,7 @@ func (s *Indexes) Maintain(tasks *feature.Tasks, newJudge func() Judge, remove f
 		// The rest waits for the first verdicts, which may spare it a build.
 		tasks.Go(func() {
 			d.keepAsking(ctx, newJudge(), clear, func() {
-				tasks.Go(func() { d.keepUp(tasks) })
+				tasks.Go(func() { d.keepUp(ctx) })
 				tasks.Go(func() { d.keepVerifying(ctx, remove) })
 				if s.redis.Clustered() {
 					tasks.Go(func() { d.watch(ctx) })
@@ -92,9 +93,8 @@ func (d *database) warn(ctx context.Context, err error) {
 	}
 }
 
-func (d *database) keepUp(tasks *feature.Tasks) {
-	ctx := tasks.Context()
-	for range wake.Every(tasks.Context(), upkeepPause) {
+func (d *database) keepUp(ctx context.Context) {
+	for range wake.Every(ctx, upkeepPause) {
 		if len(d.inUse()) == 0 || d.claim(d.nameFor("upkeep"), upkeepPause-time.Second) != "" {
 			continue
 		}
@@ -176,10 +176,10 @@ func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [
 	if hasGroups {
 		pause, rolledOut = verifyPause, time.After(rolloutTime)
 	}
-	for wanted, first := hasGroups, true; ; first = false {
-		if wanted {
+	for requested, first := hasGroups, true; ; first = false {
+		if requested {
 			_, err := d.Do(resp.Command("DEL", verified))
-			wanted, due = err != nil, time.Time{}
+			requested, due = err != nil, time.Time{}
 		}
 		// Unlike PTTL, GET counts as a use of the key.
 		replies, err := d.Do(resp.Command("GET", verified), resp.Command("PTTL", verified))
@@ -200,17 +200,17 @@ func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [
 				return d.verify(ctx, remove)
 			})
 			// A scan that was cut short is due again, once the other proxies have seen that. One that was refused would only be refused again.
-			if d.warn(ctx, err); err != nil && !Refused(err) {
+			if d.warn(ctx, err); err != nil && !acl.Refused(err) {
 				_, err = d.Do(resp.Command("PEXPIRE", verified, resp.Millis(2*upkeepPause)))
-				wanted, due = wanted || err != nil, time.Time{}
+				requested, due = requested || err != nil, time.Time{}
 			}
 		}
 		select {
 		case <-time.After(upkeepPause):
 		case <-rolledOut:
-			wanted = true
+			requested = true
 		case <-d.verifySoon:
-			wanted = true
+			requested = true
 		case <-ctx.Done():
 			return
 		}

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -106,13 +107,12 @@ func (d *database) recall() error {
 func (d *database) keepAsking(ctx context.Context, judge Judge, clear func(context.Context, []*policy.Rule) error, asked func()) {
 	defer judge.Close()
 	d.Redis.AwaitCommands()
-	for first := true; first || wake.Sleep(ctx, askPause); first = false {
+	asked = sync.OnceFunc(asked)
+	for range wake.Every(ctx, askPause) {
 		for _, t := range d.judged() {
 			d.warn(ctx, d.review(ctx, t, judge, clear))
 		}
-		if first {
-			asked()
-		}
+		asked()
 	}
 }
 
@@ -155,9 +155,9 @@ func (d *database) consult(ctx context.Context, t *table, judge Judge) (verdict,
 	if err := d.recall(); err != nil {
 		return "", "", err
 	}
-	byBytes, silence := judge.ComparesBytes(ctx, t.rule)
+	byBytes, askErr := judge.ComparesBytes(ctx, t.rule)
 	commands := [][]byte{resp.Command("GET", t.note), resp.Command("GET", t.veto())}
-	folds := silence == nil && !byBytes
+	folds := askErr == nil && !byBytes
 	if folds {
 		commands = append(commands, resp.Command("EVAL", noteLua, "1", t.veto(), "", resp.Millis(vetoLife)))
 	}
@@ -168,7 +168,7 @@ func (d *database) consult(ctx context.Context, t *table, judge Judge) (verdict,
 	switch noted = string(resp.Text(replies[0])); {
 	case folds || !resp.IsNull(replies[1]):
 		return spellingsNote, noted, nil
-	case silence == nil:
+	case askErr == nil:
 		return bytesNote, noted, nil
 	}
 	return noted, noted, nil

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/cache/group"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/rollback"
@@ -139,7 +140,7 @@ func (r *Recovery) repeatGroups(db int, entries []entry) {
 				return
 			}
 			r.env.Log.Warn("cannot repeat the invalidations of groups and spellings", "error", err)
-			if group.Refused(err) {
+			if acl.Refused(err) {
 				return
 			}
 		}

@@ -67,8 +67,8 @@ func (c *Checker) Check(who *upstream.Identity, commands ...[]byte) error {
 
 // Recall says whether who may run commands of the kind that topic names, going by an answer of the last few seconds.
 //
-// Without one, it asks about the commands that examples returns: plain are those that the client itself needs,
-// and extra those that the proxy would add. A refusal of a plain one is not remembered, since it may be about that one key.
+// If it has no such answer, it asks about the commands that examples returns: plain are those that the client itself needs, and extra
+// those that the proxy would add. The refusal of a plain command is not remembered, since it may concern only that key.
 func (c *Checker) Recall(who *upstream.Identity, topic string, examples func() (plain, extra [][]byte)) Answer {
 	q := question{who.User, who.DB, topic}
 	if answer, ok := c.lookUp(q); ok {
@@ -104,7 +104,7 @@ func answerIn(err error) Answer {
 	return Denied
 }
 
-// lookUp tells only the first caller that an answer is old. The others go on using it while that one asks.
+// lookUp returns a remembered answer. Only the first caller is told that it has expired, and asks Redis. The others use the old answer meanwhile.
 func (c *Checker) lookUp(q question) (_ Answer, current bool) {
 	now := time.Now()
 	c.mu.Lock()

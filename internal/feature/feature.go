@@ -59,11 +59,11 @@ type Env struct {
 type Command struct {
 	Raw  []byte
 	Args [][]byte
-	// Spec chooses the connection for Send and Do. A feature sets it for a command that it adds.
+	// Spec chooses the connection for Send and Do. A feature sets it for a command that the feature adds.
 	Spec *command.Spec
-	// Arrived is when the command was read or, inside MULTI, when that was.
+	// Arrived is when the command was read. Inside MULTI it is when the MULTI was read.
 	Arrived time.Time
-	// Draw is for choosing commands by chance. Its high bits are spread evenly over any regular series of them.
+	// Draw is a pseudo-random number for sampling commands. Its high bits are evenly spread even over every nth command.
 	Draw uint64
 }
 
@@ -84,14 +84,15 @@ type Peer struct {
 	Closed <-chan struct{} // closed once all that it sent has been answered too
 	// Pipeline, in the Peer of a Call, is the same for the commands that the client has sent together.
 	Pipeline uint64
-	// Left is set once the client has closed its side, or has been cut off. After QUIT or at a shutdown it is Gone, but still reads.
+	// Left is set once the client has closed its side, or has been cut off. After QUIT or at a shutdown Gone is closed but Left is not
+	// set, since the client still reads its replies.
 	Left *atomic.Bool
 }
 
 // Client is a client's connection. Any goroutine may call Peer. The other methods are for the one that runs Handle.
 type Client interface {
 	Peer() Peer
-	// Identity returns a value that never changes: a client that does gets a new one.
+	// Identity returns an immutable value. A client that changes its user, database or protocol gets a new one.
 	Identity() *upstream.Identity
 	State() State
 
@@ -102,8 +103,8 @@ type Client interface {
 	// Do runs commands as the client, after its earlier ones and before its later ones, and
 	// returns their replies. They may form one MULTI … EXEC. It is not for use inside MULTI.
 	Do(commands ...[]byte) [][]byte
-	// Drain waits until Redis has answered all that the client has sent. It fails if a
-	// write was lost meanwhile, and the command must then change nothing by any other way.
+	// Drain waits until Redis has answered all that the client has sent. It fails if a write was lost meanwhile, and the current command
+	// must then change nothing, on any connection.
 	Drain() error
 
 	Keys() Keys
@@ -116,8 +117,8 @@ type Keys interface {
 	Await(key Key)
 	// Writing reports whether a command that may change key is still unanswered.
 	Writing(key []byte) bool
-	// MarkWritten tells the client's unfinished requests with that Key that a write has followed them.
-	// With filling, the write is the one that they may be held for, unless they came in its pipeline.
+	// MarkWritten tells the client's unfinished requests with that Key that a write has followed them. filling says that the write may be
+	// the fill for which they are held. It does not count as that for requests in the write's own pipeline.
 	MarkWritten(key Key, filling bool)
 }
 
@@ -137,10 +138,10 @@ type Request struct {
 	Raw []byte
 	// Extra is how many commands Raw holds beyond one. Hook must then reduce the replies to one.
 	Extra int
-	// Commands stands in for Raw and Extra, and spares a large command the copy that joining them would make.
+	// Commands can be set instead of Raw and Extra. It saves the copy that joining large commands would make.
 	Commands [][]byte
 	Hook     Hook // nil: the reply goes to the client as it is
-	// Filter stands in for Raw, Hook and Note where the client's own command is sent, and costs less if most replies pass.
+	// Filter can be set instead of Raw, Hook and Note to send the client's own command. It costs less than a Hook if most replies pass.
 	Filter ReplyFilter
 	Note   []byte // copied, for Call.Note
 	Key    Key    // zero if nobody will await this request
@@ -169,7 +170,7 @@ type Rewrite func(reply []byte) []byte
 // Replied implements Hook.
 func (f Rewrite) Replied(_ Call, reply []byte) []byte { return f(reply) }
 
-// ReplyFilter is a Hook that can tell at a glance whether it has anything to do.
+// ReplyFilter is a Hook that can tell cheaply whether a reply needs it.
 type ReplyFilter interface {
 	Hook
 	// Passes may be asked before Replied, and like it must not block. If it
@@ -184,13 +185,13 @@ type Call interface {
 	Identity() *upstream.Identity
 	State() State
 	Note() []byte
-	// Hold is called once, by whoever keeps the reply back by choice.
+	// Hold says that the reply is delayed on purpose, as for a cache-aside hold. It may be called once.
 	Hold() HoldSignals
 	// Finish gives the reply. Pushes may follow it in the same bytes.
 	Finish(reply []byte)
 }
 
-// HoldSignals are closed when something behind a held reply happens.
+// HoldSignals are closed when a later command of the same client gives a reason to end the hold.
 type HoldSignals struct {
 	Delaying  <-chan struct{} // another reply is ready, and waits
 	Overtaken <-chan struct{} // the client has written the key, and this read must not see that
@@ -211,7 +212,7 @@ type Step struct {
 	After func(reply []byte, guards [][]byte) []byte
 }
 
-// Key stands for a key in the order of one client's requests.
+// Key is the hash of a key's name, by which one client's requests are ordered.
 type Key uint64
 
 // AnyKey matches every Key.

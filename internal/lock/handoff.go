@@ -6,9 +6,12 @@ import (
 	"time"
 )
 
-// When a lock is released through a proxy that has a waiter, that waiter's attempt follows right behind the release.
-// Waiters on other proxies cannot win, so the release is not announced. To keep them from starving, a proxy does
-// this only for a handoffWindow. It announces the next release, and its own waiters yield.
+// When a lock is released through a proxy that has a waiter, that waiter's attempt follows right behind the release. Waiters on other
+// proxies cannot win, so the release is not announced. To keep them from starving, a proxy does this only for a handoffWindow. It then
+// announces the next release, and its own waiters yield.
+//
+// The yield is short because the lock is idle meanwhile, and Redis's count of subscribers does not prove that anyone will take it. So a
+// proxy whose round trip to Redis is longer than the yield can lose every time. Only a queue in Redis would be fair to it.
 const (
 	handoffWindow = 100 * time.Millisecond
 	// The waiters yield until the lock is released again, or else for yieldToWaiter if another
@@ -30,7 +33,7 @@ const (
 // unknownListeners stands for the number of proxies that heard of a release, when the script could not announce it.
 const unknownListeners = -1
 
-// handoff is a queue's part in passing its lock between proxies.
+// handoff is the state with which a queue takes turns with the waiters of other proxies.
 type handoff struct {
 	// unannounced is true from a release that other proxies were not told of until the next grant on this one.
 	unannounced atomic.Bool
@@ -72,8 +75,8 @@ func (qs *queues) chooseSuccessor(channel string) successor {
 	return anyWaiter
 }
 
-// adjustYield follows the reply to a release for a remoteWaiter. token is 0 if that freed nothing.
-// listeners is how many proxies heard of it, this one included, but a Cluster counts only those on one node.
+// adjustYield sets how long the local waiters yield, once a release for a remoteWaiter has its reply. token is 0 if nothing was released.
+// listeners is how many proxies heard of the release, this one included. A Cluster counts only those on one node.
 func (qs *queues) adjustYield(channel string, token, listeners int64) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
@@ -92,7 +95,7 @@ func (qs *queues) adjustYield(channel string, token, listeners int64) {
 	}
 }
 
-// announceUnlessTaken follows a release for a localWaiter. If all of those leave without the lock, other proxies must hear of it.
+// announceUnlessTaken follows a release for a localWaiter. The release is announced after all if every local waiter leaves without the lock.
 func (qs *queues) announceUnlessTaken(channel string) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
@@ -103,7 +106,7 @@ func (qs *queues) announceUnlessTaken(channel string) {
 	}
 }
 
-// announce tells every proxy, under this one's own user, that a lock may be free.
+// announce tells every proxy that a lock may be free. It runs as the proxy's own user, since the client's user may have no channels.
 func (qs *queues) announce(channel string) {
 	qs.tasks.Go(func() { qs.redis.Own(0).Publish(qs.tasks.Context(), channel, "") })
 }

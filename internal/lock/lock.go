@@ -50,6 +50,7 @@ var (
 	settingNX = script.NewCommand("SETNX")
 )
 
+// newScript joins a lock script. guard runs before the clock is read, and may be empty.
 func newScript(name, plain, calls, guard, body string) *script.Action {
 	return script.New(name, plain, "TIME GET SET PEXPIRETIME "+calls, script.Commit, holderLua, guard, script.Clock, grantLua, stateLua, body)
 }

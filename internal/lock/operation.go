@@ -115,7 +115,8 @@ func tokenIn(reply []byte) (token int64, granted bool) {
 	return token, token > 0
 }
 
-// confirm returns the reply to an attempt as it is, unless that grants a lock which too few replicas have.
+// confirm takes the reply to an attempt. It lists a pinned lock, and waits for the rule's replicas. If too few of them have the lock, it
+// gives the lock back and returns an error reply.
 func (op *operation) confirm(reply []byte) []byte {
 	token, granted := tokenIn(reply)
 	op.listPin(reply)

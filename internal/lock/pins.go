@@ -20,9 +20,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// Under a volatile policy, Redis may evict any key that has an expiry. So there a lock is pinned: neither it nor
-// its grant has one, and the grant says when the lease ends. To the scripts, the lock is free from that moment.
-// For plain commands someone has to delete it, so the proxies share a list of pinned locks, and each sweeps it.
+// Under a volatile-* policy, Redis may evict any key that has an expiry. So there a lock is pinned: neither the lock nor its grant has an
+// expiry, and the grant says when the lease ends. To the LOCK commands, the lock is free from that moment. Plain commands such as SET NX
+// see it until it is deleted, so the proxies share a list of pinned locks, and each of them sweeps the list.
+//
+// The list is in another slot or database than the lock, so no script can write both. A lock is listed just after it is granted, since
+// listing it first would add a round trip to every LOCK.ACQUIRE. If the proxy crashes in between, the lock's key stays until its next LOCK.ACQUIRE.
 const (
 	// pinList is in database 0, so that all proxies find it.
 	pinList    = command.ReservedPrefix + "pins"
@@ -74,7 +77,7 @@ func (p *pins) begin() {
 	})
 }
 
-// beginIfListed sees to the locks that were pinned under an earlier policy. If it fails, the next SetVolatile tries again.
+// beginIfListed starts the sweep if locks are still pinned from an earlier policy. If it fails, the next SetVolatile tries again.
 func (p *pins) beginIfListed() {
 	replies, err := p.runner.Own(p.tasks.Context(), 0, resp.Command("ZRANGE", pinList, "0", "0"))
 	if err == nil && len(resp.Texts(replies[0])) > 0 {
@@ -87,7 +90,7 @@ func (p *pins) wanted() bool {
 	return p.needed.Load()
 }
 
-// listPin takes the reply of each script that gives the lock a lease. One that was lost may have done so. It does not block.
+// listPin queues a pinned lock for the list, given the reply of a script that may have set its lease. A lost reply counts as a success. It does not block.
 func (op *operation) listPin(reply []byte) {
 	if n, _ := resp.Int(reply); !op.pinned || n <= 0 && !resp.IsOwnError(reply) {
 		return
@@ -107,7 +110,7 @@ func (p *pins) keepListing() {
 	}
 }
 
-// list writes down the locks that have been pinned since the last time, and reports whether it could.
+// list adds the queued locks to the list in Redis, and reports whether it could.
 func (p *pins) list() bool {
 	p.mu.Lock()
 	batch := p.unlisted
@@ -122,7 +125,7 @@ func (p *pins) list() bool {
 	}
 	_, err := p.runner.Own(context.Background(), 0, resp.Command(args...))
 	p.warn(err)
-	// A user without the right will not get it by asking again, and the batch would grow for ever.
+	// A refusal is not retried: the batch would grow for ever.
 	if err != nil && !resp.IsRefusal(resp.Error(err)) {
 		p.mu.Lock()
 		defer p.mu.Unlock()

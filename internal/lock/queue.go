@@ -147,7 +147,7 @@ func (qs *queues) listen(q *queue) {
 	}
 }
 
-// subscriptionChanged also wakes the first waiter, since a release may have come just before, or while the connection was down.
+// subscriptionChanged also wakes the first waiter, which has missed any release from before the subscription or during a lost connection.
 func (qs *queues) subscriptionChanged(channel string, subscribed bool) {
 	qs.mu.Lock()
 	if q := qs.byChannel[channel]; q != nil {

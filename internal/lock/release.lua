@@ -1,6 +1,7 @@
--- ARGV[2]: the waiters' channel, or empty. ARGV[3], if given: release only this token, and only if it was asked
--- for once. Otherwise the owner may have heard of it through a retry.
--- Returns 0, or else the token (1 for none) and, if they were told, how many listen on this node.
+-- ARGV[2]: the waiters' channel, or empty to announce nothing. ARGV[3], if given: release only this token, and only if the owner has asked
+-- for it once. An owner who has asked again may have been given the token, and be at work.
+-- Returns 0 if nothing was released. Otherwise it returns the token, or 1 for a lock of a plain SET. If the release was announced, it
+-- returns a pair: that number, and how many subscribers this node has.
 if holder ~= owner or ARGV[3] and (token ~= tonumber(ARGV[3]) or asks ~= '1') then
   return 0
 end

@@ -13,8 +13,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// replicate waits until the rule's replicas have the lock. WAIT covers only its own connection's
-// writes, so rewrite is sent there first. It writes the lock again, or answers 0 if the owner does not hold it.
+// replicate waits until the rule's replicas have the lock. WAIT covers only the writes of its own connection, so rewrite is sent on that
+// connection first. rewrite must write the lock again, or answer 0 if the owner does not hold it.
 func (op *operation) replicate(rewrite script.Request) (err error) {
 	defer func() {
 		if err != nil {
@@ -23,7 +23,7 @@ func (op *operation) replicate(rewrite script.Request) (err error) {
 	}()
 	at := slotRange{op.db, command.Slot([]byte(op.key)) / slotsPerRange}
 	conn := op.waitPool.take(at)
-	if conn == nil || confirmWrite(conn, do(conn, rewrite.Raw)[0]) != nil { // An idle one may lead to a node that no longer has the key.
+	if conn == nil || confirmWrite(conn, do(conn, rewrite.Raw)[0]) != nil { // An idle connection may lead to a node that no longer has the key.
 		if conn, err = op.writeOnNew(rewrite); err != nil {
 			return err
 		}
@@ -84,7 +84,7 @@ const (
 	idlePerRange  = 4
 )
 
-// slotRange stands for a node, which an idle connection is likely to lead to.
+// slotRange groups idle connections by the node that they are likely to lead to.
 type slotRange struct{ db, slots int }
 
 // waitPool keeps the connections for WAIT, which cannot be shared, so that not every lock costs a new one.

@@ -6,7 +6,7 @@ local old = not stored and oldGrant ~= '' and peek(oldGrant)
 stored = stored or old
 local digits, pinnedUntil, asks, grantee = parseGrant(stored)
 local last = tonumber(digits)
--- The lock's end is -1 if it has none.
+-- expiry is -1 if the lock has none. A pinned lock has its expiry in the grant, and counts as free once that has passed.
 local expiry = holder and redis.call('PEXPIRETIME', key)
 if expiry == -1 and pinnedUntil and holder == grantee then
   expiry = pinnedUntil
@@ -15,7 +15,7 @@ end
 -- An owner who took the lock with a plain SET has no token.
 local token = holder == owner and grantee == owner and last
 
--- write makes writes to the lock and, if there is a token, the one to its grant.
+-- write makes the writes to the lock. If the owner has a token, it also makes the write toGrant, and deletes a grant of format 1.
 local function write(writes, toGrant)
   local keepGrant = token and grantInReach
   writes[#writes + 1] = keepGrant and toGrant or nil
@@ -25,7 +25,7 @@ local function write(writes, toGrant)
   end
 end
 
--- A lock that is held already first gets a new deadline, which a full Redis allows too.
+-- hold gives the owner the lock until ends. If the lock is held already the first write is PEXPIREAT, so that a full Redis allows the script.
 local function hold(ends)
   local writes = {holder and {'PEXPIREAT', key, ends} or {'SET', key, owner, 'PXAT', ends}}
   if not token then

@@ -9,11 +9,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// recheck bounds how long a lock stays free after a delete that nobody announces.
+// recheck is the longest pause between a waiter's attempts. It bounds how long a lock stays free after a delete that nobody announces.
 const recheck = time.Second
 
-// wait returns the reply to LOCK.ACQUIRE with WAIT. The client's later commands
-// wait too, as they do behind BLPOP, because they are what the lock is to protect.
+// wait returns the reply to LOCK.ACQUIRE with WAIT. The client's later commands wait too, as they do behind BLPOP, since they may be the
+// work that the lock protects.
 func (op *operation) wait(c feature.Client) []byte {
 	if err := c.Drain(); err != nil {
 		return resp.Error(err)
@@ -51,15 +51,15 @@ func (op *operation) tryOnArrival(c feature.Client, w *waiter, attempt script.Re
 	if wake.Happened(w.first) {
 		return op.try(c, w, attempt)
 	}
-	// A waiter behind others asks Redis only to learn whether it has the right, and whether it is the holder.
-	// Both are known if another owner with the same login holds the lock.
+	// A waiter behind others asks Redis only to learn whether its user may use the lock, and whether it holds the lock already. Both
+	// answers are known if another owner with the same login holds the lock.
 	if holder := w.queue.holder.Load(); holder != nil && holder.owner != op.owner && holder.identity.Login == op.identity.Login {
 		return no
 	}
 	return op.confirm(op.runner.Ask(c, op.attempt(false)))
 }
 
-// try is an attempt by the first waiter. It notes when the next one is due, for whoever is first by then.
+// try is an attempt by the first waiter. It notes in the queue when the next attempt is due, since another waiter may be first by then.
 func (op *operation) try(c feature.Client, w *waiter, attempt script.Request) []byte {
 	// The attempt will see every release that has been announced so far.
 	wake.Happened(w.queue.released)

@@ -58,7 +58,7 @@ func (op *operation) watch(token int64) {
 	})
 }
 
-// stop ends the watchdog of a released token. One on another proxy finds out at its next renewal.
+// stop ends the watchdog of a released token. A watchdog on another proxy ends at its next renewal.
 func (ws *watchdogs) stop(lock lockKey, token int64) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
@@ -102,8 +102,8 @@ func (op *operation) keepAlive(ctx context.Context, token int64) {
 	}
 }
 
-// leaveToHolder gives a lock all that is left of max_hold, if its watchdog ends because the proxy
-// stops. The holder works on, and nobody can tell any more whether it lives.
+// leaveToHolder extends a lock to max_hold if its watchdog ends because the proxy stops. The holder may still be at work, and no
+// connection is left to show whether it is alive.
 func (op *operation) leaveToHolder(token int64) {
 	if !op.stopping.Load() {
 		return

@@ -1,5 +1,5 @@
--- ARGV[4] units flow back in each period. To stay whole, the count is in parts, of which a unit has per.
--- The key holds how many parts were missing from the bucket, when, and in what parts.
+-- ARGV[4] units are refilled in each period. To keep to whole numbers the script counts in parts, where one unit is `per` parts. The key
+-- holds how many parts were missing from the bucket, at what time, and how many parts a unit had then.
 local flow, capacity, cost = tonumber(ARGV[4]), limit * per, units * per
 local missing, at, parts = state:match('^bucket (%d+) (%d+) (%d+)$')
 missing, at, parts = tonumber(missing) or 0, tonumber(at) or now, tonumber(parts) or per

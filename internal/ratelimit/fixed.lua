@@ -3,7 +3,7 @@ local used, left = tonumber(state), redis.call('PTTL', key)
 if not used or left == 0 then
   used, left = 0, per
 end
--- A counter that INCR left with no expiry, or a longer period left behind, gets this one.
+-- A counter may have no expiry, if INCR made it, or one from a rule with a longer period. It then expires after this rule's period.
 local overlong = left < 0 or left > per
 if overlong then
   left = per

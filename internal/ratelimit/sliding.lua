@@ -1,5 +1,5 @@
--- The key lists the window's takes, oldest first: when, and a running total before and after.
--- Totals wrap, so that they stay exact on a key that is never idle.
+-- The key lists the window's takes, oldest first. Each entry has the take's time, and the running total of units before and after it.
+-- Totals wrap around, so that they stay exact on a key that is never idle.
 local wrap = 2 ^ 40
 local function parse(text)
   local at, before, after = text:match('^sliding (%d+) (%d+) (%d+)$')
@@ -11,7 +11,8 @@ end
 local last = parse(state)
 local length = last and redis.call('LLEN', key) or 0
 
--- Returns the first index from low on whose entry passes, or length. It gallops, since that is mostly at or near low.
+-- Returns the first index from low on whose entry passes, or length if none does. The steps double before the binary search begins, since
+-- the answer is mostly at or near low.
 local function search(low, passes)
   local high, step = low, 1
   while high < length and not passes(entry(high)) do

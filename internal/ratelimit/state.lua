@@ -2,8 +2,8 @@
 -- The script returns {allowed, remaining, retry_after_ms}.
 local key, units, limit, per = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 
--- The key's string, or the last entry of its list. A rule's algorithm may change while its keys live,
--- so each algorithm starts afresh on what another has left. Anything else is not ours to overwrite.
+-- state is the key's string, or the last entry of its list. A rule's algorithm may change while its keys live, so each algorithm starts
+-- afresh on another's state. Any other value belongs to the application, and gives an error.
 local state
 if redis.call('TYPE', key).ok == 'list' then
   state = redis.call('LINDEX', key, -1)

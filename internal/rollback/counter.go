@@ -18,7 +18,8 @@ const (
 	reapSample = "1000"
 )
 
-// Storage says how a Watch stores its counters.
+// Storage says how a Watch stores its counters. The cache's counters expire, so that a proxy that only caches leaves nothing behind.
+// Stock's are pinned, since an evicted counter can take keys off sale.
 type Storage bool
 
 const (
@@ -28,7 +29,8 @@ const (
 	Pinned Storage = true
 )
 
-// counterOn names the counter in a node's first slot, which its successor will have too. It is empty for a node with no slot.
+// counterOn names a node's counter. On a Cluster it lies in the node's first slot, so a replica that takes over has the same name. The
+// name is empty for a node with no slot.
 func (w *Watch) counterOn(node string) string {
 	for _, tag := range w.redis.SlotTags() {
 		if w.redis.PrimaryOf([]byte(tag)) != node {
@@ -57,7 +59,7 @@ func (w *Watch) storeCommand(counter string, latest Serial) []byte {
 	return resp.Command("SET", counter, fmt.Sprint(latest), "PX", resp.Millis(counterLife))
 }
 
-// parseCounter gives 0 for a text that is no counter. Only a pinned one has a deadline.
+// parseCounter returns 0 for a text that is no counter. Only a pinned counter has a deadline.
 func parseCounter(text string) (_ Serial, deadline time.Time) {
 	first, second, _ := strings.Cut(text, " ")
 	count, _ := strconv.ParseUint(first, 10, 64)
@@ -65,7 +67,8 @@ func parseCounter(text string) (_ Serial, deadline time.Time) {
 	return Serial(count), time.UnixMilli(millis)
 }
 
-// store uses the connection to the server that has just answered. If that refuses, more is repaired than was lost.
+// store writes the counter on the connection that has just identified the server. If the write fails, the counter lags, and a later repair
+// covers more writes than were lost.
 func (w *Watch) store(n *node, counter string, latest Serial) {
 	n.stored = time.Now()
 	if replies, _ := n.conn.Do(w.storeCommand(counter, latest)); resp.IsError(replies[0]) {
@@ -78,7 +81,7 @@ func (w *Watch) store(n *node, counter string, latest Serial) {
 	}
 }
 
-// reap deletes the pinned counters of proxies that are gone. One that is only late puts its own back.
+// reap deletes the pinned counters that are past their deadline. If such a counter's proxy still runs, it stores the counter again.
 func reap(n *node, hash string) {
 	replies, _ := n.conn.Do(resp.Command("HRANDFIELD", hash, reapSample, "WITHVALUES"))
 	if resp.IsError(replies[0]) {

@@ -14,9 +14,9 @@ const repairBatch = 1000
 
 // Loss is a primary that may lack writes.
 type Loss struct {
-	// Kept is the last write that it surely has. It is 0 if its counter is gone.
+	// Kept is the counter that the primary has now: it surely has every write up to that number. It is 0 if the counter is gone.
 	Kept Serial
-	// Stored is what the counter held before. If that is above Kept, Redis has surely lost something.
+	// Stored is the last value that the counter is known to have had. If Stored is above Kept, Redis has surely lost something.
 	Stored Serial
 	// Evident is false if the only sign is a lost connection and no counter.
 	Evident bool
@@ -43,7 +43,7 @@ func (w *Watch) lossOn(node string, s server, counter string) *Loss {
 // Covers reports whether key belonged to that primary when the loss was found.
 func (l *Loss) Covers(key []byte) bool { return l.slots == nil || l.slots[command.Slot(key)] }
 
-// Overlaps reports whether some key is covered by both.
+// Overlaps reports whether both losses cover some key.
 func (l *Loss) Overlaps(other *Loss) bool {
 	for slot, covered := range l.slots {
 		if covered && other.slots[slot] {

@@ -12,7 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// A connection that is silent for so long may lead to a host that has been replaced, so a new one is tried.
+// answerPatience is how long an open connection may be silent. Its host may have been replaced, so a new connection is then tried.
 const answerPatience = 250 * time.Millisecond
 
 var (
@@ -22,20 +22,20 @@ var (
 	errUnmapped = errors.New("the slot map does not name the promoted node yet")
 )
 
-// node is one address of a primary. Whoever holds turn may use it.
+// node is what a Watch knows of one address of a primary. turn is the lock for its other fields.
 type node struct {
 	name    string
 	turn    chan struct{}
 	conn    *upstream.Conn
 	connID  string
 	server  *server   // nil until it has answered as a primary
-	began   time.Time // when the last look at it did
-	settled Serial    // the latest write at the last look that succeeded
+	began   time.Time // when the last finished check began
+	settled Serial    // the Keeper's latest write at the last check that succeeded
 	stored  time.Time // when its counter was last written
-	reaped  time.Time // when the counters beside it were last checked
+	reaped  time.Time // when other proxies' pinned counters were last checked
 }
 
-// due reports whether a node needs a look, and is not getting one.
+// due reports whether a node needs a check, and none is running.
 func (n *node) due(latest Serial) bool {
 	select {
 	case n.turn <- struct{}{}:
@@ -76,12 +76,13 @@ func isStarting(reply []byte) bool {
 	return resp.HasCode(reply, "LOADING") || resp.HasCode(reply, "CLUSTERDOWN The cluster is down")
 }
 
-// continues reports whether s has all that old had. A process also takes a new ID when it gains its first replica or loses its last.
+// continues reports whether s has every write that old had. The replication ID alone cannot tell, since a running primary also takes a new
+// ID when it gains its first replica or loses its last.
 func (s server) continues(old server) bool {
 	return s.history == old.history || s.process != "" && s.process == old.process && !s.promoted
 }
 
-// identify asks on the node's standing connection, and on a new one if that shows no primary at once.
+// identify asks the node what server it is. It uses the open connection, or a new one if that is dead, slow or leads to a replica.
 func (w *Watch) identify(ctx context.Context, n *node, counter string) (server, error) {
 	if n.conn != nil && !n.conn.Dead() {
 		impatient, cancel := context.WithTimeout(ctx, answerPatience)

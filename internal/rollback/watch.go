@@ -21,11 +21,11 @@ import (
 )
 
 const (
-	// A primary is looked at this often while there are new writes or it is out of reach.
+	// A primary is checked every busyPoll while there are new writes or it is out of reach.
 	busyPoll = 100 * time.Millisecond
-	// Otherwise it is once in idlePoll, which puts back a counter that was evicted or flushed.
+	// Otherwise it is checked every idlePoll, which puts back a counter that was evicted or flushed.
 	idlePoll = time.Second
-	// Commands for a promoted node wait so long for the slot map to name it. It may really have no slot.
+	// mapPatience is how long commands for a promoted node wait for the slot map to name it. The node may really have no slot.
 	mapPatience = 500 * time.Millisecond
 )
 
@@ -40,21 +40,22 @@ type Keeper interface {
 	Repair(ctx context.Context, loss *Loss) error
 }
 
-// Watch keeps the counters of one Keeper.
+// Watch keeps the counters of one Keeper. The cache and stock have a Watch each: they number different writes, start at different times
+// and differ in their Storage, and a repair that keeps failing for one must not stop the other's counter.
 type Watch struct {
 	redis   *upstream.Redis
 	log     *slog.Logger
 	tasks   *feature.Tasks
 	keeper  Keeper
 	db      int    // holds the counters
-	id      string // tells them from those of others
+	id      string // tells this Watch's counters from those of other proxies
 	storage Storage
 
 	surveyed atomic.Bool // each of the first primaries has been asked
 	warnOnce sync.Once
 	warnings stats.Throttle
 
-	counters sync.Map // by the name of the counter of each primary so far: the last Serial that it is known to have held
+	counters sync.Map // from a counter's name to the last Serial that it is known to have held
 
 	mu    sync.Mutex
 	nodes map[string]*node
@@ -68,7 +69,8 @@ func Start(env feature.Env, tasks *feature.Tasks, db int, storage Storage, keepe
 	return w
 }
 
-// Meet comes before a write of key that may use a connection older than the Watch. Only a server that was met can be seen to go back.
+// Meet identifies key's primary if the Watch has only just started. Call it before a write that may use a connection older than the Watch,
+// since a rollback shows only against a server that was identified before it.
 func (w *Watch) Meet(key []byte) {
 	if !w.surveyed.Load() {
 		w.checkInTime(w.redis.PrimaryOf(key))
@@ -88,7 +90,7 @@ func (w *Watch) poll() {
 	for wake.Sleep(w.tasks.Context(), busyPoll) {
 		latest := w.keeper.Latest()
 		for _, name := range w.redis.Primaries() {
-			// Each has a goroutine of its own, so that a frozen one holds back no other's counter.
+			// Each primary gets its own goroutine, so that a frozen primary does not delay the others' counters.
 			if latest > 0 && w.node(name).due(latest) {
 				w.tasks.Go(func() { w.checkInTime(name) })
 			}
@@ -111,8 +113,8 @@ func (w *Watch) checkInTime(name string) {
 	w.check(ctx, name)
 }
 
-// check is the upstream.ServerCheck. Callers that come together share one look at the node.
-// If that fails, their commands go ahead, mostly to fail alike, and the next poll tries again.
+// check is the upstream.ServerCheck: commands for a new connection wait for it. Concurrent callers share one look at the node. If the look
+// fails, their commands go ahead, and the next poll tries again.
 func (w *Watch) check(ctx context.Context, name string) {
 	asked, n := time.Now(), w.node(name)
 	select {
@@ -149,7 +151,7 @@ func (w *Watch) look(ctx context.Context, n *node) error {
 		n.settled = latest
 		return nil
 	}
-	// What a node has lost depends on its slots, so it stays unsettled until it has some.
+	// Which keys a node has lost depends on its slots, so it is checked again until the slot map gives it some.
 	if counter == "" {
 		if !s.promoted || latest == 0 {
 			return nil
@@ -183,7 +185,7 @@ func (w *Watch) wentBack(n *node, s server, counter string) bool {
 	if n.server != nil {
 		return !s.continues(*n.server)
 	}
-	// An address that is new to the proxy has lost nothing, unless it takes another's place.
+	// An address that is new to the proxy has lost nothing, unless it has taken over from another primary.
 	_, succeeds := w.counters.Load(counter)
 	return succeeds || s.promoted && w.surveyed.Load()
 }

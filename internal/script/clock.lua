@@ -1,5 +1,4 @@
--- Where scripts may not call TIME, the clock shows in the difference between a key's deadline and its life.
--- A key that has no deadline is lent one.
+-- Where scripts may not call TIME, the time is a key's PEXPIRETIME less its PTTL. A key with no expiry gets one for that instant.
 local function clockOfKey(key)
   local deadline, undo = redis.call('PEXPIRETIME', key), nil
   if deadline == -2 then

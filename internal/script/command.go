@@ -20,7 +20,7 @@ var ErrSyntax = errors.New("syntax error")
 // Command is a command that the proxy adds. R is the type in which its feature keeps a rule.
 type Command[R any] struct {
 	Name string // in lower case
-	// These count its name, and the key that follows that.
+	// MinArgs and MaxArgs count the command's name and its key too.
 	MinArgs, MaxArgs int
 	// Run either answers the client, or returns an error.
 	Run func(rule *R, c feature.Client, args [][]byte) error

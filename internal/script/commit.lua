@@ -2,8 +2,8 @@ if not redis.acl_check_cmd then
   return {err = 'ERR cacheproxy: this command needs Redis 7 or later'}
 end
 
--- Redis undoes nothing, so the later writes are checked against the ACL before the first is made.
--- A full Redis refuses a script's first write if that kind of command can take memory, and none after it.
+-- commit makes all the writes or none. Redis rolls nothing back, so the later writes are checked against the ACL before the first is made.
+-- A full Redis refuses only a script's first write, and only if that command can take memory. So the first write decides for them all.
 local function commit(writes)
   for i = 2, #writes do
     if not redis.acl_check_cmd(unpack(writes[i])) then

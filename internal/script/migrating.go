@@ -21,7 +21,7 @@ import (
 //
 // The application's own key is never moved: it would be lost if the operator called the migration off.
 const (
-	// migrationPatience lets a migration that is under way get to the keys. One that has stalled costs no more than this.
+	// migrationPatience is how long a command waits for a running migration to move its keys. After that it fails, having changed nothing.
 	migrationPatience = 250 * time.Millisecond
 	migrationPause    = 10 * time.Millisecond
 	// migrateTimeout bounds how long MIGRATE may block the old node for an answer from the new one.
@@ -31,7 +31,7 @@ const (
 var errMigrating = resp.Errorf("the key's slot is being moved, and neither node has all that the command needs; " +
 	"the command was not run: try again when the move is complete")
 
-// onTryAgain is the upstream.TryAgainHandler. It takes only this package's scripts.
+// onTryAgain is the upstream.TryAgainHandler. It returns nil for any command but a script that was made by New.
 func (r *Runner) onTryAgain(raw []byte) func(upstream.Identity) []byte {
 	args, _ := resp.Args(raw, nil)
 	if len(args) < 4 || string(args[0]) != "EVAL" || bySource[string(args[1])] == nil {
@@ -74,8 +74,7 @@ func outOfReach(reply []byte) bool {
 	return resp.IsError(reply) && bytes.Contains(reply, []byte("access a non local key"))
 }
 
-// moveCompanions takes the next step of the migration for those of the proxy's own keys that are still on from.
-// It reports whether none is left there.
+// moveCompanions moves, with MIGRATE, those of the proxy's own keys that are still on the node from. It reports whether none is left there.
 func (r *Runner) moveCompanions(from, to string, companions [][]byte) bool {
 	own := r.redis.OwnIdentity(0, 2)
 	host, port, _ := net.SplitHostPort(to)

@@ -15,9 +15,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// Runner sends a request in one of two ways. It goes directly, as the client, if the client's user may run
-// the script and touch the proxy's keys. Otherwise it goes on the proxy's own credentials, each time that
-// Redis has said that the user may run the action's plain commands.
+// Runner sends a request in one of two ways. If the client's user may run the script and touch the proxy's keys, the request goes
+// directly, as the client. Otherwise it goes on the proxy's own credentials, and each time Redis is first asked whether the user may run
+// the action's plain commands.
 type Runner struct {
 	redis *upstream.Redis
 	acl   *acl.Checker
@@ -30,8 +30,8 @@ func NewRunner(env feature.Env) *Runner {
 	return r
 }
 
-// Direct reports whether the request would go as the client. The way is chosen beforehand, because by the
-// time of a refusal the client's later commands have run. If Redis cannot be asked, only the direct way is open.
+// Direct reports whether the request would go as the client. That is decided before it is sent, because by the time of a refusal the
+// client's later commands have run. If Redis cannot be asked about the user, the request goes as the client.
 func (r *Runner) Direct(who *upstream.Identity, request Request) bool {
 	return acl.Denied != r.acl.Recall(who, request.Action.name, func() (plain, extra [][]byte) {
 		return request.examples(request.Action.plain), append(request.examples(request.Action.calls), request.Raw)
@@ -77,7 +77,7 @@ func (r *Runner) Own(ctx context.Context, db int, commands ...[]byte) ([][]byte,
 
 func (r *Runner) run(who *upstream.Identity, request Request, direct func() []byte, drain func() error) []byte {
 	if r.Direct(who, request) {
-		// A refused script has changed nothing, and nothing has been sent behind it, so the other way is still open.
+		// A refused script has changed nothing, and nothing has been sent behind it, so it can be sent again on the proxy's credentials.
 		if reply := r.received(who, request.Action, direct()); !resp.IsRefusal(reply) {
 			return reply
 		}
@@ -89,7 +89,8 @@ func (r *Runner) checkPlain(who *upstream.Identity, request Request) error {
 	return r.acl.Check(who, request.examples(request.Action.plain)...)
 }
 
-// onBehalf uses another connection than the client's, so drain must first confirm that its earlier commands have run.
+// onBehalf runs the request on the proxy's credentials. That takes another connection, so drain must first confirm that the client's
+// earlier commands have run.
 func (r *Runner) onBehalf(who *upstream.Identity, request Request, drain func() error) []byte {
 	if err := drain(); err != nil {
 		return resp.Error(err)
@@ -104,7 +105,7 @@ func (r *Runner) onBehalf(who *upstream.Identity, request Request, drain func() 
 	return reply
 }
 
-// received tidies the reply to a direct request. After a refusal, the way is chosen afresh.
+// received tidies the reply to a direct request. After a refusal it forgets the user's rights, so that the next request asks again.
 func (r *Runner) received(who *upstream.Identity, action *Action, reply []byte) []byte {
 	if reply = tidy(reply); resp.IsRefusal(reply) {
 		r.acl.Forget(who, action.name)

@@ -33,7 +33,7 @@ type Action struct {
 	source string   // empty if the action is no script
 }
 
-// bySource holds every script. It does not change once the packages are initialised.
+// bySource holds every script. It does not change once the packages are initialized.
 var bySource = map[string]*Action{}
 
 // NewCommand returns an action that sends one command, for users who may run the command plain on its key.

@@ -1,8 +1,8 @@
+-- Removes the sales that SQL has seen from their stream, and returns the next ones. Running it twice does no harm.
 -- KEYS: a stream of a key's sales, its writer's lease, the streams to which its sales can move.
--- ARGV: the writer, the lease in milliseconds or 0 to give it up, the most sales to return, the ID that they follow or ''.
--- Then, for each sale that leaves the stream: its entry's ID, its event, the number of the key to move it to or '', and why.
+-- ARGV: the writer, the lease in milliseconds or 0 to give it up, the most sales to return, the ID that they follow or ''. Then, for each
+-- sale that leaves the stream: its entry's ID, its event, the number of the key to move it to or '', and SQL's error.
 -- Returns the ID, event, order, units and time of each next sale, or nil if another writer has the lease.
--- Running it twice does no harm.
 local sales, lease, writer = KEYS[1], KEYS[2], ARGV[1]
 
 local function parse(entry)

@@ -9,10 +9,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/rollback"
 )
 
-// The ledger has two generations of so many keys, and drops the older when the newer is full.
+// generationKeys is the size of each of the ledger's two generations. The older is dropped when the newer is full.
 const generationKeys = 50_000
 
-// ledger remembers this proxy's last take of each key. Redis loses its newest writes first, so it has all of them if it has that one.
+// ledger remembers this proxy's last take of each key. Redis loses its newest writes first, so if it has the last take it has the earlier ones too.
 type ledger struct {
 	mu            sync.Mutex
 	last          rollback.Serial
@@ -21,8 +21,8 @@ type ledger struct {
 	olderUntil    rollback.Serial // the latest take in older
 }
 
-// takeKey names a key's last take, or the newest of those that this proxy has acknowledged through a retry.
-// A retry has an entry of its own, since it may be older or newer than the last take.
+// takeKey names an entry of the ledger. A key has up to two: its last take, and the newest order that this proxy has answered as a retry.
+// They are kept apart because the retried order may be older or newer than the last take.
 type takeKey struct {
 	stockKey
 	retried bool
@@ -36,9 +36,8 @@ type soldUnits struct {
 
 type lastTake struct {
 	soldUnits
-	answered rollback.Serial
-	// latest is that of any take of the key.
-	latest rollback.Serial
+	answered rollback.Serial // the number of this take
+	latest   rollback.Serial // the highest number of any take of the key; it differs if replies have overtaken each other
 }
 
 // Latest implements rollback.Keeper.
@@ -48,7 +47,7 @@ func (l *ledger) Latest() rollback.Serial {
 	return l.last
 }
 
-// note records a take. sent is what Latest returned before it went to Redis.
+// note records a take. sent is what Latest returned before the take was sent to Redis.
 func (l *ledger) note(at stockKey, s soldUnits, sent rollback.Serial) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -62,7 +61,7 @@ func (l *ledger) note(at stockKey, s soldUnits, sent rollback.Serial) {
 	l.recent[takeKey{at, false}] = take
 }
 
-// noteRetry records a take that was answered from its order. Orders lapse in the sequence in which they were taken.
+// noteRetry records a take that was answered from a remembered order. Of two orders, the one with the later deadline was taken later.
 func (l *ledger) noteRetry(at stockKey, s soldUnits) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -83,7 +82,7 @@ func (l *ledger) advance() {
 	l.last++
 }
 
-// notKept returns the takes that a primary may lack, and whether there were others.
+// notKept returns the takes that a primary may lack. incomplete says that there were more, which the ledger has forgotten.
 func (l *ledger) notKept(loss *rollback.Loss) (takes map[takeKey]lastTake, incomplete bool) {
 	takes = map[takeKey]lastTake{}
 	l.mu.Lock()

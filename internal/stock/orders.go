@@ -33,7 +33,7 @@ const (
 	ordersKind = "orders"
 	// oldOrderKind starts the names of format 1, which had a key with an expiry for each order.
 	oldOrderKind = "order"
-	// ordersGlob matches both.
+	// ordersGlob matches the names of both kinds.
 	ordersGlob = command.ReservedPrefix + "order*"
 
 	// A key's orders are checked trimSample at a time, until at most a tenth of a sample has lapsed.
@@ -42,7 +42,8 @@ const (
 	longestOrderPause = 10 * time.Minute
 )
 
-// orderSweeper deletes the lapsed orders that no later take does, and moves those of format 1 out of eviction's reach.
+// orderSweeper scans for lapsed orders, since only a new order deletes others and an idle key gets none. It also moves orders of format 1,
+// which have an expiry and so can be evicted, into their key's hash.
 type orderSweeper struct {
 	*Stock
 	warnings stats.Throttle
@@ -130,8 +131,8 @@ func (s *orderSweeper) trim(ctx context.Context, db int, names []string) (failur
 	return failure
 }
 
-// migrateBefore prepares for a take or a return. Its script finds an order of format 1 by itself, but not one that
-// lies on the other node of a moving slot. So on a Cluster the order is moved first, until a sweep has moved them all.
+// migrateBefore moves an order of format 1 ahead of a take or a return. Their scripts read such an order themselves, but cannot if it lies
+// on the other node of a moving slot. So this is needed only on a Cluster, and only until a sweep has moved every order.
 func (s *orderSweeper) migrateBefore(at stockKey, order string) error {
 	if !s.redis.Clustered() || order == "" {
 		return nil
@@ -144,7 +145,7 @@ func (s *orderSweeper) migrateBefore(at stockKey, order string) error {
 	if n, _ := resp.Int(reply); n == 1 {
 		reply = s.redis.Do(own, migration(at.key, order))[0]
 	}
-	// The proxy's own user may have no right to keys. The script is then all that there is.
+	// If the proxy's own user has no right to the keys, the take or return goes ahead, and its script looks for the order.
 	if resp.IsError(reply) && !resp.IsRefusal(reply) {
 		return resp.Err(reply)
 	}

@@ -1,6 +1,6 @@
 -- A key's orders are one hash with no expiry, which no volatile-* policy evicts. Each field has a deadline of its own.
 
--- Returns the answer to an order's take, the units that it holds and its deadline, or nil if that has passed.
+-- Returns the answer to an order's take, the units that the order holds and its deadline, or nil if the deadline has passed.
 local function parseOrder(text)
   local answer, held, deadline = (text or ''):match('^(%d+) (%d+) (%d+)$')
   if answer and tonumber(deadline) > now then
@@ -13,7 +13,7 @@ local function parseOldOrder(name, text)
   return parseOrder(text and string.format('%s %.0f', text, redis.call('PEXPIRETIME', name)))
 end
 
--- Returns the writes that delete the lapsed orders among so many chosen at random.
+-- Checks count orders, chosen at random, and returns the writes that delete those that have lapsed.
 local function forgetLapsed(orders, count)
   local fields, writes = redis.call('HRANDFIELD', orders, count, 'WITHVALUES'), {}
   for i = 1, #fields, 2 do

@@ -13,7 +13,7 @@ if order ~= '' then
   end
 end
 
--- sell makes the writes, and records that so many units have left the stock.
+-- sell makes the writes and, if there is an event, queues the sale for SQL. units is negative for a return.
 local function sell(writes, units)
   if event ~= '' then
     redis.call('XLEN', KEYS[3]) -- If this is no stream, or out of reach, fail while nothing has changed.

@@ -62,7 +62,7 @@ type Stock struct {
 	metrics func(rule string, records bool) ruleMetrics
 	writer  *writer
 	takes   *withdrawer
-	// watch starts at the first take, since stock needs no rule and a mere relay is to leave Redis alone.
+	// watch starts the Watch at the first take. Stock needs no rule, and a proxy that only relays must write nothing to Redis.
 	watch func() *rollback.Watch
 	rules atomic.Pointer[script.Rules[rule]]
 }
@@ -210,7 +210,7 @@ var (
 	errNotInteger = []byte("-ERR value is not an integer or out of range\r\n")
 )
 
-// conclude turns a script's reply into the client's. It adds one to sales if units were taken or returned.
+// conclude turns a script's reply into the client's. It increments sales if units were taken or returned.
 func (r *rule) conclude(reply []byte, protocol int, sales prometheus.Counter) []byte {
 	switch {
 	case isSale(reply):

@@ -15,12 +15,13 @@ const (
 	salesGlob = command.ReservedPrefix + salesKind + "*"
 )
 
-// sweepPause is the least pause after a sweep. That reads every key's name, so the pause grows with the number of SCANs.
+// sweepPause is the shortest pause after a sweep. A sweep reads the name of every key, so the pause grows with the number of SCANs: about
+// 50 s for each million keys.
 func sweepPause(scans int64) time.Duration {
 	return max(leastSweepPause, time.Duration(scans)*pausePerScan)
 }
 
-// sweepForever finds sales that no living proxy has been told of.
+// sweepForever scans for sales that no running proxy is writing, as after a crash.
 func (w *writer) sweepForever() {
 	ctx := w.tasks.Context()
 	for {

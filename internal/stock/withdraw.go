@@ -25,6 +25,9 @@ const (
 )
 
 // withdrawer takes a key off sale when Redis has lost a take of it. It is the rollback.Keeper.
+//
+// A Redis that has gone back keeps no trace of what it lost, so only the proxy that acknowledged a take can tell. Until that proxy reaches
+// Redis, other proxies go on selling. The alternative would be to stop all sales at every restart and failover.
 type withdrawer struct {
 	*Stock
 	ledger
@@ -60,7 +63,8 @@ func (w *withdrawer) Repair(ctx context.Context, loss *rollback.Loss) error {
 	return nil
 }
 
-// withdrawLost looks at the keys themselves, since the counter lags: a restart that lost nothing must not stop a sale.
+// withdrawLost reads each key and its order. The counter is stored a little after the takes, so by the counter alone even a restart that
+// lost nothing would stop sales.
 func (w *withdrawer) withdrawLost(ctx context.Context, loss *rollback.Loss, db int, keys []takeKey, takes map[takeKey]lastTake) error {
 	var questions [][]byte
 	for _, at := range keys {
@@ -111,8 +115,7 @@ func (w *withdrawer) isPending(at stockKey) bool {
 	return state == pending
 }
 
-// isMissing reports whether a take that is later than loss.Kept counts as lost. stock and order are Redis's replies for the key and for
-// the take's order.
+// isMissing reports whether a take that is later than loss.Kept counts as lost. stock and order are Redis's replies for the key and for the take's order.
 func (t lastTake) isMissing(loss *rollback.Loss, stock, order []byte) bool {
 	units, isNumber := resp.Int(stock)
 	switch {
@@ -129,14 +132,14 @@ func (t lastTake) isMissing(loss *rollback.Loss, stock, order []byte) bool {
 	return !isNumber || units > t.left
 }
 
-// isSettledBy reports whether the reply for the take's order shows if Redis has the take. A lapsed order is gone either way.
+// isSettledBy reports whether the reply for the take's order shows if Redis has the take. An order that is absent after its deadline shows nothing.
 func (t lastTake) isSettledBy(order []byte) bool {
 	return t.order != "" && !resp.IsError(order) && (!resp.IsNull(order) || time.Now().Before(t.lapses))
 }
 
 func isWithdrawn(stock []byte) bool { return string(resp.Text(stock)) == withdrawnStock }
 
-// follow keeps a key among those that are reported until it is set anew, by whatever way.
+// addPending refuses takes of a key on this proxy. It starts the loop that stores the withdrawal if need be, and notices when the key is set anew.
 func (w *withdrawer) addPending(at stockKey) {
 	w.withdrawn.Store(at, pending)
 	w.polling.Do(func() {
@@ -149,7 +152,7 @@ func (w *withdrawer) addPending(at stockKey) {
 	})
 }
 
-// retryPending also reaches a key that has moved to another node, which no Repair does.
+// retryPending stores the withdrawals that have failed so far. Unlike Repair, it follows a key that has moved to another node.
 func (w *withdrawer) retryPending() {
 	for key, state := range w.withdrawn.Range {
 		if at := key.(stockKey); state == pending {

@@ -44,10 +44,10 @@ const (
 	// So it is deferred: it is tried for deferralTime, at pauses that double up to longestDeferralPause.
 	deferralTime         = 10 * time.Minute
 	longestDeferralPause = 10 * time.Second
-	// parallelDeferredKeys is apart from parallelKeys, so that no new sale waits for a deferred one.
+	// parallelDeferredKeys is a separate limit from parallelKeys, so that no new sale waits for a deferred one.
 	parallelDeferredKeys = 2
 
-	// salesGlob matches both.
+	// salesGlob matches the names of both kinds.
 	salesKind, deferredKind = "sales", "sales-deferred"
 )
 
@@ -84,7 +84,7 @@ type stream struct {
 	after string   // the ID of the last sale that this pass has left in place, or empty
 }
 
-// streams returns one stream, or two for a key that format 1 named otherwise. Sales that wait there are the older ones.
+// streams returns the queue's stream. If format 1 gave the key's stream another name, that stream comes first, since its sales are older.
 func (q queue) streams() (streams []*stream) {
 	for _, naming := range []func(kind string, key []byte) string{command.CompanionV1, command.Companion} {
 		s := &stream{queue: q}
@@ -176,7 +176,7 @@ func (w *writer) drain(at queue) {
 	}
 }
 
-// write records sales for about batchTime, so that one busy key keeps no other waiting.
+// write records sales for about batchTime at most, so that one busy key does not keep the others waiting.
 func (w *writer) write(ctx context.Context, at queue, streams []*stream) (drained bool, err error) {
 	r := w.ruleFor(at.stockKey)
 	if r == nil {
@@ -212,7 +212,7 @@ func (w *writer) writeStream(ctx context.Context, r *rule, s *stream) (drained b
 	return err == nil, w.report(r, err)
 }
 
-// report counts and logs err, and returns it. It ignores one that only says that another proxy is at work.
+// report counts and logs err, and returns it. errLeased and the errors of a shutdown are neither counted nor logged.
 func (w *writer) report(r *rule, err error) error {
 	if err != nil && !errors.Is(err, errLeased) && w.tasks.Context().Err() == nil {
 		r.stats.failures.Inc()
@@ -234,14 +234,14 @@ func (e entry) age() time.Duration {
 	return time.Since(time.UnixMilli(millis))
 }
 
-// verdict takes a sale out of its stream.
+// verdict says what becomes of a sale that leaves its stream.
 type verdict struct {
 	entry
 	moveTo destination
 	cause  string // why SQL has rejected it
 }
 
-// destination is a stream's place among the keys of batch.lua.
+// destination is the number, among the KEYS of batch.lua, of the stream to which a sale moves.
 type destination string
 
 const nowhere, toRejected, toDeferred destination = "", "3", "4"
@@ -251,7 +251,7 @@ var errStillRejected = errors.New("SQL keeps rejecting a sale, which waits with 
 // record writes sales until one fails or end has passed.
 func (r *rule) record(ctx context.Context, s *stream, sales []entry, end time.Time) (seen []verdict, _ error) {
 	for _, sale := range sales {
-		// A rejection may quote the row, so it goes with the row and not to the log.
+		// SQL's error may quote the row, so it is stored with the sale and not logged.
 		switch err := r.recorder.Record(ctx, sale.Sale); {
 		case err == nil:
 			r.stats.recorded.Inc()

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Signal wakes the goroutine that waits on a channel with room for one, if it is not due to wake already.
+// Signal puts a signal in a channel with a buffer of one, unless a signal is there already.
 func Signal(waiter chan<- struct{}) {
 	select {
 	case waiter <- struct{}{}:
@@ -14,7 +14,7 @@ func Signal(waiter chan<- struct{}) {
 	}
 }
 
-// Happened reports whether event is closed or holds a signal, which it takes.
+// Happened reports whether event is closed or holds a signal. It takes the signal, and does not block.
 func Happened(event <-chan struct{}) bool {
 	select {
 	case <-event:
@@ -24,7 +24,7 @@ func Happened(event <-chan struct{}) bool {
 	}
 }
 
-// Await returns what work does, or ctx's error if that ends first. work then goes on.
+// Await returns work's result, or ctx's error if ctx ends first. work then goes on in the background.
 func Await[T any](ctx context.Context, work func() T) (result T, _ error) {
 	done := make(chan T, 1)
 	go func() { done <- work() }()

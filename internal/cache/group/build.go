@@ -25,11 +25,11 @@ import (
 )
 
 const (
-	// A claim lapses this soon after its proxy dies.
+	// claimLife is how long a claim on some work outlasts a proxy that dies.
 	claimLife = 2 * time.Second
-	// While another proxy builds, it is asked again after this pause.
+	// buildPoll is the pause between looks at the claim of another proxy that is building.
 	buildPoll = 10 * time.Millisecond
-	// Within this time, a proxy starts two builds at most that no invalidation needs.
+	// A proxy starts at most two builds in buildPause, unless an invalidation is waiting for one.
 	buildPause = 10 * time.Minute
 )
 
@@ -90,7 +90,8 @@ func (d *database) stems(members []member) stems {
 	return all
 }
 
-// marks renews every shard, and returns the marks of those that are to be built. It completes those that still have their mark in built.
+// marks renews every shard, and returns the marks of the shards that need a build. built has the marks from before a scan: a shard that
+// still has its mark from there becomes complete.
 func (d *database) marks(built map[string]string) (incomplete map[string]string, err error) {
 	_ = d.recall() // Without the notes, every rule has its spellings.
 	var shards []string
@@ -117,7 +118,8 @@ func (d *database) marks(built map[string]string) (incomplete map[string]string,
 	return incomplete, nil
 }
 
-// mayBuild reports whether a build that would only save time is worth its scan. It is not if Redis keeps evicting the shards.
+// mayBuild reports whether to start a build that no invalidation is waiting for. The limit keeps a Redis that evicts the shards again and
+// again from being scanned all the time.
 func (d *database) mayBuild() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -130,7 +132,7 @@ func (d *database) noteBuild() {
 	d.builtAt = [2]time.Time{time.Now(), d.builtAt[0]}
 }
 
-// awaitBuild returns once all shards are complete, or a build has ended. That goes on if ctx ends first.
+// awaitBuild returns once all shards are complete, or a build has ended. If ctx ends first, the build goes on.
 func (d *database) awaitBuild(ctx context.Context) error {
 	select {
 	case result := <-d.builds.DoChan("", func() (any, error) {
@@ -164,9 +166,9 @@ func (d *database) buildOrWait(ctx context.Context) error {
 	}
 }
 
-// build fills the shards that are not complete. A key that is stored meanwhile enters itself, and one that was there
-// before is found. So a shard is complete if it has kept its mark from before the scan until after it.
-// A vetted table's keys are not entered but deleted, since invalidations have gone on without them.
+// build fills the shards that are not complete. A key that is stored during the scan gets its entry from its writer, and the scan finds
+// every older key. So a shard is complete if it has kept its mark from before the scan until after it.
+// In a vetted table, a key with no entry is deleted instead, since it may have missed an invalidation.
 func (d *database) build(ctx context.Context) error {
 	began := time.Now()
 	incomplete, err := d.marks(nil)
@@ -215,8 +217,8 @@ func (d *database) nameFor(purpose string) string {
 	return fmt.Sprintf("%s%.6x:%s", namePrefix, id.Sum(nil), purpose)
 }
 
-// claim takes a name for a while, or returns the token of the proxy that has it. A claim only saves
-// work, so if Redis cannot keep it, as when it is out of memory, every proxy goes ahead.
+// claim sets the key name for a while, or returns the token of the proxy that has set it. A claim only saves work, so if Redis cannot
+// store it, as when it is out of memory, every proxy goes ahead.
 func (d *database) claim(name string, life time.Duration) (holder string) {
 	replies, err := d.Do(resp.Command("SET", name, rand.Text(), "NX", "GET", "PX", resp.Millis(life)))
 	if err != nil || resp.IsNull(replies[0]) {

@@ -16,9 +16,9 @@ import (
 const (
 	// One command takes or returns this many entries, which keeps Redis busy for about a millisecond.
 	pageSize = 500
-	// One round trip reads so many pages.
+	// pagesAtOnce is how many pages one round trip reads.
 	pagesAtOnce = 256
-	// If shards are still being lost after so many builds, the keys are found without them.
+	// If shards are still incomplete after maxBuilds builds, the keys are found by a scan.
 	maxBuilds = 2
 )
 
@@ -38,7 +38,7 @@ type setID struct {
 // wanted is the part of one set that a Search is for.
 type wanted struct {
 	setID
-	starts     map[string]bool // nil for all of it
+	starts     map[string]bool // the beginnings of the wanted keys; nil for a set of spellings
 	from       string          // where its next page starts, or empty for the first
 	unmarked   bool            // its shard had no mark
 	incomplete bool            // its shard was not complete for one of the pages
@@ -47,7 +47,7 @@ type wanted struct {
 // Search returns an empty Search.
 func (s *Indexes) Search(db int) *Search { return &Search{indexes: s, db: db} }
 
-// Spellings asks for the keys that fold like any of keys, but not for those themselves. It returns the plain spellings, which are in no index.
+// Spellings adds the other spellings of keys to the search. It returns their plain spellings, which have no entries, for the caller to delete.
 func (q *Search) Spellings(keys [][]byte) (plain [][]byte) {
 	d := q.indexes.databases[q.db]
 	if d == nil {
@@ -101,7 +101,7 @@ func (q *Search) want(id setID) *wanted {
 	return q.sets[id]
 }
 
-// comparable does not go by the database's verdict, which may change during a search.
+// normalize folds text if the rule can have spellings. It ignores the database's verdict, which may change during a search.
 func (q *Search) normalize(rule *policy.Rule, text string) string {
 	if x := q.indexes.Of(rule); x != nil && x.spellings != nil {
 		return fold(text)
@@ -109,7 +109,7 @@ func (q *Search) normalize(rule *policy.Rule, text string) string {
 	return text
 }
 
-// holds sorts out the keys of other sets with the same hash, and those that another configuration has entered.
+// holds reports whether key is wanted. A page can also have keys of other sets with the same hash, and keys that were entered under another configuration.
 func (q *Search) holds(w *wanted, key []byte) bool {
 	if q.indexes.config.Match(q.db, key) != w.table.rule {
 		return false
@@ -127,8 +127,8 @@ func (q *Search) holds(w *wanted, key []byte) bool {
 	return false
 }
 
-// Invalidate hands the keys to remove, which must delete them and end their leases, and takes them out of the index.
-// If a shard that it needs is not complete, it waits for the scan that builds it, but not for the spellings of a read-through rule.
+// Invalidate calls remove with the keys that it finds, and then removes their entries. remove must delete the keys and end their leases.
+// If a shard is not complete, Invalidate waits for its build. For the spellings of a read-through rule it waits trustTime at most.
 func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) error) error {
 	if len(q.sets) == 0 {
 		return nil
@@ -149,7 +149,7 @@ func (q *Search) Invalidate(ctx context.Context, remove func(keys [][]byte) erro
 	d := q.indexes.databases[q.db]
 	err := q.invalidateAll(ctx, d, spellings, remove)
 	if acl.Refused(err) {
-		// A rule has spellings without asking for them, so a user who lacks the rights must not stop its invalidations.
+		// Spellings are on by default, so a proxy user with no right to the index must still be able to invalidate the named keys.
 		d.warn(ctx, err)
 		err = nil
 	}
@@ -212,7 +212,7 @@ func (q *Search) throughIndex(d *database, todo []*wanted, remove func(keys [][]
 					keys, used = append(keys, key), append(used, entry)
 				}
 			}
-			// Another proxy that invalidates the set just now must still learn which of its own copies to drop.
+			// Under a rule with local copies the entries stay: another proxy that invalidates the same set now needs them to drop its own copies.
 			if len(used) > 0 && w.table.rule.Local == 0 {
 				removals = append(removals, removal(shards[i], used))
 			}

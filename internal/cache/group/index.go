@@ -1,10 +1,17 @@
 // Package group finds the cached keys of a group, and the other spellings of a key, without scanning the database.
 //
-// It keeps an index in Redis. Three things make that safe on a Cluster, where no step can change both a key and its entry:
+// It keeps an index in Redis, with these terms:
+//
+//   - A table divides one rule's keys into sets: by one kind of group, or by spelling.
+//   - A shard is one of the 16 sorted sets that store a table. docs/formats.md calls it a part. Each set lies in one shard.
+//   - An entry lists a key in its set. It is a stem, which names the set and the key, and then a stamp, which is new at each write.
+//   - A shard's mark says whether it is complete, being built, or given up for lack of memory.
+//
+// On a Cluster no step can change both a key and its entry. Three rules make the index safe all the same:
 //
 //   - A key gets a new entry after it is leased or written, and before its query starts or its write is acknowledged.
 //   - An entry is removed only if it is unchanged since before its key was deleted, or seen to be absent.
-//   - A shard is believed only while it holds the mark of a scan that has filled it, which is lost with it.
+//   - A shard is trusted only while it is marked complete. The mark is a member of the shard, so an eviction takes both.
 package group
 
 import (
@@ -100,13 +107,13 @@ func New(redis *upstream.Redis, log *slog.Logger, tasks *feature.Tasks, cfg *pol
 	return s
 }
 
-// HasSpellings reports whether any rule may have them.
+// HasSpellings reports whether any rule may have spellings.
 func (s *Indexes) HasSpellings() bool { return s.hasSpellings }
 
 // Of returns a rule's Index, or nil.
 func (s *Indexes) Of(rule *policy.Rule) *Index { return s.byRule[rule] }
 
-// HasSpellings is the rule's, unless its database has said that it compares bytes.
+// HasSpellings reports whether the rule has spellings now. It has none while its database says that the queries compare bytes.
 func (x *Index) HasSpellings() bool {
 	return x != nil && x.spellings != nil && !x.spellings.byBytes.Load()
 }
@@ -120,7 +127,7 @@ func (x *Index) Add(keys ...[]byte) error {
 	return err
 }
 
-// Expect enters keys that may be written soon. While Redis is out of memory, and so would refuse that, it does nothing.
+// Expect enters keys that may be written soon. If Redis is out of memory it does nothing, since Redis would refuse those writes too.
 func (x *Index) Expect(keys ...[]byte) error {
 	if err := x.add(keys); !errors.Is(err, errFull) {
 		return err
@@ -128,8 +135,8 @@ func (x *Index) Expect(keys ...[]byte) error {
 	return nil
 }
 
-// AddOrMend is Add for a write that must not fail for it. Keys that get no entry are
-// deleted under a read-through rule. Under a cache-aside rule they may be locks, and a scan enters them soon.
+// AddOrMend is Add for a write that must succeed even if its keys get no entries. Under a read-through rule such keys are deleted. Under a
+// cache-aside rule they may be locks, so they are left to a scan, which it requests.
 func (x *Index) AddOrMend(keys ...[]byte) error {
 	err := x.Add(keys...)
 	if err == nil {
@@ -173,7 +180,7 @@ func (d *database) add(script string, all stems) error {
 	return err
 }
 
-// stems holds entries less their stamps, by shard.
+// stems holds entries without their stamps, by shard.
 type stems map[string][]string
 
 func (x *Index) stems(keys [][]byte) stems {
@@ -217,7 +224,7 @@ func (s stems) eval(script string, args ...string) (commands [][]byte) {
 	return commands
 }
 
-// Track returns a Store that enters each key which it leases, and gives the lease up if it cannot.
+// Track returns a Store that enters each key that it leases. If a key cannot get its entry, the lease is given up, so the key is not cached.
 func (x *Index) Track(inner readthrough.Store) readthrough.Store {
 	if x == nil {
 		return inner

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Returns the mark of the shard KEYS[1], which is !complete, !full or says that it is being built, and renews the shard.
--- ARGV: the shard's life, the mark for a shard that has none, the mark that is now to become !complete.
+-- Renews the shard KEYS[1], and returns its mark: !complete, !full, or !building and a token.
+-- ARGV: the shard's life, the mark for a shard that has none, the !building mark that is now to become !complete.
 local mark = redis.call('ZRANGEBYLEX', KEYS[1], '[!', '("', 'LIMIT', 0, 1)[1]
 if mark == '!full' then
   return mark -- It is tried again when it expires.

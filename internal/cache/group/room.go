@@ -17,8 +17,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// This file keeps the index from taking memory that the application needs. The index only saves
-// scans, so a shard that has no room is given up: it is emptied, and takes no entries until it expires.
+// This file keeps the index from taking memory that the application needs. The index only saves scans, so a shard that has no room is
+// given up: it is emptied and marked !full. Until that mark expires, the shard takes no entries and its invalidations scan.
 
 const (
 	fullLife = 10 * time.Minute
@@ -31,10 +31,10 @@ var fullLua string
 
 var errFull = errors.New("there is no memory for the index")
 
-// memory is that of a primary which refuses writes when it is full.
+// memory is the limit and the free bytes of a primary under noeviction.
 type memory struct{ limit, free int64 }
 
-// memories returns them by address. It leaves out a primary that does not tell, whose limit then shows only as errFull.
+// memories returns the memory of each such primary, by address. A primary that refuses INFO is left out, and its limit shows only as errFull.
 func (d *database) memories(ctx context.Context) map[string]memory {
 	var mu sync.Mutex
 	all := map[string]memory{}
@@ -66,7 +66,7 @@ func (d *database) reserves(ctx context.Context) reserves {
 	return all
 }
 
-// addWithin enters keys that a scan has found, or returns errFull.
+// addWithin enters keys that a scan has found. It returns errFull if they would take a primary's reserve.
 func (d *database) addWithin(ctx context.Context, reserved reserves, all stems) error {
 	if len(all) > 0 && len(reserved) > 0 {
 		var cost int64
@@ -82,7 +82,7 @@ func (d *database) addWithin(ctx context.Context, reserved reserves, all stems) 
 	return d.add(addLua, all)
 }
 
-// giveUp takes no shard of a vetted table, whose keys are better off with the entries that they can get.
+// giveUp empties shards and marks them !full. It is not for a vetted table, whose keys are not served while they have no entries.
 func (d *database) giveUp(shards []string) error {
 	var commands [][]byte
 	for _, shard := range shards {

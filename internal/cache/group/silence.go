@@ -29,7 +29,8 @@ type answer[T any] struct {
 	err    error
 }
 
-// onEachNode runs work side by side for the shards of each node. Work that it does not wait for goes on, and its answer is errSilent.
+// onEachNode runs work side by side for the shards of each node. The answer of a node that is silent, or takes longer than patience, is
+// errSilent, and its work goes on in the background.
 func onEachNode[T any](d *database, all stems, work func(stems) (T, error)) (answers []answer[T]) {
 	if !d.Redis.Clustered() {
 		result, err := work(all)
@@ -82,7 +83,8 @@ func (d *database) nodeOf(shard string) *node {
 	return n.(*node)
 }
 
-// begin lets one request at a time go to a silent node, to find out when it is back.
+// begin reports whether to send a request to the node, and whether to wait for the answer. A silent node gets one request at a time, which
+// nobody waits for, to find out when it is back.
 func (n *node) begin() (send, await bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -92,7 +94,7 @@ func (n *node) begin() (send, await bool) {
 	return send, !n.silent
 }
 
-// end delivers under the lock, so that a node is not called silent just after it has answered.
+// end calls deliver under the lock, so that a reader who times out at that moment sees the answer and does not mark the node silent.
 func (n *node) end(err error, deliver func()) {
 	n.mu.Lock()
 	defer n.mu.Unlock()

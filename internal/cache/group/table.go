@@ -17,7 +17,7 @@ import (
 
 const (
 	namePrefix = command.ReservedPrefix + "index:"
-	// A table is spread over this many sorted sets. More would each be smaller, but one of them would be evicted more often.
+	// A table is spread over shardCount sorted sets. With more, each would be smaller, but the eviction of one would be more frequent.
 	shardCount = 16
 	// hashLength and stampLength are of the hexadecimal texts with which an entry starts and ends.
 	hashLength, stampLength = 8, 16
@@ -45,7 +45,8 @@ var bySpelling = cut{n: -1}
 // cutOf returns the cut that keeps together the keys of any group with these literals.
 func cutOf(literals []string) cut {
 	last := fold(literals[len(literals)-1])
-	// An s may merge with one of the value before it. Any other letter will do, though a value that holds it makes the set larger.
+	// The separator is the last punctuation mark of the last literal, or else its last letter or digit, which makes the set larger if a
+	// value holds it too. An s cannot serve, since fold merges it with an s before it.
 	usable := func(r rune) bool { return r < 0x80 && r != 's' }
 	at := strings.LastIndexFunc(last, func(r rune) bool { return usable(r) && (r < 'a' || r > 'z') && (r < '0' || r > '9') })
 	if at < 0 {
@@ -69,7 +70,8 @@ func newTable(rule *policy.Rule, c cut) *table {
 	return t
 }
 
-// setOf names the set of a key, or that which holds every key with this beginning. It reports false if there is none.
+// setOf names the set of a key. Given the beginning of a key, it names the set that holds every key with that beginning. It reports false
+// if there is no such set.
 func (t *table) setOf(key string) (name string, ok bool) {
 	if t.cut == bySpelling {
 		return string(t.rule.Respell([]byte(key), fold)), true
@@ -94,8 +96,8 @@ func (t *table) shardOf(set string) string {
 	return t.shards[crc32.ChecksumIEEE([]byte(set))%shardCount]
 }
 
-// place returns key's shard and its entry less the stamp. It reports false for a key that needs no entry: any while the table is
-// switched off, one that is in no set, or the plain spelling, which is its set's name and so can be found without the index.
+// place returns key's shard and stem. It reports false if the key needs no entry: the table is switched off, the key is in no set, or it
+// is the plain spelling, which is its set's name and so can be found without the index.
 func (t *table) place(key []byte) (shard, stem string, ok bool) {
 	if t.byBytes.Load() {
 		return "", "", false
@@ -108,7 +110,7 @@ func (t *table) place(key []byte) (shard, stem string, ok bool) {
 	return shard, hash + strconv.Itoa(len(key)) + ":" + string(key), true
 }
 
-// newStamp tells an entry from the earlier ones of its key, and says when it was made.
+// newStamp returns the end of a new entry: the time in seconds, and a random number that sets it apart from the key's earlier entries.
 func newStamp() string { return fmt.Sprintf("%08x%08x", time.Now().Unix(), rand.Uint32()) }
 
 // keyOf returns the key in a stem.

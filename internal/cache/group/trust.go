@@ -17,10 +17,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// This file lets writes under a read-through rule go on while its index of spellings is incomplete or refused.
+// This file lets writes under a read-through rule go on while its table of spellings is incomplete or refused. Such a table is called vetted.
 //
-// An invalidation then deletes only the keys that have entries. The others are deleted before they are read, or by the build.
-// A proxy reads unchecked for trustTime after it has seen a shard complete, so an invalidation first lets that time pass.
+// An invalidation then deletes only the keys that have entries. A key with no entry is deleted before it is read (Vet), or by the build. A
+// proxy skips that check for trustTime after it has seen the shard complete. So an invalidation that finds a shard incomplete waits until
+// trustTime has passed, and no proxy can still be skipping the check.
 
 const (
 	trustTime = 500 * time.Millisecond
@@ -40,21 +41,21 @@ type sighting struct {
 	since time.Time // when it first saw the mark
 }
 
-// note takes the mark that a command has found, which was sent at asked.
+// note records the mark that a command has found. asked is when the command was sent.
 func (s *sighting) note(mark string, asked time.Time) {
 	if mark == completeMark {
 		s.trustedUntil.Store(int64(asked.Sub(epoch) + trustTime))
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// A build's mark never returns, so a shard that still has it has not been complete in between.
-	// Having none proves nothing, unless the proxy may not write one.
+	// Each build has a new mark, so a shard that still has the same mark has not been complete in between, and since can stay. A shard
+	// with no mark may have been complete in between, unless the proxy's user cannot write marks.
 	if mark == "" && s.mark != refusedMark || mark != "" && mark != s.mark {
 		s.mark, s.since = mark, time.Now()
 	}
 }
 
-// distrustedAt returns when no proxy trusts a shard any more that has just been found incomplete.
+// distrustedAt is for a shard that has just been found incomplete. It returns the time by which every proxy has stopped trusting the shard.
 func (s *sighting) distrustedAt() time.Time {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -79,7 +80,7 @@ func (d *database) vettedShards() (shards []string) {
 	return shards
 }
 
-// watch renews the sightings of a Cluster's vetted shards until ctx ends, since readers go by those while a node does not answer.
+// watch renews the sightings of a Cluster's vetted shards until ctx ends. Readers rely on the last sighting while a shard's node is silent.
 func (d *database) watch(ctx context.Context) {
 	all := stems{}
 	for _, shard := range d.vettedShards() {
@@ -90,7 +91,8 @@ func (d *database) watch(ctx context.Context) {
 	}
 }
 
-// vetted reports whether the table's keys may be deleted at any time, and so are when they lack an entry.
+// vetted reports whether the table holds the spellings of a read-through rule. Its keys may be deleted at any time, so a key with no entry
+// is deleted rather than served.
 func (t *table) vetted() bool { return t.cut == bySpelling && t.rule.Kind == policy.ReadThrough }
 
 // Doubts reports whether key must go through Vet before its value is used.
@@ -98,7 +100,7 @@ func (x *Index) Doubts(key []byte) bool {
 	if !x.HasSpellings() || !x.spellings.vetted() {
 		return false
 	}
-	// Most keys are plain at a glance.
+	// Most keys are in the plain spelling, which this test shows without folding them.
 	text := key[len(x.spellings.rule.Prefix):]
 	if !bytes.Contains(text, []byte("ss")) && !slices.ContainsFunc(text, func(c byte) bool { return c <= ' ' || c >= unicode.MaxASCII || 'A' <= c && c <= 'Z' }) {
 		return false
@@ -117,7 +119,7 @@ func (x *Index) Vet(ctx context.Context, keys [][]byte) (deleted [][]byte, err e
 		}
 	}
 	suspects, answered := d.suspects(all)
-	// A small database is built at once, which spares the keys that are just getting their entries.
+	// In a small database the build ends at once. Waiting for it spares the keys whose entries are just being added.
 	if answered && len(suspects) > 0 && d.awaitBuildUntil(ctx, d.distrustedAt(suspects.shards())) {
 		suspects, _ = d.suspects(all)
 	}
@@ -126,8 +128,8 @@ func (x *Index) Vet(ctx context.Context, keys [][]byte) (deleted [][]byte, err e
 	return deleted, err
 }
 
-// suspects returns the stems that are unlisted, or may be. A shard whose Cluster node is out of reach
-// is taken to be as it was last seen: an invalidation that cannot reach it either is not acknowledged.
+// suspects returns the stems that have no entry, or may have none. A shard whose Cluster node is out of reach is taken to be as it was
+// last seen. That is safe because an invalidation that cannot reach the shard is not acknowledged.
 func (d *database) suspects(all stems) (suspects stems, answered bool) {
 	suspects, answered = stems{}, true
 	for _, a := range onEachNode(d, all, d.unlisted) {
@@ -156,7 +158,7 @@ func (d *database) unlisted(all stems) (stems, error) {
 	return unlisted, err
 }
 
-// lookUp tells found each shard's mark, and the stems that have no entry there.
+// lookUp calls found with each shard's mark, and with the stems that have no entry there.
 func (d *database) lookUp(all stems, found func(shard, mark string, missing []string)) error {
 	var shards []string
 	var commands [][]byte
@@ -197,7 +199,7 @@ func (d *database) awaitBuildUntil(ctx context.Context, deadline time.Time) bool
 // invalidateVetted is Invalidate for sets of vetted tables. It waits for trustTime at most.
 func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*wanted, remove func(keys [][]byte) error) error {
 	var removeErr error
-	// pass leaves the sets whose shards are not complete, and returns those shards.
+	// pass invalidates the keys that have entries. It keeps in sets only those whose shards are not complete, and returns those shards.
 	pass := func() (shards []string, err error) {
 		left, err := q.throughIndex(d, slices.Clone(sets), func(keys [][]byte) error {
 			removeErr = remove(keys)
@@ -236,7 +238,7 @@ func (q *Search) invalidateVetted(ctx context.Context, d *database, sets []*want
 	return err
 }
 
-// ensureMarks gives the sets' shards marks if one has none, so that the next invalidation can tell how long they have been incomplete.
+// ensureMarks marks the shards if one of the sets' shards has no mark, so that the next invalidation can tell how long it has been incomplete.
 func (d *database) ensureMarks(sets []*wanted) (err error) {
 	if slices.ContainsFunc(sets, func(w *wanted) bool { return w.unmarked }) {
 		_, err = d.marks(nil)
@@ -244,7 +246,7 @@ func (d *database) ensureMarks(sets []*wanted) (err error) {
 	return err
 }
 
-// discard deletes shards that an invalidation was refused, so that they are built anew once the user has the rights.
+// discard deletes shards that an invalidation was not allowed to read, so that they are built anew once the user has the rights.
 func (d *database) discard(ctx context.Context, shards []string, cause error) error {
 	d.warn(ctx, cause)
 	var commands [][]byte

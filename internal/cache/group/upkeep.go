@@ -18,20 +18,20 @@ import (
 )
 
 const (
-	// This often one proxy renews, builds and prunes the shards. To an eviction policy, that also keeps them in use.
+	// Every upkeepPause, one proxy renews, builds and prunes the shards. An eviction policy counts that as use, so they are seldom evicted.
 	upkeepPause = 5 * time.Second
-	// firstSample is how many of a shard's entries are tried at first.
+	// firstSample is how many of a shard's entries prune checks in its first round.
 	firstSample = 20
-	// An entry is kept so long even if its key is absent, since a write or, after a cache-aside miss, a fill may be on its way.
+	// An entry is kept this long even if its key is absent, since a write or, after a cache-aside miss, a fill may be on its way.
 	writeGrace, fillGrace = 10 * time.Second, time.Minute
 
-	// The index is compared with the keys this often, or far less often if it has only spellings, which no rule has asked for.
+	// verify runs every verifyPause. If there are only tables of spellings, which rules have by default, it runs far less often.
 	verifyPause, spellingsVerifyPause = time.Hour, 24 * time.Hour
-	// By this time after a start, the proxy that this one replaces, which may not have kept the index, should be gone.
+	// verify runs again rolloutTime after a start. The proxy that this one replaces may have had other rules, and should be gone by then.
 	rolloutTime = time.Minute
-	// That scan rests so many times as long as it works.
+	// verify rests restFactor times as long as it works, to leave Redis to the clients.
 	restFactor = 4
-	// A key that lacks an entry has this long to get it. So many such keys share one wait.
+	// A key gets its entry just after it is written, so verify looks again after entryDelay. Up to straysAtOnce keys share that wait.
 	entryDelay, straysAtOnce = 250 * time.Millisecond, 10_000
 )
 
@@ -39,7 +39,7 @@ const (
 func (s *Indexes) Maintain(tasks *feature.Tasks, newJudge func() Judge, remove func(db int, keys [][]byte) error, clear func(context.Context, []*policy.Rule) error) {
 	ctx := tasks.Context()
 	for _, d := range s.databases {
-		// The rest waits for the first verdicts, which may spare it a build.
+		// Upkeep starts after the first verdicts, since a table that they switch off needs no build.
 		tasks.Go(func() {
 			d.keepAsking(ctx, newJudge(), clear, func() {
 				tasks.Go(func() { d.keepUp(ctx) })
@@ -106,8 +106,8 @@ func (d *database) keepUp(ctx context.Context) {
 	}
 }
 
-// prune removes the entries of absent keys from a sample of each shard, and goes on with a shard while over a quarter of its sample is such.
-// So most entries are of keys that exist, and the work is in proportion to the keys that have gone.
+// prune removes the entries of absent keys from a sample of each shard. It samples a shard again while it removes over a quarter of the
+// sample. So most entries are of keys that exist, and the work is in proportion to the keys that have gone.
 func (d *database) prune(ctx context.Context) error {
 	graces := map[string]time.Duration{} // by shard
 	for _, t := range d.inUse() {
@@ -147,7 +147,7 @@ func (d *database) removeAbsent(shard string, entries []string, before time.Time
 	var commands [][]byte
 	for _, entry := range entries {
 		if key, made, ok := parseEntry(entry); ok && made.Before(before) {
-			// In this order, since a fill turns a lease into a value.
+			// The lease is checked before the value. A fill turns a lease into a value, so the other order could miss both.
 			old, commands = append(old, entry), append(commands, resp.Command("EXISTS", store.Companion(key)), resp.Command("EXISTS", string(key)))
 		}
 	}
@@ -166,8 +166,9 @@ func (d *database) removeAbsent(shard string, entries []string, before time.Time
 	return len(absent), err
 }
 
-// keepVerifying shares the schedule with the other proxies by a key that is there while no scan is due.
-// It remembers when that key was to expire, so that its eviction leads to no scan.
+// keepVerifying runs verify when it is due or requested. With groups, every start and reload requests it.
+// The proxies share the schedule through the key "verified": no scan is due while it exists, and a request deletes it. Each proxy
+// remembers when that key is to expire, so that its eviction does not cause a scan.
 func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [][]byte) error) {
 	hasGroups := slices.ContainsFunc(d.tables, func(t *table) bool { return t.cut != bySpelling })
 	verified, pause := d.nameFor("verified"), spellingsVerifyPause
@@ -181,7 +182,7 @@ func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [
 			_, err := d.Do(resp.Command("DEL", verified))
 			requested, due = err != nil, time.Time{}
 		}
-		// Unlike PTTL, GET counts as a use of the key.
+		// The GET keeps the key from being evicted as unused. PTTL does not count as a use.
 		replies, err := d.Do(resp.Command("GET", verified), resp.Command("PTTL", verified))
 		switch left, _ := resp.Int(replies[1]); {
 		case err != nil, len(d.inUse()) == 0:
@@ -192,14 +193,15 @@ func (d *database) keepVerifying(ctx context.Context, remove func(db int, keys [
 				rolledOut = time.After(rolloutTime) // The tables may be new.
 			}
 			_, err = d.alone(ctx, "verify", func() error {
-				// It is set first, so that a request that comes during the scan leads to another.
+				// The key is set before the scan, so that a request during the scan leads to another scan.
 				if _, err := d.Do(resp.Command("EVAL", noteLua, "1", verified, "", resp.Millis(pause))); err != nil {
 					return err
 				}
 				due = time.Now().Add(pause)
 				return d.verify(ctx, remove)
 			})
-			// A scan that was cut short is due again, once the other proxies have seen that. One that was refused would only be refused again.
+			// A scan that failed is due again soon. The key gets a short expiry and is not deleted, so that the other proxies learn the
+			// new time. A scan that was refused would only be refused again.
 			if d.warn(ctx, err); err != nil && !acl.Refused(err) {
 				_, err = d.Do(resp.Command("PEXPIRE", verified, resp.Millis(2*upkeepPause)))
 				requested, due = requested || err != nil, time.Time{}

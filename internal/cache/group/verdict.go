@@ -16,12 +16,13 @@ import (
 
 // This file switches a rule's table of spellings off while its database says that the queries compare bytes.
 //
-// A migration can end that, and the proxies learn of it one by one. Until a proxy has, it stores keys with no entry and its
-// invalidations pass spellings by. So it clears the rule as it switches the table on. Two keys in Redis keep the proxies together:
+// A migration can change that answer, and the proxies learn of it one by one. Until a proxy has learned, it stores keys with no entry, and
+// its invalidations miss other spellings. So it clears the rule when it switches the table on. Two keys in Redis coordinate the proxies:
 //
-//   - The note has the verdict under which the keys were cached. A proxy with no answer goes by it: with the table on, it would delete
-//     every key that lacks an entry. The note changes only after a clear, which also covers the proxies that stopped before they had learned.
-//   - The veto is there while any proxy is told that there are spellings. It outweighs the others' answers.
+//     - The note has the verdict under which the keys were cached. A proxy that gets no answer from the database follows the note,
+//       since with the table wrongly on it would delete every key that lacks an entry. The note changes only after a clear,
+//       which also removes the keys of proxies that stopped before they had learned.
+//     - The veto exists while any proxy is told that there are spellings. It outweighs the other proxies' answers.
 
 const (
 	bytesNote     = "bytes"
@@ -29,7 +30,7 @@ const (
 
 	// vetoLife outlasts a few rounds of questions, which can be slow.
 	vetoLife = 6 * upkeepPause
-	// The other proxies have so many rounds to follow a new verdict before the note changes.
+	// The note changes only after roundsToFollow rounds, which gives the other proxies time to follow the new verdict.
 	roundsToFollow = 2
 )
 
@@ -49,13 +50,14 @@ type verdict struct {
 	byBytes atomic.Bool
 
 	// These belong to keepAsking.
-	owesClear bool // it has switched the table on
+	owesClear bool // the table was switched on, and the rule has not been cleared since
 	differing int  // the rounds in a row in which the note has had the other verdict
 }
 
 func (v *verdict) veto() string { return v.note + ":veto" }
 
-// noteFor differs with the queries. What a former query has cached is replaced in any case.
+// noteFor names a table's note, or returns "" if the rule has no query to ask about. The name depends on the queries, since the keys that
+// an earlier query cached are replaced in any case.
 func noteFor(t *table) string {
 	triggers := t.rule.MadeOf()
 	if triggers == nil {
@@ -78,7 +80,7 @@ func (d *database) judged() []*table {
 	return slices.DeleteFunc(slices.Clone(d.tables), func(t *table) bool { return t.note == "" })
 }
 
-// recall starts from the notes. It comes before anything that would build a table, or wait for one.
+// recall reads the notes, once, and switches off the tables whose note says bytes. Call it before building a table or waiting for one.
 func (d *database) recall() error {
 	if d.recalled.Load() {
 		return nil
@@ -116,7 +118,7 @@ func (d *database) keepAsking(ctx context.Context, judge Judge, clear func(conte
 	}
 }
 
-// review is one round for one table.
+// review asks about one table, switches it on or off, and clears the rule if the verdict has changed.
 func (d *database) review(ctx context.Context, t *table, judge Judge, clear func(context.Context, []*policy.Rule) error) error {
 	verdict, noted, err := d.consult(ctx, t, judge)
 	if err != nil || verdict == "" {
@@ -141,7 +143,7 @@ func (d *database) review(ctx context.Context, t *table, judge Judge, clear func
 	if settles || t.differing == 0 {
 		commands = append(commands, resp.Command("EVAL", noteLua, "1", t.note, verdict, resp.Millis(shardLife)))
 	}
-	if byBytes { // Each time, so that no shard is left to be believed which another proxy has built meanwhile.
+	if byBytes { // This is done in every round, since another proxy may have built a shard that this one does not keep up.
 		for _, shard := range t.shards {
 			commands = append(commands, resp.Command("UNLINK", shard))
 		}

@@ -29,7 +29,8 @@ func (v *Invalidator) Clear(ctx context.Context, rules []*policy.Rule) error {
 	return v.clear(ctx, all, nil)
 }
 
-// clear deletes those of the rules' keys that the filter only accepts. With a nil filter it deletes them all, and also the keys under no rule that depend on them.
+// clear deletes the rules' keys for which only returns true. If only is nil it deletes all their keys, and also the keys under no rule
+// that their also_invalidate can name.
 func (v *Invalidator) clear(ctx context.Context, rules []*policy.Rule, only func(key []byte) bool) error {
 	sweeps := map[int]*sweep{}
 	for _, r := range rules {

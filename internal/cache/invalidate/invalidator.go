@@ -26,7 +26,7 @@ type Invalidator struct {
 	observer Observer
 }
 
-// Observer is told what an Invalidator has deleted under cache rules, before its caller is.
+// Observer is told what an Invalidator has deleted under cache rules, before the call that deleted it returns.
 type Observer interface {
 	Invalidated(rule *policy.Rule, key []byte)
 	Cleared(rule *policy.Rule)
@@ -48,7 +48,7 @@ func (v *Invalidator) Dependents(ctx context.Context, db int, keys ...[]byte) er
 	return v.outdate(ctx, db, v.config.Follow(db, reached.Keys, reached.Groups))
 }
 
-// OtherSpellings invalidates the keys that may show the same rows as these, and what depends on those. It leaves these as they are.
+// OtherSpellings invalidates the other spellings of keys, and their dependents. It does not delete keys themselves.
 func (v *Invalidator) OtherSpellings(ctx context.Context, db int, keys ...[]byte) error {
 	search := v.indexes.Search(db)
 	spelled, err := v.deleteFound(ctx, db, search.Spellings(keys), search)
@@ -78,7 +78,8 @@ func (v *Invalidator) outdate(ctx context.Context, db int, all policy.Outdated) 
 	if err != nil || beyond.Keys == nil && beyond.Groups == nil {
 		return err
 	}
-	// The dependents of a group or a spelling were deleted before its keys were found. A reader may have rebuilt one from an old key meanwhile, so they are deleted again.
+	// The dependents of a group or a spelling were deleted before its keys were found. A reader may have rebuilt a dependent from an old
+	// key meanwhile, so the dependents are deleted again.
 	return v.outdate(ctx, db, v.config.Follow(db, beyond.Keys, beyond.Groups))
 }
 
@@ -91,7 +92,8 @@ func (v *Invalidator) reachedFrom(db int, keys [][]byte) (reached policy.Outdate
 	return reached
 }
 
-// deleteFound deletes keys, and then what search finds. It returns those of them whose rules have both spellings and also_invalidate.
+// deleteFound deletes keys, and then what search finds. It returns the deleted keys whose rules have both spellings and also_invalidate,
+// since their dependents are still to be followed.
 func (v *Invalidator) deleteFound(ctx context.Context, db int, keys [][]byte, search *group.Search) (spelled [][]byte, err error) {
 	remove := func(keys [][]byte) error {
 		for _, key := range keys {
@@ -105,7 +107,8 @@ func (v *Invalidator) deleteFound(ctx context.Context, db int, keys [][]byte, se
 	return spelled, err
 }
 
-// isNoCache reports whether a rule says that key is something else. A key under no rule may be a cache.
+// isNoCache reports whether key is known to be no cache: it is the proxy's own, is bypassed, or falls under a rule of another kind, such
+// as a lock. Any other key under no rule may be a cache.
 func (v *Invalidator) isNoCache(db int, key []byte) bool {
 	if r := v.config.Match(db, key); r != nil {
 		return !r.Kind.Caches()
@@ -136,7 +139,8 @@ func (v *Invalidator) delete(db int, keys [][]byte) error {
 	return cmp.Or(err, outdateErr)
 }
 
-// keyOf returns the key that a scan has found. For a companion that is the key whose lease, negative entry or outstanding misses it holds, or nil.
+// keyOf returns the key for a name that a scan has found. For a lease, negative entry or cache-aside record that is the key which owns it.
+// For any other companion it is nil.
 func keyOf(name string, companion bool) []byte {
 	if !companion {
 		return []byte(name)

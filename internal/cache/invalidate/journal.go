@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// The journal has two generations of this size, and drops the older when the newer is full.
+	// The journal has two generations of this size, and drops the older when the newer is full. So it remembers the last 80,000 or so keys.
 	generationBytes = 8 << 20
 	// entryOverhead is roughly what an entry takes beside its key's bytes.
 	entryOverhead = 96
@@ -36,7 +36,7 @@ type use uint8
 const (
 	unruled    use = iota
 	undeclared     // under a rule that leaves open whether it is a cache
-	declared       // a cache, whatever it holds
+	declared       // under a read-through or recomputable rule, so it may be deleted at any time
 )
 
 func useUnder(rule *policy.Rule) use {
@@ -103,7 +103,7 @@ func (j *Journal) latest() rollback.Serial {
 	return j.last
 }
 
-// after returns, by database, the entries that are later than safe. incomplete names the rules that have had later invalidations with no entry left.
+// after returns, by database, the entries that are later than safe. incomplete names the rules that have had later invalidations which the journal has forgotten.
 func (j *Journal) after(safe rollback.Serial) (entries map[int][]entry, incomplete []string) {
 	j.mu.Lock()
 	generations := []map[entry]rollback.Serial{j.older.entries, maps.Clone(j.recent.entries)}

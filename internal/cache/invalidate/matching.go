@@ -8,8 +8,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 )
 
-// Matching calls page, one call at a time, with the keys of cache rules that match a Redis glob. First come those that
-// have a companion, and then those that have a value: in that order, invalidating them leaves no earlier load behind.
+// Matching calls page, one call at a time, with the keys of cache rules that match a Redis glob. The keys that have a companion come
+// first, and then those that have a value. A fill turns a lease into a value, so in that order no load that began earlier is missed.
 func (v *Invalidator) Matching(ctx context.Context, db int, glob string, page func(keys [][]byte, companions bool) error) error {
 	var mu sync.Mutex
 	return store.DB{Redis: v.redis, Number: db}.Scan(ctx, glob, func(names []string, companions bool) error {

@@ -53,9 +53,10 @@ func (r *Recovery) Configure(cfg *policy.Config, indexes *group.Indexes, observe
 	return v
 }
 
-// Distrusts reports whether a key is due to be cleared because Redis has lost some of its rule's invalidations.
-// That scan can take minutes, so no connection waits for it. The key's readers must load instead.
-// With a nil key it reports whether any reply under the rule may be from before the clear, so that its key must be read again.
+// Distrusts reports whether a key is due to be cleared because Redis has lost some of its rule's invalidations. The clear can take
+// minutes, so no connection waits for it, and the key's readers must load instead.
+// With a nil key it reports whether a clear of the rule is running or has just ended. A reply under the rule may then be older than the
+// clear, and its key must be read again.
 func (r *Recovery) Distrusts(rule *policy.Rule, key []byte) bool {
 	if !r.anyClears.Load() || rule.Kind != policy.ReadThrough {
 		return false
@@ -93,7 +94,7 @@ func (r *Recovery) distrust(c *lostClear) (trust func()) {
 	}
 }
 
-// clearLost clears the read-through rules among names, on one primary. Any key of a cache-aside rule may be a lock or a session.
+// clearLost clears the read-through rules among names, on one primary. It spares cache-aside rules, whose keys may be locks or sessions.
 func (r *Recovery) clearLost(names []string, loss *rollback.Loss) {
 	names = slices.Compact(slices.Sorted(slices.Values(names)))
 	lost := &lostClear{rules: names, loss: loss}
@@ -147,13 +148,13 @@ func (r *Recovery) repeatGroups(db int, entries []entry) {
 	})
 }
 
-// isReadThrough reports whether an entry's key can be deleted whatever it holds. A reload may have given it another use since.
+// isReadThrough reports whether an entry's key is under a read-through rule now. A reload may have changed its rule since the entry was made.
 func (v *Invalidator) isReadThrough(e entry) bool {
 	rule := v.config.Match(e.db, []byte(e.key))
 	return rule != nil && rule.Kind == policy.ReadThrough
 }
 
-// isRepeatable reports whether an entry's key may be deleted again. A reload may have given it another use since.
+// isRepeatable reports whether an entry's key may be deleted again. A reload may have changed its rule since the entry was made.
 func (v *Invalidator) isRepeatable(e entry) bool {
 	key := []byte(e.key)
 	now := useUnder(v.config.Match(e.db, key))

@@ -73,6 +73,7 @@ func TestAPinnedLockEndsWithItsLeaseEvenIfNoProxyHasFreedIt(t *testing.T) {
 }
 
 func TestAnotherProxyFreesThePinnedLocksWhoseLeasesEnd(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		store.OnPrimaries(t, volatileLRU)
 		defer store.OnPrimaries(t, "CONFIG SET maxmemory 0 maxmemory-policy noeviction")

@@ -23,6 +23,7 @@ func TestWithAReplicaNoLockHasTwoOwnersAcrossAFailover(t *testing.T) {
 		"cluster":  testenv.NewCluster,
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			store := proxytest.StoreOf(t, start(t))
 			// {b} lies on a Cluster's first primary.
 			p := proxytest.Start(t, store.Config+"rules: [{prefix: '{b}safe:', lock: {ttl: 10m, replicas: 1}}]")

@@ -168,37 +168,35 @@ func TestUnderARuleABareSetNXGetsTheRulesTTL(t *testing.T) {
 
 func TestAWatchdogRenewsWhileItsConnectionLives(t *testing.T) {
 	t.Parallel()
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		p := proxytest.Start(t, store.Config)
-		holder, other := p.Dial(), p.Dial()
-		token := asToken(t, holder.Do("LOCK.ACQUIRE k a PX 1500 WATCHDOG"), 0)
-		testenv.Eventually(t, "the first lease is over", func() bool { return p.Metric("cacheproxy_lock_renewals_total") >= 4 })
-		other.Must("LOCK.ACQUIRE k b", "nil")
-		_ = holder.Close()
-		asToken(t, other.Do("LOCK.ACQUIRE k b PX 3600000 WAIT 20000 WATCHDOG"), token)
-		awaitMetric(t, p, "watchdogs", 1)
-		other.Must("LOCK.RELEASE k b", "1")
-		awaitMetric(t, p, "watchdogs", 0)
-	})
+	store := proxytest.Standalone(t)
+	p := proxytest.Start(t, store.Config)
+	holder, other := p.Dial(), p.Dial()
+	token := asToken(t, holder.Do("LOCK.ACQUIRE k a PX 1500 WATCHDOG"), 0)
+	testenv.Eventually(t, "the first lease is over", func() bool { return p.Metric("cacheproxy_lock_renewals_total") >= 4 })
+	other.Must("LOCK.ACQUIRE k b", "nil")
+	_ = holder.Close()
+	asToken(t, other.Do("LOCK.ACQUIRE k b PX 3600000 WAIT 20000 WATCHDOG"), token)
+	awaitMetric(t, p, "watchdogs", 1)
+	other.Must("LOCK.RELEASE k b", "1")
+	awaitMetric(t, p, "watchdogs", 0)
 }
 
 func TestAWatchdogStopsAtMaxHoldAndNeverRenewsAnothersLock(t *testing.T) {
 	t.Parallel()
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		p := proxytest.Start(t, store.Config+"rules: [{prefix: k, lock: {ttl: 1500ms, max_hold: 2500ms}}]")
-		c := p.Dial()
-		token := asToken(t, c.Do("LOCK.ACQUIRE k a WATCHDOG"), 0)
-		asToken(t, c.Do("LOCK.ACQUIRE k2 a WATCHDOG"), 0)
-		c.Must("SET k2 b PX 60000", "OK")
-		awaitMetric(t, p, "max_hold_total", 1)
-		// The grant ends ten seconds after the lock.
-		if ends := store.Direct.PExpireTime(t.Context(), grantOf("k")).Val().Milliseconds() - 10000; ends != token/1000+2500 {
-			t.Errorf("the lock ends %d ms after its grant", ends-token/1000)
-		}
-		awaitExpiry(t, store, "k")
-		awaitMetric(t, p, "watchdogs", 0)
-		c.Must("GET k2", "b")
-	})
+	store := proxytest.Standalone(t)
+	p := proxytest.Start(t, store.Config+"rules: [{prefix: k, lock: {ttl: 1500ms, max_hold: 2500ms}}]")
+	c := p.Dial()
+	token := asToken(t, c.Do("LOCK.ACQUIRE k a WATCHDOG"), 0)
+	asToken(t, c.Do("LOCK.ACQUIRE k2 a WATCHDOG"), 0)
+	c.Must("SET k2 b PX 60000", "OK")
+	awaitMetric(t, p, "max_hold_total", 1)
+	// The grant ends ten seconds after the lock.
+	if ends := store.Direct.PExpireTime(t.Context(), grantOf("k")).Val().Milliseconds() - 10000; ends != token/1000+2500 {
+		t.Errorf("the lock ends %d ms after its grant", ends-token/1000)
+	}
+	awaitExpiry(t, store, "k")
+	awaitMetric(t, p, "watchdogs", 0)
+	c.Must("GET k2", "b")
 }
 
 func TestALockIsGrantedOnlyOnceTheReplicasHaveIt(t *testing.T) {

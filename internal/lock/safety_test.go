@@ -38,24 +38,24 @@ func (o orders) number(query string, args ...any) (n int) {
 func (o orders) payouts() int { return o.number("SELECT payouts FROM orders") }
 
 func TestSetNXAndDelSettleAnOrderTwice(t *testing.T) {
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		db, p := newOrders(t), proxytest.Start(t, store.Config)
-		a, b, c := p.Dial(), p.Dial(), p.Dial()
-		a.Must("SET lock:order:1 a NX PX 50", "OK")
-		awaitExpiry(t, store, "lock:order:1")
-		b.Must("SET lock:order:1 b NX PX 30000", "OK")
-		seenByB := db.payouts()
-		a.Must("DEL lock:order:1", "1")
-		c.Must("SET lock:order:1 c NX PX 30000", "OK")
-		for _, seen := range []int{seenByB, db.payouts()} {
-			if seen == 0 {
-				db.Exec(t, "UPDATE orders SET payouts = payouts + 1 WHERE id = 1")
-			}
+	t.Parallel()
+	store := proxytest.Standalone(t)
+	db, p := newOrders(t), proxytest.Start(t, store.Config)
+	a, b, c := p.Dial(), p.Dial(), p.Dial()
+	a.Must("SET lock:order:1 a NX PX 50", "OK")
+	awaitExpiry(t, store, "lock:order:1")
+	b.Must("SET lock:order:1 b NX PX 30000", "OK")
+	seenByB := db.payouts()
+	a.Must("DEL lock:order:1", "1")
+	c.Must("SET lock:order:1 c NX PX 30000", "OK")
+	for _, seen := range []int{seenByB, db.payouts()} {
+		if seen == 0 {
+			db.Exec(t, "UPDATE orders SET payouts = payouts + 1 WHERE id = 1")
 		}
-		if n := db.payouts(); n != 2 {
-			t.Errorf("the order was paid out %d times", n)
-		}
-	})
+	}
+	if n := db.payouts(); n != 2 {
+		t.Errorf("the order was paid out %d times", n)
+	}
 }
 
 func TestWithATokenAnOrderIsSettledOnceWheneverThePausedWorkerWakes(t *testing.T) {

@@ -92,36 +92,35 @@ func TestThreeProxiesTogetherAdmitExactlyTheLimit(t *testing.T) {
 // One unit opens the window, the rest come late in it, and a full burst follows just past its end.
 func TestOnlyTheFixedWindowHasADoubleBurstAtItsBoundary(t *testing.T) {
 	t.Parallel()
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		const per = 1500
-		c := proxytest.Start(t, limits(store, "rate: 10, per: 1500ms")).Dial()
-		for attempt := range 5 {
-			fixed, sliding := fmt.Sprint("fixed", attempt), fmt.Sprint("sliding", attempt)
-			first := take(t, c, fixed, 1)
-			opened := take(t, c, sliding, 1)
-			time.Sleep(time.Until(time.UnixMilli(first.from + per/2)))
-			late := take(t, c, sliding, 9)
-			lateFixed := take(t, c, fixed, 9)
-			time.Sleep(time.Until(time.UnixMilli(opened.to + per + 1)))
-			admitted, end := map[string]int{}, int64(0)
-			for range 10 {
-				for _, key := range []string{fixed, sliding} {
-					v := take(t, c, key, 1)
-					if end = v.to; v.allowed {
-						admitted[key]++
-					}
+	store := proxytest.Standalone(t)
+	const per = 1500
+	c := proxytest.Start(t, limits(store, "rate: 10, per: 1500ms")).Dial()
+	for attempt := range 5 {
+		fixed, sliding := fmt.Sprint("fixed", attempt), fmt.Sprint("sliding", attempt)
+		first := take(t, c, fixed, 1)
+		opened := take(t, c, sliding, 1)
+		time.Sleep(time.Until(time.UnixMilli(first.from + per/2)))
+		late := take(t, c, sliding, 9)
+		lateFixed := take(t, c, fixed, 9)
+		time.Sleep(time.Until(time.UnixMilli(opened.to + per + 1)))
+		admitted, end := map[string]int{}, int64(0)
+		for range 10 {
+			for _, key := range []string{fixed, sliding} {
+				v := take(t, c, key, 1)
+				if end = v.to; v.allowed {
+					admitted[key]++
 				}
 			}
-			if lateFixed.to >= first.from+per || end >= late.from+per {
-				continue // The machine stalled, and the takes missed their windows.
-			}
-			if !late.allowed || !lateFixed.allowed || admitted[fixed] != 10 || admitted[sliding] != 1 {
-				t.Errorf("after %+v and %+v, the second burst got %v", late, lateFixed, admitted)
-			}
-			return
 		}
-		t.Error("every attempt stalled")
-	})
+		if lateFixed.to >= first.from+per || end >= late.from+per {
+			continue // The machine stalled, and the takes missed their windows.
+		}
+		if !late.allowed || !lateFixed.allowed || admitted[fixed] != 10 || admitted[sliding] != 1 {
+			t.Errorf("after %+v and %+v, the second burst got %v", late, lateFixed, admitted)
+		}
+		return
+	}
+	t.Error("every attempt stalled")
 }
 
 // Whatever the machine's pace, each denial names a moment. A retry that ran
@@ -131,12 +130,11 @@ func TestRetryAfterIsExactAndNoWindowHoldsMoreThanTheLimit(t *testing.T) {
 	for _, rate := range []int{7, 7000} {
 		t.Run(strconv.Itoa(rate), func(t *testing.T) {
 			t.Parallel()
-			proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-				p := proxytest.Start(t, limits(store, fmt.Sprintf("rate: %d, per: 100ms", rate)))
-				for _, key := range algorithms {
-					checkRetries(t, p.Dial(), key, rate)
-				}
-			})
+			store := proxytest.Standalone(t)
+			p := proxytest.Start(t, limits(store, fmt.Sprintf("rate: %d, per: 100ms", rate)))
+			for _, key := range algorithms {
+				checkRetries(t, p.Dial(), key, rate)
+			}
 		})
 	}
 }

@@ -31,6 +31,7 @@ func evictAllThatExpires(t *testing.T, store *proxytest.Store) {
 }
 
 func TestOrdersSurviveVolatileEviction_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	c := proxytest.Start(t, store.Config).Dial()
 	c.Must("SET mug 100", "OK")
@@ -44,6 +45,7 @@ func TestOrdersSurviveVolatileEviction_redisVersions(t *testing.T) {
 }
 
 func TestAFullRedisAcceptsReturnsAndRetriesButNoNewTake_redisVersions(t *testing.T) {
+	t.Parallel()
 	store, b := proxytest.Standalone(t), newBooks(t)
 	c := proxytest.Start(t, store.Config+b.config()).Dial()
 	c.Pipeline("SET stock:mug 5", "STOCK.TAKE stock:mug 2 ID a")
@@ -64,6 +66,7 @@ func lapsedOrders(t *testing.T, store *proxytest.Store, key string, count int) {
 }
 
 func TestTakesDeleteLapsedOrdersWithNoSweep(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, "--rename-command", "SCAN", "")
 	c := proxytest.Start(t, store.Config).Dial()
 	lapsedOrders(t, store, "mug", 1000)
@@ -83,6 +86,7 @@ func TestTakesDeleteLapsedOrdersWithNoSweep(t *testing.T) {
 }
 
 func TestTheSweepDeletesTheLapsedOrdersOfAnIdleKeyFromAFullRedis(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	lapsedOrders(t, store, "idle", 5000)
 	// This key fails each sweep, and must not keep the other from being trimmed.
@@ -115,6 +119,7 @@ func useFormat1Orders(c *proxytest.Conn) {
 }
 
 func TestOrdersOfFormat1AreFoundBeforeAnySweep(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, "--rename-command", "SCAN", "")
 	storeFormat1(t, store)
 	useFormat1Orders(proxytest.Start(t, store.Config).Dial())

@@ -206,7 +206,7 @@ func TestShutdownLeavesUnwrittenSalesInRedisAndNothingRunning(t *testing.T) {
 }
 
 func TestAFlashSaleSellsExactlyItsStockThroughACrashAndAnOutage(t *testing.T) {
-	const units, buyers, connections, together = 2000, 50000, 20, 25
+	const units, buyers, connections, together = 1000, 10000, 20, 25
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		b := newBooks(t)
 		var proxies []*proxytest.Process

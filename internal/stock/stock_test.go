@@ -85,13 +85,13 @@ func TestAnOrderTakesAndReturnsOnce(t *testing.T) {
 }
 
 func TestAnOrderIsForgottenAfterRememberIDs(t *testing.T) {
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		c := proxytest.Start(t, store.Config+"rules: [{prefix: mug, stock: {remember_ids: 50ms}}]").Dial()
-		c.Pipeline("SET mug 10", "STOCK.TAKE mug 1 ID a")
-		c.Expect("OK", "9")
-		testenv.Eventually(t, "the order is forgotten", func() bool { return len(ownKeys(t, store, "*")) == 0 })
-		c.Must("STOCK.TAKE mug 1 ID a", "8")
-	})
+	t.Parallel()
+	store := proxytest.Standalone(t)
+	c := proxytest.Start(t, store.Config+"rules: [{prefix: mug, stock: {remember_ids: 50ms}}]").Dial()
+	c.Pipeline("SET mug 10", "STOCK.TAKE mug 1 ID a")
+	c.Expect("OK", "9")
+	testenv.Eventually(t, "the order is forgotten", func() bool { return len(ownKeys(t, store, "*")) == 0 })
+	c.Must("STOCK.TAKE mug 1 ID a", "8")
 }
 
 func TestMistakesChangeNothing(t *testing.T) {

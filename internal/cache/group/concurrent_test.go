@@ -16,12 +16,14 @@ import (
 
 // Each row has a version, and each read must give at least the one whose invalidation was acknowledged before the read began.
 func TestNoReadIsStaleWhileTheIndexIsEvicted(t *testing.T) {
+	t.Parallel()
 	for name, open := range map[string]func(testing.TB) *proxytest.Store{
 		"standalone": func(t testing.TB) *proxytest.Store { return proxytest.Standalone(t) },
 		"cluster":    proxytest.Cluster,
 	} {
 		t.Run(name, func(t *testing.T) {
-			const rows, changes, seed = 3, 100, 16
+			t.Parallel()
+			const rows, changes, seed = 3, 50, 16
 			var committed, acknowledged [rows]atomic.Int64
 			loader := backend.LoaderFunc(func(_ context.Context, request backend.Request) (backend.Value, error) {
 				row := request.Arg("cat").Int

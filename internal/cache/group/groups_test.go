@@ -76,6 +76,7 @@ func TestALostIndexLeavesNoMemberStale(t *testing.T) {
 }
 
 func TestMembersFromBeforeTheGroupAreFound(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(pagesRule + asideRule)
 	c := p.Dial()
@@ -100,6 +101,7 @@ func TestMembersFromBeforeTheGroupAreFound(t *testing.T) {
 }
 
 func TestAStartInvalidatesWhatAProxyWithoutTheGroupHasStored(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c, old := s.proxy(allRules).Dial(), s.proxy(pagesRule+asideRule)
 	awaitUpkeep(t, s.store)
@@ -134,6 +136,7 @@ func TestARecomputableKeyThatWasWrittenStraightToRedisIsInvalidatedByTheScan(t *
 }
 
 func TestAGroupOfSeveralPagesOfEntriesIsInvalidatedWhole(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c, pairs := s.proxy(allRules).Dial(), ""
 	for page := range 1100 {
@@ -144,6 +147,7 @@ func TestAGroupOfSeveralPagesOfEntriesIsInvalidatedWhole(t *testing.T) {
 }
 
 func TestWhatDependsOnAGroupGoesEvenIfNoMemberIsCached(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(strings.Replace(pagesRule, "ttl: 1h,", "ttl: 1h, also_invalidate: ['html:<cat>:<page>', 'top:<cat>'],", 1) + asideRule +
 		strings.Replace(productRule, ", 'html:<cat>:*'", "", 1)).Dial()
@@ -152,6 +156,7 @@ func TestWhatDependsOnAGroupGoesEvenIfNoMemberIsCached(t *testing.T) {
 }
 
 func TestEmbeddersAndPurgeReachGroupsSpellingsAndLocalCopies(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	rules := strings.ReplaceAll(allRules, "negative_ttl", "local: 1h, negative_ttl")
 	p := s.proxy(rules)
@@ -176,6 +181,7 @@ func TestEmbeddersAndPurgeReachGroupsSpellingsAndLocalCopies(t *testing.T) {
 }
 
 func TestAUserWithNoRightToTheIndexStillKeepsIt(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	s.store.OnPrimaries(t, "ACL SETUSER plain on >pw ~html:5:* ~product:* ~slug:* +get +set +del")
 	s.store.OnPrimaries(t, "ACL SETUSER noscripts on >pw ~* +@all -@scripting")
@@ -195,6 +201,7 @@ func TestAUserWithNoRightToTheIndexStillKeepsIt(t *testing.T) {
 }
 
 func TestAKeyThatCannotBeIndexedIsNotCached(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(allRules).Dial()
 	awaitUpkeep(t, s.store)
@@ -205,6 +212,7 @@ func TestAKeyThatCannotBeIndexedIsNotCached(t *testing.T) {
 }
 
 func TestAFullRedisStillInvalidatesGroupsAndTakesNoEntries(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(allRules).Dial()
 	c.Pipeline("MGET cat:5:page:1 cat:6:page:1", "MSET html:5:1 a html:6:1 a")
@@ -224,6 +232,7 @@ func TestAFullRedisStillInvalidatesGroupsAndTakesNoEntries(t *testing.T) {
 }
 
 func TestAGroupIsInvalidatedAgainAfterARestartFromASnapshot(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(allRules)
 	c := p.Dial()
@@ -278,6 +287,7 @@ func TestAClusterNodeThatHasLostEntriesIsNotBelieved(t *testing.T) {
 }
 
 func TestAGroupIsFoundEvenIfTheIndexIsNeverComplete(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(allRules).Dial()
 	c.Pipeline("MGET cat:5:page:0 cat:5:page:1 cat:6:page:1 slug:MUG", "SET html:5:1 a")
@@ -303,6 +313,7 @@ func TestAGroupIsFoundEvenIfTheIndexIsNeverComplete(t *testing.T) {
 }
 
 func TestTheEntriesOfKeysThatHaveGoneArePruned(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p, ctx := s.proxy(allRules), t.Context()
 	c, waiting, keys := p.Dial(), p.Dial(), ""
@@ -339,6 +350,7 @@ func TestTheEntriesOfKeysThatHaveGoneArePruned(t *testing.T) {
 }
 
 func TestAWriteWhoseClientLeavesAtOnceStillOutdatesSpellings(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(allRules)
 	c, leaving := p.Dial(), p.Dial()
@@ -350,6 +362,7 @@ func TestAWriteWhoseClientLeavesAtOnceStillOutdatesSpellings(t *testing.T) {
 }
 
 func TestAFillThatIsOlderThanItsGroupsInvalidationIsNotKept(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(strings.Replace(allRules, "<page:int>', hold: 0", "<page:int>', hold: 1h", 1))
 	c := p.Dial()

@@ -9,6 +9,7 @@ import (
 )
 
 func TestEverySpellingThatLoadsARowIsInvalidatedWithIt_sqlVersions(t *testing.T) {
+	t.Parallel()
 	for name, engine := range map[string]struct {
 		open      func(testing.TB) *testenv.Database
 		schema    string
@@ -70,6 +71,7 @@ func TestAWriteOutdatesOtherSpellingsBeforeItsPipelineReadsThem(t *testing.T) {
 }
 
 func TestDistinctKeysStayCachedAndPlainOnesNeedNoEntry(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(slugRule + `
   - {prefix: 'token:', params: '<token:text>', exact_keys: true, ttl: 1h, load: {source: code}}
@@ -85,6 +87,7 @@ func TestDistinctKeysStayCachedAndPlainOnesNeedNoEntry(t *testing.T) {
 }
 
 func TestAGroupTakesInTheSpellingsOfItsBeginning(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(`
   - {prefix: 'tag:', params: '<tag:text>:page:<page:int>', ttl: 1h, load: {source: code}}
@@ -97,6 +100,7 @@ func TestAGroupTakesInTheSpellingsOfItsBeginning(t *testing.T) {
 }
 
 func TestTheFeedInvalidatesGroupsAndSpellingsUnderBothKindsOfRule(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	db.Exec(t, "CREATE EXTENSION citext; CREATE TABLE items (slug citext PRIMARY KEY, price int); INSERT INTO items VALUES ('Mug', 1), ('cup', 1)")
 	p := proxytest.Start(t, proxytest.Standalone(t).Config+fmt.Sprintf(`

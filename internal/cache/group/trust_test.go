@@ -13,6 +13,7 @@ func verifiedKey(t *testing.T, store *proxytest.Store) string {
 }
 
 func TestWritesDoNotWaitForABuildAndLeaveNoSpellingStale(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c, other := s.proxy(slugRule).Dial(), s.proxy(slugRule).Dial()
 	awaitUpkeep(t, s.store)
@@ -40,6 +41,7 @@ func TestWritesDoNotWaitForABuildAndLeaveNoSpellingStale(t *testing.T) {
 }
 
 func TestAProxyUserWithNoRightToTheIndexStillWritesAndServesNothingStale(t *testing.T) {
+	t.Parallel()
 	for _, rights := range []string{"-scan -@sortedset", "-scan", "-zadd", "-zrangebylex"} {
 		t.Run(rights, func(t *testing.T) {
 			s := newCatalogue(t, proxytest.Standalone(t))
@@ -59,6 +61,7 @@ func TestAProxyUserWithNoRightToTheIndexStillWritesAndServesNothingStale(t *test
 }
 
 func TestALockThatCannotBeIndexedIsTakenAndSaidToBe(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	c := s.proxy(allRules).Dial()
 	awaitUpkeep(t, s.store)
@@ -68,6 +71,7 @@ func TestALockThatCannotBeIndexedIsTakenAndSaidToBe(t *testing.T) {
 }
 
 func TestTheDependentsOfEverySpellingGoWithIt(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(strings.Replace(slugRule, "ttl: 1h,", "ttl: 1h, also_invalidate: ['page:<slug>'],", 1))
 	c := p.Dial()
@@ -87,6 +91,7 @@ func TestTheDependentsOfEverySpellingGoWithIt(t *testing.T) {
 }
 
 func TestADependentIsDeletedAfterTheSpellingsThatItMayBeMadeFrom(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	p := s.proxy(strings.Replace(slugRule, "ttl: 1h,", "ttl: 1h, also_invalidate: [home],", 1))
 	c := p.Dial()
@@ -112,6 +117,7 @@ func TestADependentIsDeletedAfterTheSpellingsThatItMayBeMadeFrom(t *testing.T) {
 }
 
 func TestAStartWithTheSameSpellingsScansNothing(t *testing.T) {
+	t.Parallel()
 	s := newCatalogue(t, proxytest.Standalone(t))
 	first := s.proxy(slugRule)
 	awaitUpkeep(t, s.store)

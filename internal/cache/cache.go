@@ -97,7 +97,7 @@ var valueTypes = map[policy.Shape]command.Type{policy.Hash: command.Hash, policy
 
 func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTable, sources *source.Set) *rule {
 	r := &rule{set: s, groups: s.indexes.Of(settings), Runtime: &base.Runtime{
-		Rule: settings, Stats: s.statsOf(settings),
+		Rule: settings, Stats: s.statsOf(settings), Due: due.For(settings, time.Now),
 		Tasks: s.tasks, Log: s.log, Now: time.Now, Random: base.SystemRandom{Rule: settings},
 	}}
 	r.getHook, r.readHook = readHook{rule: r, exact: true}, readHook{rule: r}
@@ -109,7 +109,6 @@ func (s *ruleset) newRule(settings *policy.Rule, due *base.DueTable, sources *so
 		}
 		return r
 	}
-	r.Due = due.For(settings, time.Now)
 	r.valueType = cmp.Or(valueTypes[r.Load.As], command.String)
 	r.through = readthrough.New(r.Runtime, r.groups.Track(readthrough.NewRedisStore(s.db(r.DB), r.valueType)), sources.Loader(settings), r.distrusts)
 	return r
@@ -209,8 +208,9 @@ func (r *rule) forget(key []byte) {
 	if copies := r.set.copies.Load(); copies != nil {
 		copies.Drop(key)
 	}
-	r.Due.Forget(key)
 	if r.aside != nil {
-		r.aside.Wake(key)
+		r.aside.Wake(key) // The write's events have updated the key's refresh time already.
+	} else {
+		r.Due.Forget(key)
 	}
 }

@@ -73,7 +73,7 @@ func (r *rule) keepCopy(ticket *local.Ticket, absent bool, reply, pttl []byte) {
 	if ms >= 0 {
 		left := time.Duration(min(ms, command.LongestTTL.Milliseconds())) * time.Millisecond
 		// Reads must reach Redis again when a refresh is due, and now and then until it is done.
-		if r.Due != nil {
+		if r.refreshesOnHit() {
 			left = min(left, max(left-r.Due.Below, r.Due.Pause()))
 		}
 		life = min(life, left)

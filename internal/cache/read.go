@@ -108,7 +108,7 @@ func (h *readHook) misses(reply []byte) bool {
 
 // Passes counts a read that found its key, unless there is more to do about it.
 func (h *readHook) Passes(clientID int, request, reply []byte) bool {
-	if resp.IsError(reply) || h.misses(reply) || h.Due != nil && !h.Due.Ahead(h.set.onlyKey(request)) {
+	if resp.IsError(reply) || h.misses(reply) || h.refreshesOnHit() && !h.Due.Ahead(h.set.onlyKey(request)) {
 		return false
 	}
 	h.Stats.Hits.Add(clientID, 1)
@@ -155,6 +155,9 @@ func (s *ruleset) onlyKey(request []byte) []byte {
 	}
 	return nil
 }
+
+// refreshesOnHit reports whether a hit may start a refresh. A cache-aside rule decides that before it sends the read, in dueKey.
+func (r *rule) refreshesOnHit() bool { return r.through != nil && r.Due != nil }
 
 // hit counts a read that found its key.
 func (r *rule) hit(call feature.Call, key []byte) {

@@ -36,7 +36,6 @@ type Rule struct {
 	clients  *Clients
 	flights  flights
 	shapes   shapes
-	due      dueKeys
 	places   *places // nil without max_loads
 
 	adviseHold sync.Once
@@ -55,7 +54,6 @@ func New(rule *base.Runtime, db store.DB, clients *Clients) *Rule {
 	r := &Rule{Runtime: rule, records: records{Runner: store.Runner{DB: db}}, clients: clients}
 	r.requests = batch.NewQueue(r.send)
 	r.flights.byKey, r.shapes.byID = map[string]*flight{}, map[uint64]*knownShape{}
-	r.due.init(rule.Rule)
 	if rule.MaxLoads > 0 {
 		r.places = &places{Cap: clients.caps.Of(rule, &r.records.Runner), rule: r, byKey: map[string][]*placedLoad{}}
 	}

@@ -6,7 +6,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/command"
-	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
@@ -213,8 +212,8 @@ func (e *Event) learn(found result) {
 		}
 	case found.state == wanted && e.refreshable:
 		r.expectExpiry(e.what.key, found.life)
-	case e.what.name == deletedEvent && r.Refreshes():
-		r.due.Invalidate(feature.KeyOf(e.what.key))
+	case e.what.name == deletedEvent:
+		r.Due.Forget(e.what.key)
 	}
 	e.found = found
 }

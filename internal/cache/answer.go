@@ -17,7 +17,9 @@ const rereadRounds = 2
 // answerThrough returns the answer to a read that did not find its read-through key, or is not trusted to have.
 func (l *lookup) answerThrough(who *requester) (answer []byte) {
 	r := l.rule
-	op := r.set.opOf(l.request)
+	var buf [4][]byte
+	spec, _ := r.set.parse(l.request, buf[:0])
+	op := spec.Op()
 	found := !resp.IsNull(l.reply) && (op == command.GetRank || !looksAbsent(l.reply))
 	if found && op == command.GetRank && !r.distrusted() {
 		r.Stats.Hits.Add(who.clientID, 1) // Rank 0 only looks like nothing.
@@ -42,12 +44,6 @@ func (l *lookup) answerThrough(who *requester) (answer []byte) {
 		l.ticket.Keep(answer, true, min(r.Local, out.Life))
 	}
 	return answer
-}
-
-func (s *ruleset) opOf(request []byte) command.Op {
-	var buf [4][]byte
-	args, _ := resp.Args(request, buf[:0])
-	return s.redis.Commands().Lookup(args).Op()
 }
 
 // value answers a GET.

@@ -147,10 +147,17 @@ func (h *readHook) Replied(call feature.Call, replies []byte) []byte {
 	return nil
 }
 
+// parse splits a request that was kept as bytes. It appends the arguments to buf, which callers keep on their stack.
+func (s *ruleset) parse(request []byte, buf [][]byte) (*command.Spec, [][]byte) {
+	args, _ := resp.Args(request, buf)
+	return s.redis.Commands().Lookup(args), args
+}
+
+// onlyKey returns the key of a request that has just one.
 func (s *ruleset) onlyKey(request []byte) []byte {
 	var buf [8][]byte
-	args, _ := resp.Args(request, buf[:0])
-	for at := range s.redis.Commands().Lookup(args).Keys(args) {
+	spec, args := s.parse(request, buf[:0])
+	for at := range spec.Keys(args) {
 		return args[at]
 	}
 	return nil

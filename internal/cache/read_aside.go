@@ -44,8 +44,7 @@ type asideRead struct {
 // It runs in the hook, and so in the order in which Redis answered.
 func answerAside(call feature.Call, lookups []*lookup, answers [][]byte, done func(refusal error)) {
 	var buf [4][]byte
-	args, _ := resp.Args(lookups[0].request, buf[:0])
-	spec := lookups[0].rule.set.redis.Commands().Lookup(args)
+	spec, args := lookups[0].rule.set.parse(lookups[0].request, buf[:0])
 	read := &asideRead{Call: call, lookups: lookups, answers: answers, due: -1, done: done}
 	var misses []aside.Miss
 	for i, l := range lookups {

@@ -68,8 +68,7 @@ func unbracket(replies []byte) (inner []byte, present bool) {
 // noteAbsence is for a read whose reply looks like that for an absent key. present says that a bracket has shown otherwise.
 func (r *rule) noteAbsence(request []byte, bracketed, present bool) {
 	var buf [8][]byte
-	args, _ := resp.Args(request, buf[:0])
-	credit := r.credits.of(r.set.redis.Commands().Lookup(args), args)
+	credit := r.credits.of(r.set.parse(request, buf[:0]))
 	switch now := credit.Load(); {
 	case present:
 		credit.Store(min(now+bracketsEarned, maxBrackets))

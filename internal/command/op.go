@@ -99,14 +99,14 @@ func (s *Spec) IfAbsent(args [][]byte) bool {
 	return s.ifAbsent || s.op == Replace && s.Option(args, "nx") != 0
 }
 
-// MayRenew reports whether a write is of a kind that gives a lock more time.
+// MayRenew reports whether a write stores a whole value only under XX or a comparison such as IFEQ, as the renewal of a lock does.
 func (s *Spec) MayRenew(args [][]byte) bool {
 	for _, word := range s.Options(args) {
 		if s.op == Replace && (word == "xx" || strings.HasPrefix(word, "if")) {
 			return true
 		}
 	}
-	return s.op == Expire || s.op == GetValue
+	return false
 }
 
 // Arrival returns the key that MOVE or COPY creates in a database that it names.

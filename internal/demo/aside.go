@@ -65,9 +65,9 @@ func stampedeOfWorkers(ctx context.Context, app application, client, direct *red
 		}
 		workers[i] = application{conn, app.prefix, app.db}
 	}
-	before, record := queries.Load(), aside.RecordOf([]byte(app.key(stampedeUser)))
+	before := queries.Load()
 	met := func() bool {
-		return queries.Load()-before >= crowd || aside.ParseRecord(direct.Get(ctx, record).Val()).Wanted
+		return queries.Load()-before >= crowd || aside.Wanted(ctx, direct, app.key(stampedeUser))
 	}
 	return duringQueries(ctx, crowd, func(i int) error {
 		_, err := workers[i].read(ctx, stampedeUser)

@@ -103,10 +103,10 @@ const (
 )
 
 // noteNil is called before a client is told that key is absent.
-func (c *Clients) noteNil(r *Rule, peer feature.Peer, key []byte, kind nilKind) {
+func (c *Clients) noteNil(r *Rule, peer feature.Peer, key []byte, shape uint64, kind nilKind) {
 	r.Stats.Loads.Inc()
 	now := r.Now()
-	r.count(key, now, Tally{Nils: 1})
+	r.count(shape, key, now, Tally{Nils: 1})
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l, place := c.loadLocked(r, key, now)

@@ -66,7 +66,7 @@ func (w *waiter) join() {
 	defer r.flights.mu.Unlock()
 	f := r.flights.byKey[string(w.Key)]
 	if f == nil {
-		f = &flight{rule: r, key: w.Key, shape: shapeOf(w.Key)}
+		f = &flight{rule: r, key: w.Key, shape: w.shape}
 		r.flights.byKey[string(w.Key)] = f
 	}
 	f.waiters = append(f.waiters, w)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/loadcap"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 // With many keys to look at, each waits pollSpacing longer for every other, so that their cost to Redis does not grow with their number.
@@ -111,10 +112,7 @@ func (ps *places) take(peer feature.Peer) *loadcap.Place {
 	decided := make(chan struct{}, 2)
 	place := ps.Ask(peer, ps.rule.Now(), func() { decided <- struct{}{} })
 	if place.State() == loadcap.Asked {
-		select {
-		case <-decided:
-		case <-time.After(recordWait):
-		}
+		wake.SleepUnless(ps.rule.Tasks.Context(), recordWait, decided)
 	}
 	if place.State() != loadcap.Granted {
 		place.Leave()

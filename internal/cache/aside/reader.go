@@ -83,7 +83,7 @@ func Follow(read Read, misses []Miss, asItIs bool) {
 	hold := misses[0].Rule.Hold
 	for index, miss := range misses {
 		miss.Rule.Stats.Misses.Inc()
-		rd.keys[index], hold = waiter{reader: rd, Miss: miss, index: index}, min(hold, miss.Rule.Hold)
+		rd.keys[index], hold = waiter{reader: rd, Miss: miss, index: index, shape: shapeOf(miss.Key)}, min(hold, miss.Rule.Hold)
 	}
 	rd.mu.Lock()
 	// One more than there are keys, so that the read does not end before all are lined up.
@@ -143,7 +143,7 @@ func (w *waiter) settle(found result, hasLease bool) {
 		w.cached = append(w.cached, w.index)
 		w.mu.Unlock()
 	} else {
-		w.Rule.clients.noteNil(w.Rule, w.peer, w.Key, w.nilKind(hasLease))
+		w.Rule.clients.noteNil(w.Rule, w.peer, w.Key, w.shape, w.nilKind(hasLease))
 	}
 	if hasLease {
 		// Waiting for other keys could mean waiting for a caller that waits for this one.
@@ -195,9 +195,9 @@ func (rd *reader) repeat(indexes []int) {
 	absent := rd.read.Repeat(indexes, overtaken)
 	for _, index := range indexes {
 		if _, vanished := slices.BinarySearch(absent, index); !vanished {
-			miss := rd.keys[index].Miss
-			miss.Rule.Stats.Coalesced.Inc()
-			miss.Rule.count(miss.Key, miss.Rule.Now(), Tally{Saved: 1})
+			w := &rd.keys[index]
+			w.Rule.Stats.Coalesced.Inc()
+			w.Rule.count(w.shape, w.Key, w.Rule.Now(), Tally{Saved: 1})
 		}
 	}
 
@@ -207,7 +207,7 @@ func (rd *reader) repeat(indexes []int) {
 	rd.deadline = time.AfterFunc(recordWait, rd.finish)
 	rd.mu.Unlock()
 	for _, index := range absent {
-		(&waiter{reader: rd, Miss: rd.keys[index].Miss, index: index}).join()
+		(&waiter{reader: rd, Miss: rd.keys[index].Miss, index: index, shape: rd.keys[index].shape}).join()
 	}
 	rd.countDown()
 }

@@ -26,15 +26,15 @@ var (
 // RecordOf names key's record.
 func RecordOf(key []byte) string { return command.Companion(RecordKind, key) }
 
-// Record is what a key's record says to those who only look at it. Its times are milliseconds since its creation.
-type Record struct {
+// recordFields are the fields of a record that Go code reads. Its times are milliseconds since the record's creation.
+type recordFields struct {
 	Life, NewEnd, OldEnd int64
-	Wanted               bool // a second caller has missed the key
+	Wanted               bool
 }
 
-// ParseRecord returns the zero Record for a key that has none.
-func ParseRecord(text string) (r Record) {
-	_ = json.Unmarshal([]byte(text), &r)
+// parseRecord returns the zero value for a key that has no record.
+func parseRecord(text []byte) (r recordFields) {
+	_ = json.Unmarshal(text, &r)
 	return r
 }
 

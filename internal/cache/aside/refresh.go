@@ -64,7 +64,8 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) (given bool) {
 			}
 		}()
 	}
-	lasts := r.nilLife(r.shapes.get(shapeOf(key)).load())
+	shape := shapeOf(key)
+	lasts := r.nilLife(r.shapes.get(shape).load())
 	e := &Event{rule: r, what: event{dueEvent, always, key, []int64{
 		int64(r.clients.conn(peer.ID)), lead.Milliseconds(), r.Hold.Milliseconds(), lasts.Milliseconds(),
 	}}}
@@ -81,6 +82,6 @@ func (r *Rule) GivesEarlyNil(peer feature.Peer, key []byte) (given bool) {
 		return false
 	}
 	r.Stats.Refreshes.Inc()
-	r.clients.noteNil(r, peer, key, withLease)
+	r.clients.noteNil(r, peer, key, shape, withLease)
 	return true
 }

@@ -1,7 +1,10 @@
 package aside
 
 import (
+	"context"
 	"sync"
+
+	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/store"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -71,9 +74,15 @@ func Loading(db store.DB, keys [][]byte) (loading [][]byte, err error) {
 	replies, err := db.Do(commands...)
 	for i, key := range keys {
 		left, _ := resp.Int(replies[2*i+1])
-		if r := ParseRecord(string(resp.Text(replies[2*i]))); r.Life > 0 && max(r.NewEnd, r.OldEnd) > r.Life-left {
+		if r := parseRecord(resp.Text(replies[2*i])); r.Life > 0 && max(r.NewEnd, r.OldEnd) > r.Life-left {
 			loading = append(loading, key)
 		}
 	}
 	return loading, err
+}
+
+// Wanted reports whether a second caller has missed key during its running load. client must be connected to Redis itself.
+func Wanted(ctx context.Context, client redis.Cmdable, key string) bool {
+	text, _ := client.Get(ctx, RecordOf([]byte(key))).Bytes()
+	return parseRecord(text).Wanted
 }

@@ -90,8 +90,8 @@ func shapeName(key []byte, severalKeys bool, prefix int) string {
 	return keyshape.Name(key, prefix)
 }
 
-func (r *Rule) count(key []byte, now time.Time, more Tally) {
-	r.shapes.update(shapeOf(key), func(s *knownShape) { s.usage.add(key, now, more) })
+func (r *Rule) count(shape uint64, key []byte, now time.Time, more Tally) {
+	r.shapes.update(shape, func(s *knownShape) { s.usage.add(key, now, more) })
 }
 
 // Shapes returns the tally of each shape that has had a miss in the last hour, by its name.

@@ -178,10 +178,7 @@ func (c *Cap) serve() {
 		if own.queued > 0 {
 			pause = queuePoll
 		}
-		select {
-		case <-c.poke:
-		case <-time.After(pause):
-		case <-c.rule.Tasks.Context().Done():
+		if !wake.SleepUnless(c.rule.Tasks.Context(), pause, c.poke) {
 			return
 		}
 	}

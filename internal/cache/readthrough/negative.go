@@ -1,6 +1,7 @@
 package readthrough
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/cacheproxy/cacheproxy/internal/cache/batch"
@@ -50,12 +51,12 @@ func (r *Rule) checkNegatives(checks []negativeCheck) {
 	}
 	found := r.store.Peek(r.Tasks.Context(), each(checks, func(c negativeCheck) []byte { return c.key })...)
 	// A client's replies are written as soon as its first is ready, so in this order those of a pipeline go in one write.
-	for i := len(checks) - 1; i >= 0; i-- {
+	for i, check := range slices.Backward(checks) {
 		negative := found[i].State == Negative && !r.distrusted(nil)
 		if negative {
-			r.Stats.NegativeHits.Add(checks[i].clientID, 1)
+			r.Stats.NegativeHits.Add(check.clientID, 1)
 			r.negatives.note(true)
 		}
-		checks[i].reader.Checked(negative)
+		check.reader.Checked(negative)
 	}
 }

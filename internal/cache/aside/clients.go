@@ -99,7 +99,7 @@ type nilKind uint8
 const (
 	withoutLease nilKind = iota
 	withLease
-	holdersRepeat
+	againToHolder
 )
 
 // noteNil is called before a client is told that key is absent.
@@ -116,7 +116,7 @@ func (c *Clients) noteNil(r *Rule, peer feature.Peer, key []byte, shape uint64, 
 		if !slices.ContainsFunc(l.others, func(other caller) bool { return other.client == peer.ID }) {
 			l.others = append(l.others[max(len(l.others)+1-rememberedCallers, 0):], caller{client: peer.ID, at: now})
 		}
-	case holdersRepeat:
+	case againToHolder:
 		l.holder = peer.ID // The holder's first fill may have ended the load that had this.
 	case withLease:
 		l.holder, l.others = peer.ID, nil

@@ -1,11 +1,9 @@
 package aside
 
 import (
-	"slices"
 	"sync"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cache/loadcap"
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
@@ -38,29 +36,41 @@ type flight struct {
 	since, due time.Time // of the lease that its readers are held for
 }
 
-// waiter is one key of a reader.
+// waiter is one missing key of a reader.
 type waiter struct {
 	*reader
 	Miss
 	index int // among its reader's keys
+	shape uint64
 
 	// flights.mu guards these.
-	asked    mode // how the event under way counts it
-	held     bool
-	passes   bool // it may wait no longer, whatever its reader could
-	repeats  bool // it is the first repeat on a connection that has had a nil
-	ofHolder bool // and that nil came with the lease
-
-	place    *loadcap.Place
-	unplaced bool // it lacked that when the event was sent
+	asked   mode // how the event that is under way counts this waiter
+	held    bool // it has been made to wait, for a lease or for a place
+	release release
+	placeClaim
 }
 
+// release is why a waiter gets nil during another's lease, although its reader could wait.
+type release uint8
+
+const (
+	notReleased release = iota
+	// waitIsUseless means that the shape is paused, or that the waiter's connection is needed for something else.
+	waitIsUseless
+	// othersRepeat and holdersRepeat are the first repeated read on a connection that has had a nil during this lease,
+	// as in GET, lock, GET. For holdersRepeat, that nil came with the lease.
+	othersRepeat
+	holdersRepeat
+)
+
+// repeats reports whether the waiter's nil belongs to a load that is counted already.
+func (w *waiter) repeats() bool { return w.release == othersRepeat || w.release == holdersRepeat }
+
+// join adds the waiter to its key's flight, which it starts if there is none.
 func (w *waiter) join() {
 	r := w.Rule
 	if r.places != nil {
-		w.mu.Lock()
-		w.capped, w.cappedBy = w.capped+1, r.places
-		w.mu.Unlock()
+		w.requirePlace()
 	}
 	r.flights.mu.Lock()
 	defer r.flights.mu.Unlock()
@@ -103,19 +113,13 @@ func (f *flight) event() event {
 	var unplaced int64
 	var repeats bool
 	for _, w := range f.waiters {
-		if w.asked = w.mode(); w.asked == waits && w.passes {
-			w.asked = passes
-		}
-		// After QUIT, or at a shutdown, a client still reads its reply. That should be no error while there are places.
-		if w.asked == gone && r.places != nil && !w.refused.Load() && !w.peer.Left.Load() {
-			w.asked = passes
-		}
-		if w.unplaced = w.lacksPlace(); w.unplaced && w.asked != gone {
+		w.asked, w.unplaced = w.nextMode(), w.lacksPlace()
+		if w.unplaced && w.asked != gone {
 			unplaced++
 		} else {
 			count[w.asked]++
 		}
-		repeats = repeats || w.ofHolder
+		repeats = repeats || w.release == holdersRepeat
 	}
 	first := f.holder()
 	conn, hold, lasts := int64(r.clients.conn(first.peer.ID)), r.Hold.Milliseconds(), r.nilLife(load).Milliseconds()
@@ -124,6 +128,15 @@ func (f *flight) event() event {
 		return event{firstEvent, always, f.key, []int64{conn, hold, lasts}}
 	}
 	return event{missEvent, always, f.key, []int64{conn, count[final], count[passes], count[waits], unplaced, flag(repeats), flag(first.ofString()), hold, lasts}}
+}
+
+// nextMode returns how the next event counts the waiter.
+func (w *waiter) nextMode() mode {
+	takes := w.mode()
+	if takes == waits && w.release != notReleased || takes == gone && w.stillSeeksPlace() {
+		return passes
+	}
+	return takes
 }
 
 // holder returns who gets the lease if it is free: the first reader who gets nil anyway, or else the first who waits.
@@ -158,13 +171,7 @@ func (f *flight) answered(found result) {
 	}
 	poll := pollEvery
 	if r.places != nil {
-		f.waiters = slices.DeleteFunc(f.waiters, func(w *waiter) bool {
-			refused := !w.seekPlace(f, found)
-			if refused {
-				settled = append(settled, w)
-			}
-			return refused
-		})
+		settled = append(settled, f.seekPlaces(found)...)
 		if found.state != leased {
 			poll = pollAmong(r.places.asking.Load())
 		}
@@ -210,27 +217,27 @@ func (f *flight) hold(found result, now time.Time) {
 			onHolders = append(onHolders, w)
 		case !w.held && r.clients.repeats(r, w.peer.ID, f.key, f.askedAt.Add(-found.age)):
 			// It may have won the application's lock, which the holder is then waiting for.
-			w.passes, w.repeats = true, true
+			w.release = othersRepeat
 		}
 	}
 	switch {
 	case onHolders == nil:
 	case !found.repeated:
 		// The holder may do GET, lock, GET.
-		onHolders[0].passes, onHolders[0].repeats, onHolders[0].ofHolder = true, true, true
+		onHolders[0].release = holdersRepeat
 	case len(onHolders) == 1 && found.age >= max(holderWait, shape.load()*5/4):
 		// A full pool has no other connection for the fill. One that carries several reads at once can carry that too.
-		onHolders[0].passes = true
+		onHolders[0].release = waitIsUseless
 	}
 	for _, w := range f.waiters {
 		if w.asked != waits {
 			continue
 		}
-		if !w.passes && now.Before(shape.pausedUntil) {
-			w.passes = true
+		if w.release == notReleased && now.Before(shape.pausedUntil) {
+			w.release = waitIsUseless
 			r.Stats.Skipped.Paused.Inc()
 		}
-		if w.passes || !w.held && !w.keep(w) {
+		if w.release != notReleased || !w.held && !w.keep(w) {
 			f.again = true
 		} else {
 			w.held = true

@@ -35,19 +35,62 @@ type placedLoad struct {
 	end func() // may be called again
 }
 
-func (ps *places) refusal() error {
-	r := ps.rule
+// placeClaim is a waiter's state under max_loads. flights.mu guards it.
+type placeClaim struct {
+	place    *loadcap.Place // nil until the waiter has asked for one
+	unplaced bool           // it had no granted place when the event that is under way was sent
+}
+
+// placeDebt is a reader's state under max_loads. reader.mu guards it.
+type placeDebt struct {
+	unplacedKeys int      // that have neither a value nor a place
+	cappedBy     *Rule    // the rule of one of its keys under max_loads
+	undo         []func() // gives back the places and leases of its other keys, should the reader get an error
+}
+
+// requirePlace makes the reader end with an error, unless passCap accepts this waiter first.
+func (w *waiter) requirePlace() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.unplacedKeys, w.cappedBy = w.unplacedKeys+1, w.Rule
+}
+
+// refuseIfUnplacedLocked returns the error for a reader that ends while one of its keys lacks a place, and otherwise nil.
+// The caller must run undo once it has released reader.mu.
+func (rd *reader) refuseIfUnplacedLocked() (undo []func(), refusal error) {
+	if rd.unplacedKeys == 0 {
+		return nil, nil
+	}
+	r := rd.cappedBy
 	r.Stats.RefusedLoads.Inc()
-	return fmt.Errorf("rule %s: max_loads (%d) are running, and this miss cannot wait any longer for its turn (hold is %v)", r.Name, r.MaxLoads, r.Hold)
+	rd.refused.Store(true)
+	return rd.undo, fmt.Errorf("rule %s: max_loads (%d) are running, and this miss cannot wait any longer for its turn (hold is %v)", r.Name, r.MaxLoads, r.Hold)
 }
 
-// lacksPlace reports whether a reader must not get nil yet. A caller's first repeat is a part of its load.
+// lacksPlace reports whether the waiter must not get nil yet. A connection's first repeat needs no place of its own.
 func (w *waiter) lacksPlace() bool {
-	return w.Rule.places != nil && !w.repeats && (w.place == nil || w.place.State() != loadcap.Granted)
+	return w.Rule.places != nil && !w.repeats() && (w.place == nil || w.place.State() != loadcap.Granted)
 }
 
-// seekPlace is for a reader that a result has left unanswered. It reports false if that needs a place and cannot wait for one.
-// The caller holds flights.mu.
+// stillSeeksPlace reports whether a waiter whose client is gone should get a place even so.
+// After QUIT, or at a shutdown, a client still reads its reply, which should not be an error while places are free.
+func (w *waiter) stillSeeksPlace() bool {
+	return w.Rule.places != nil && !w.refused.Load() && !w.peer.Left.Load()
+}
+
+// seekPlaces asks for places for the waiters that a result has left unanswered. It removes and returns those that
+// need a place and cannot wait for one. The caller holds flights.mu.
+func (f *flight) seekPlaces(found result) (refused []*waiter) {
+	f.waiters = slices.DeleteFunc(f.waiters, func(w *waiter) bool {
+		stays := w.seekPlace(f, found)
+		if !stays {
+			refused = append(refused, w)
+		}
+		return !stays
+	})
+	return refused
+}
+
 func (w *waiter) seekPlace(f *flight, found result) (stays bool) {
 	ps := w.Rule.places
 	switch {
@@ -81,11 +124,11 @@ func (w *waiter) passCap(found result, hasLease bool) bool {
 				r.clients.passOn(r, w.peer, w.Key)
 			}
 		}
-	} else if w.leavePlace(); !w.repeats && !w.isAnswered(found) {
+	} else if w.leavePlace(); !w.repeats() && !w.isAnswered(found) {
 		return false
 	}
 	w.mu.Lock()
-	w.capped, w.undo = w.capped-1, append(w.undo, undo)
+	w.unplacedKeys, w.undo = w.unplacedKeys-1, append(w.undo, undo)
 	refused := w.refused.Load()
 	w.mu.Unlock()
 	if refused {

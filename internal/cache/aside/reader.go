@@ -60,12 +60,10 @@ type reader struct {
 	finished atomic.Bool
 	refused  atomic.Bool // it gets an error, and so will fill nothing
 
-	mu        sync.Mutex
-	deadline  *time.Timer
-	pending   int
-	capped    int       // keys under max_loads that have neither a value nor a place
-	cappedBy  *places   // of one of those
-	undo      []func()  // give back the places and leases of its other keys, should it get an error
+	mu       sync.Mutex
+	deadline *time.Timer
+	pending  int
+	placeDebt
 	repeating bool      // Repeat is writing the answers, so the read must not be finished
 	cached    []int     // the indexes of the keys that are there now
 	held      []*waiter // that have been
@@ -156,8 +154,8 @@ func (w *waiter) nilKind(hasLease bool) nilKind {
 	switch {
 	case hasLease:
 		return withLease
-	case w.ofHolder:
-		return holdersRepeat
+	case w.release == holdersRepeat:
+		return againToHolder
 	}
 	return withoutLease
 }
@@ -223,12 +221,7 @@ func (rd *reader) finish() {
 	if rd.done != nil {
 		close(rd.done)
 	}
-	var refusal error
-	var undo []func()
-	if rd.capped > 0 {
-		refusal, undo = rd.cappedBy.refusal(), rd.undo
-		rd.refused.Store(true)
-	}
+	undo, refusal := rd.refuseIfUnplacedLocked()
 	rd.mu.Unlock()
 	for _, giveBack := range undo {
 		giveBack()
@@ -252,7 +245,7 @@ func (rd *reader) keep(w *waiter) bool {
 	}
 	signals := rd.signalsLocked()
 	if wake.Happened(signals.Delaying) || wake.Happened(signals.Overtaken) {
-		w.passes = true
+		w.release = waitIsUseless
 		w.Rule.Stats.Skipped.SharedConnection.Inc()
 		return false
 	}

@@ -32,7 +32,7 @@ func TestAShapeIsNamedWithoutItsKeysSecrets(t *testing.T) {
 		now := time.Now()
 		r := ruleAt(c.prefix, &now)
 		for key := range strings.FieldsSeq(c.keys) {
-			r.count([]byte(key), now, Tally{Nils: 1})
+			r.count(shapeOf([]byte(key)), []byte(key), now, Tally{Nils: 1})
 		}
 		if got := r.Shapes(); !maps.Equal(got, map[string]Tally{c.want: {Nils: len(strings.Fields(c.keys))}}) {
 			t.Errorf("%s under %q: %v, want %s", c.keys, c.prefix, got, c.want)
@@ -43,9 +43,9 @@ func TestAShapeIsNamedWithoutItsKeysSecrets(t *testing.T) {
 func TestAShapesTallyCoversTheLastHour(t *testing.T) {
 	now := time.Now()
 	r := ruleAt("", &now)
-	r.count([]byte("a:1"), now, Tally{Saved: 1, SlowestShared: time.Minute})
+	r.count(shapeOf([]byte("a:1")), []byte("a:1"), now, Tally{Saved: 1, SlowestShared: time.Minute})
 	now = now.Add(49 * time.Minute)
-	r.count([]byte("a:2"), now, Tally{Saved: 2, SlowestShared: time.Second})
+	r.count(shapeOf([]byte("a:2")), []byte("a:2"), now, Tally{Saved: 2, SlowestShared: time.Second})
 	for _, want := range []map[string]Tally{{"a:*": {Saved: 3, SlowestShared: time.Minute}}, {"a:*": {Saved: 2, SlowestShared: time.Second}}, {}} {
 		if got := r.Shapes(); !maps.Equal(got, want) {
 			t.Errorf("%v, want %v", got, want)
@@ -60,7 +60,7 @@ func TestCountingAllocatesNothingEvenIfEachKeyHasItsOwnShape(t *testing.T) {
 	miss := func() {
 		n++
 		key[5], key[6], key[7], key[8] = 'a'+byte(n%26), 'a'+byte(n/26%26), 'a'+byte(n/676%26), 'a'+byte(n/17576%26)
-		r.count(key, now, Tally{Nils: 1})
+		r.count(shapeOf(key), key, now, Tally{Nils: 1})
 	}
 	for range maxShapes {
 		miss()

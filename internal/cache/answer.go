@@ -14,7 +14,7 @@ import (
 // rereadRounds is how often an entry may vanish under a reader before that reader loads a copy for itself.
 const rereadRounds = 2
 
-// answerThrough returns the answer to a read that did not find its read-through key, or is not trusted to have.
+// answerThrough returns the answer to a read that did not find its read-through key, or found an entry that is distrusted.
 func (l *lookup) answerThrough(who *requester) (answer []byte) {
 	r := l.rule
 	var buf [4][]byte
@@ -22,7 +22,7 @@ func (l *lookup) answerThrough(who *requester) (answer []byte) {
 	op := spec.Op()
 	found := !resp.IsNull(l.reply) && (op == command.GetRank || !looksAbsent(l.reply))
 	if found && op == command.GetRank && !r.distrusted() {
-		r.Stats.Hits.Add(who.clientID, 1) // Rank 0 only looks like nothing.
+		r.Stats.Hits.Add(who.clientID, 1) // The reply was rank 0, which looksAbsent cannot tell from a miss.
 		return l.reply
 	}
 	out := r.through.Read(l.key, readthrough.Reader{Arrived: who.arrived, ClientID: who.clientID, Left: who.left})
@@ -60,7 +60,7 @@ func (r *rule) value(who *requester, key []byte, out *readthrough.Outcome) []byt
 	return resp.Null(who.identity.Protocol)
 }
 
-// notice tells a client that caches replies to forget one that is not in Redis, which would never tell it.
+// notice queues an invalidation for a client with tracking that gets a value which is not stored. Redis would never send one for it.
 func (who *requester) notice(key []byte, out *readthrough.Outcome) {
 	if out.Stored || !who.tracking || who.identity.Protocol != 3 {
 		return
@@ -70,7 +70,7 @@ func (who *requester) notice(key []byte, out *readthrough.Outcome) {
 	who.notices = resp.AppendCommand(append(who.notices, ">2\r\n$10\r\ninvalidate\r\n"...), key)
 }
 
-// reread has Redis work out a read of a key that has been resolved. It returns nil if the row is missing.
+// reread runs a read other than GET again once its key is loaded, so that Redis computes the reply. It returns nil if the row is missing.
 func (r *rule) reread(who *requester, as upstream.Identity, key []byte, args [][]byte, out *readthrough.Outcome) []byte {
 	for round := 1; ; round++ {
 		var reply []byte
@@ -100,8 +100,8 @@ func (r *rule) reread(who *requester, as upstream.Identity, key []byte, args [][
 	}
 }
 
-// deadline returns when key expires, in Unix milliseconds, or a negative
-// number. It tells one entry from the next, since each draws its own.
+// deadline returns when key expires, in Unix milliseconds, or a negative number.
+// Each entry draws its own TTL, so the deadline tells an entry from its successor.
 func (r *rule) deadline(key []byte) int64 {
 	deadline, err := r.set.redis.Own(r.DB).Do(r.Tasks.Context(), "PEXPIRETIME", key).Int64()
 	if err != nil {
@@ -110,7 +110,7 @@ func (r *rule) deadline(key []byte) int64 {
 	return deadline
 }
 
-// readScratch runs a read on the scratch copy of a value that was not stored.
+// readScratch runs a read on the scratch copy of a value that was not stored. sound is false if that copy has vanished.
 func (r *rule) readScratch(who *requester, key []byte, args [][]byte, out *readthrough.Outcome) (reply []byte, sound bool) {
 	scratch, err := r.through.Scratch(key, out)
 	if err != nil {

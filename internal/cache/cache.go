@@ -1,5 +1,5 @@
-// Package cache is the feature that applies cache rules to clients' commands. It plans each read and write, and
-// leaves loading to package readthrough, holding to aside, copies to local and deleting to invalidate.
+// Package cache is the feature that applies cache rules to clients' commands. It plans each read (read.go) and write (write.go,
+// execute.go). It leaves loading to package readthrough, holding to aside, local copies to local and deleting to invalidate.
 package cache
 
 import (
@@ -145,7 +145,7 @@ func (c *Cache) Handle(client feature.Client, cmd *feature.Command) bool {
 	}
 }
 
-// Invalidator returns that of the rules in force.
+// Invalidator returns the invalidator of the rules in force.
 func (c *Cache) Invalidator() *invalidate.Invalidator { return c.current.Load().invalidator }
 
 // Invalidate deletes keys of cache rules and their dependents. It deletes nothing if one falls under no such rule.
@@ -190,8 +190,8 @@ func (s *ruleset) match(db int, key []byte) *rule {
 	return nil
 }
 
-// loader returns the rule that loads key now. A transaction may have been queued under an older configuration,
-// whose loads store nothing. If no rule of the same type covers key any more, it is r's own, and inForce is false.
+// loader returns the rule that loads key now. A transaction may have been queued under an older configuration, whose loads store
+// nothing. If no rule of the same type covers key any more, it returns r's own retired rule, and inForce is false.
 func (r *rule) loader(key []byte) (_ *readthrough.Rule, inForce bool) {
 	if now := r.set.current.Load().match(r.DB, key); now != nil && now.valueType == r.valueType {
 		return now.through, true
@@ -199,8 +199,10 @@ func (r *rule) loader(key []byte) (_ *readthrough.Rule, inForce bool) {
 	return r.through, false
 }
 
+// distrusted reports whether the rule is being cleared because Redis has lost invalidations. Its cached entries may then be stale.
 func (r *rule) distrusted() bool { return r.set.recovery.Distrusts(r.Rule, nil) }
 
+// distrusts reports whether key's cached entry may be stale for the same reason.
 func (r *rule) distrusts(key []byte) bool { return r.set.recovery.Distrusts(r.Rule, key) }
 
 // forget updates what this proxy remembers of a key that has been written.

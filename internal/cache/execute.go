@@ -16,8 +16,9 @@ import (
 //
 //	before, opening events ─▶ the write, with its guards and closing events ─▶ after ─▶ conclude ─▶ the client's reply
 //
-// They go together on the client's connection. If its user may not run them, or it is inside MULTI, where they could abort
-// its transaction, all but the write and its guards go on the proxy's own.
+// before and after are commands such as the DEL of a read-through key's lease. Events update cache-aside records, and guard.go explains guards.
+// Normally all go in one pipeline on the client's connection. All but the write and its guards go on the proxy's own connection instead
+// if the client's user may not run them, or if the client is inside MULTI, where they could abort its transaction.
 
 // outcome is how a write has ended in Redis.
 type outcome struct {
@@ -26,6 +27,7 @@ type outcome struct {
 	rest   func() error // what has yet to run on the proxy's own connection; may be nil
 }
 
+// execute sends the planned write, and sees to it that the client is answered. reads are the keys to load first, inside MULTI.
 func (p *plan) execute(c feature.Client, raw []byte, reads inputs) {
 	if p.onOwn = p.onOwn || p.unguarded || p.inMulti; p.onOwn {
 		p.opening = events{own: append(p.opening.own, p.opening.inline...)}
@@ -37,7 +39,7 @@ func (p *plan) execute(c feature.Client, raw []byte, reads inputs) {
 	case p.inMulti:
 		p.queue(c, raw, reads)
 	case p.onOwn || p.guards != nil || p.elsewhere != nil || p.finish != nil:
-		// The client's later commands wait.
+		// This blocks the dispatcher, so the client's later commands wait.
 		c.Reply(p.conclude(p.run(c, raw)))
 	default:
 		request := feature.Request{Commands: p.commands(raw), Hook: p, Writes: feature.AnyKey}
@@ -90,6 +92,7 @@ func (p *plan) Replied(call feature.Call, replies []byte) []byte {
 	return nil
 }
 
+// run sends the write and waits for its outcome.
 func (p *plan) run(c feature.Client, raw []byte) outcome {
 	do := c.Do
 	if p.onOwn {
@@ -103,7 +106,7 @@ func (p *plan) run(c feature.Client, raw []byte) outcome {
 	}
 	out := p.outcomeOf(do(p.commands(raw)...))
 	if p.guards != nil && out.guards == nil && resp.HasCode(out.reply, "OOM") && p.spec.Is(command.Script) {
-		// Out of memory, Redis 7.0 queues nothing at all. Nothing has run, and the script may only delete.
+		// Out of memory, Redis 7.0 queues no command in a transaction, so nothing has run. The script may be one that only deletes, so it is sent alone.
 		out.reply = c.Do(raw)[0]
 	}
 	return out
@@ -117,13 +120,14 @@ func (p *plan) prepare(c feature.Client, raw []byte) error {
 	if err := p.set.acl.Check(p.identity, raw); err != nil {
 		return err
 	}
-	// What a script or SORT goes on to touch, Redis checks only as they run.
+	// The write would run under the proxy's own user. Redis checks the further keys of a script or SORT only as they run, so the client's rights would not hold.
 	if p.unguarded && p.spec.HidesKeys {
 		return errUnguarded
 	}
 	return p.runBefore()
 }
 
+// queue adds the write to the client's open transaction.
 func (p *plan) queue(c feature.Client, raw []byte, reads inputs) {
 	if p.unguarded {
 		c.Reply(resp.Error(cmp.Or(p.set.acl.Check(p.identity, raw), errUnguarded)))
@@ -158,7 +162,7 @@ func (p *plan) runAfter() error {
 	return err
 }
 
-// repair is for a write whose guards or companion commands failed, as when the
+// repair deletes the read-through keys of a write whose guards or companion commands failed, as when the
 // client's rights have just changed. Deleting a cached value is always safe.
 func (p *plan) repair() error {
 	p.forgetRights()
@@ -186,12 +190,12 @@ func (p *plan) conclude(out outcome) []byte {
 	p.record()
 	err := p.opening.run()
 	if out.reply != nil {
-		_ = p.closing.run() // The worst is what plain Redis would have done.
+		_ = p.closing.run() // If this fails, the write stands as it would on plain Redis.
 	}
 	if out.rest != nil {
 		err = cmp.Or(out.rest(), err)
 	}
-	// Other spellings go before dependents, which could otherwise be made from one of them again.
+	// Other spellings are invalidated before dependents, which could otherwise be rebuilt from a stale spelling.
 	relatedErr := p.concludeRelated(out.reply)
 	for _, work := range p.elsewhere {
 		if err == nil {
@@ -210,7 +214,7 @@ func (p *plan) conclude(out outcome) []byte {
 	return out.reply
 }
 
-// record enters the write in the journal.
+// record enters the write in the journal, so that its keys are deleted again if Redis loses it.
 func (p *plan) record() {
 	for _, t := range p.targets {
 		if t.outdated {

@@ -60,7 +60,7 @@ func (h getexHook) Replied(call feature.Call, reply []byte) []byte {
 	}
 	reply = bytes.Clone(reply)
 	h.rule.set.tasks.Go(func() {
-		_, _ = h.plan.runAfter(), h.plan.closing.run() // The entry then keeps the life that its rule gave it.
+		_, _ = h.plan.runAfter(), h.plan.closing.run() // If they fail, the entry keeps the life that it has.
 		if reply := h.rule.getHook.Replied(call, reply); reply != nil {
 			call.Finish(reply)
 		}

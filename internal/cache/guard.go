@@ -43,13 +43,13 @@ func (p *plan) guard(t target, guard []byte) {
 	examples := [][]byte{resp.Multi, resp.Exec, dropFragment(t.key), dropKey(t.key)}
 	p.unguarded = !t.rule.allows(p.identity, mayGuard, p.original, examples...)
 	if p.unguarded && (p.inMulti || p.spec.HidesKeys) {
-		// The write will be refused, which takes an answer about this very key.
+		// The write is about to be refused. A remembered answer may be about another key, so Redis is asked about this one.
 		p.unguarded = p.set.acl.Check(p.identity, examples...) != nil
 	}
 }
 
 // guardScript lets a key survive a script only if it is the same entry as before.
-// A script can give a fragment a TTL, and nothing tells its SET from its APPEND.
+// dropFragment would not do: a script can give a fragment a TTL, and the proxy cannot tell whether it ran SET or APPEND.
 func (p *plan) guardScript(c feature.Client, t target) {
 	_ = c.Drain() // Behind a lost write, the script is not sent.
 	guard := dropKey(t.key)
@@ -83,9 +83,11 @@ func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bo
 		p.closing.take(results[1+len(guards):])
 		return results[0], guards, resp.FirstError(guards) == nil
 	case resp.IsError(replies[0]) || resp.IsError(queued):
-		// Without MULTI the write ran on its own; or else it was refused.
+		// Either MULTI was refused and the write ran on its own, or the write was refused.
 		return queued, nil, false
 	case resp.HasCode(exec, "EXECABORT"):
+		// Redis has refused a command that the proxy added, and nothing has run. The write is not sent again, since the client's later
+		// commands may have run by now. The next write asks for the user's rights anew.
 		p.forgetRights()
 		if failure := resp.FirstError(replies); resp.HasCode(failure, "OOM") {
 			return failure, nil, false
@@ -97,8 +99,8 @@ func (p *plan) unwrap(replies [][]byte) (reply []byte, guards [][]byte, whole bo
 // The topics of the questions that a write asks about what the proxy would add on the client's connection.
 const mayVoid, mayGuard, mayCompare, mayRecord = "void ", "guard ", "compare ", "record "
 
-// allows reports whether who may run commands like these on the rule's keys, by Redis's recent answer on the topic.
-// own is the client's own command, whose refusal is not remembered.
+// allows reports whether who may run commands like these on the rule's keys. Redis's answer is remembered for a few seconds, by topic.
+// own is the client's own command. If Redis refuses that one too, the answer says nothing about the topic, and is not remembered.
 func (r *rule) allows(who *upstream.Identity, topic string, own []byte, commands ...[]byte) bool {
 	return r.allowsAll(who, topic, own, func() [][]byte { return commands })
 }
@@ -112,7 +114,7 @@ func (r *rule) mayKeepRecord(who *upstream.Identity, own, key []byte) bool {
 	return r.allowsAll(who, mayRecord, own, func() [][]byte { return aside.Rights(key) })
 }
 
-// forgetRights is for when Redis has refused what it had allowed.
+// forgetRights drops the remembered answers about the client's user, after Redis has refused what it had allowed.
 func (p *plan) forgetRights() {
 	for _, t := range p.targets {
 		for _, topic := range []string{mayVoid, mayGuard, mayCompare, mayRecord, mayIndex} {

@@ -41,7 +41,7 @@ func (p *plan) addIncrement(c feature.Client, t target) (voids bool) {
 	}
 	raw, arrived, replaced := resp.AppendCommand(nil, p.args...), p.arrived, c.Transaction().Replaced(feature.KeyOf(t.key))
 	if p.inMulti && !replaced && r.deadline(t.key) < 0 {
-		// It cannot be applied after EXEC, out of its place. So the load comes first.
+		// An increment cannot be sent again after EXEC, out of its order. So the key is loaded first.
 		if p.refusal = p.set.acl.Check(p.identity, raw); p.refusal != nil {
 			return false
 		}
@@ -92,7 +92,7 @@ func (inc increment) metCachedKey(reply []byte, guards [][]byte) bool {
 	return len(guards) == 1 && looksAbsent(guards[0]) && (!idle || inc.rule.deadline(inc.key) > 0)
 }
 
-// afterLoad waits for the key's load, and applies the increment to one that does not include it.
+// afterLoad waits for the key's load, and applies the increment to the loaded entry unless the load includes it.
 func (inc increment) afterLoad(arrived time.Time, raw, reply []byte) []byte {
 	p, as := inc.plan, *inc.plan.identity
 	if p.unguarded {

@@ -28,7 +28,7 @@ import (
 // One pass for both would not do. A SCAN could pass a key while it is absent, and its lease once the fill has removed that.
 
 const (
-	// One page of a client's SCAN looks at this many pages of this size for companions.
+	// For one page of a client's SCAN, the first pass reads up to companionPages pages of companionPageSize keys.
 	companionPages, companionPageSize = 10, 1000
 	// A cursor of the first pass has this tag in its high bits. It stays below 2^53, which JavaScript needs.
 	firstPassTag, cursorBits = 0x1a, 48
@@ -52,7 +52,7 @@ type listing struct {
 	pageSize int64
 	slot     []string // CLUSTERSCAN's option
 	cursor   string   // of the first pass
-	loading  [][]byte // encoded names
+	loading  [][]byte // the encoded names of the keys that are being loaded
 }
 
 // list answers KEYS and SCAN without the proxy's own keys.
@@ -120,12 +120,13 @@ func (l *listing) parse(cmd *feature.Command) (firstPass bool) {
 	})
 }
 
+// lists reports whether the listing includes the rule's keys that are being loaded.
 func (l *listing) lists(r *rule) bool {
 	return r != nil && (r.through != nil || r.Recomputable) && r.DB == l.identity.DB &&
 		(l.typeName == nil || resp.Is(l.typeName, typeNames[cmp.Or(r.valueType, command.String)]))
 }
 
-// visitCompanions goes through about so many pages, and leaves the client's next cursor, or 0 after the last.
+// visitCompanions reads about so many pages of companions. It sets l.cursor to the client's next cursor, or to 0 after the last page.
 // It lists them with the client's own command and rights, so Redis has allowed the listing before anything is dropped.
 func (l *listing) visitCompanions(pages int) error {
 	for glob := command.CompanionGlob(l.glob); ; pages-- {
@@ -152,6 +153,7 @@ func (l *listing) visitCompanions(pages int) error {
 	}
 }
 
+// visit drops the negative entries among a page of companions, and notes the keys that are being loaded.
 func (l *listing) visit(names [][]byte) error {
 	byRule := map[*rule][][]byte{}
 	var recorded [][]byte
@@ -225,7 +227,7 @@ func drawKey(c feature.Client, cmd *feature.Command) bool {
 	return true
 }
 
-// scanForKey is for a database in which nearly all keys are the proxy's, as after many misses.
+// scanForKey answers RANDOMKEY in a database in which nearly all keys are the proxy's own, as after many misses.
 func scanForKey(c feature.Client) []byte {
 	for cursor := "0"; ; {
 		page := resp.Elements(c.Do(resp.Command("SCAN", cursor, "COUNT", strconv.Itoa(companionPageSize)))[0])
@@ -245,7 +247,7 @@ func scanForKey(c feature.Client) []byte {
 func (s *ruleset) outdateAll(c feature.Client, cmd *feature.Command) bool {
 	op, db, copies := cmd.Spec.Op(), c.Identity().DB, s.copies.Load()
 	if op != command.ChangeRights {
-		// Companions go with their keys, so running loads are voided with no help.
+		// A flush removes the companions too, which voids the running loads.
 		c.Keys().MarkWritten(feature.AnyKey, false)
 		c.Keys().Await(feature.AnyKey)
 	}

@@ -23,7 +23,7 @@ func (r *rule) readLocally(c feature.Client, cmd *feature.Command, key []byte) b
 	if cmd.Spec.Op() == command.GetValues {
 		return r.set.mgetLocally(c, cmd, copies)
 	}
-	// In this order: a write of the client's that is no longer under way has dropped the copy.
+	// Writing is checked first: once a write of this client's is no longer under way, it has dropped the copy.
 	if !c.Keys().Writing(key) {
 		if reply, negative := copies.Get(c.Identity(), key, cmd.Raw); reply != nil {
 			r.countLocalHit(c.Peer().ID, negative)
@@ -54,7 +54,8 @@ func (r *rule) countLocalHit(clientID int, negative bool) {
 	}
 }
 
-// ticket is nil also for a user who may not ask how long the key lives. Expiry sends no timely notice, so a copy must know.
+// ticket returns the right to keep a copy, or nil. A user who may not run PTTL gets none: Redis sends no timely notice of an expiry,
+// so a copy must know its key's life.
 func (r *rule) ticket(c feature.Client, cmd *feature.Command, copies *local.Copies, key, request []byte) *local.Ticket {
 	ticket := copies.Ticket(c.Identity(), key, request)
 	if ticket == nil || !r.allows(c.Identity(), "PTTL", cmd.Raw, resp.AppendCommand(nil, pttlWord, key)) {

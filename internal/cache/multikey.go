@@ -13,7 +13,7 @@ import (
 
 var existsWord = []byte("EXISTS")
 
-// mgetHook is for an MGET with a PTTL behind it for each key that has a ticket. tickets is nil or has a place for each key.
+// mgetHook looks at the reply to an MGET, which is followed by a PTTL for each key that has a ticket. tickets is nil or has an element for each key.
 type mgetHook struct {
 	*ruleset
 	tickets []*local.Ticket
@@ -45,7 +45,7 @@ func (h *mgetHook) Replied(call feature.Call, replies []byte) []byte {
 				continue
 			}
 		}
-		// MGET, so that a user who may run nothing else can read it again.
+		// The request stays an MGET, since the user may not be allowed GET.
 		request := resp.AppendCommand(nil, args[0], key)
 		l := &lookup{rule: r, key: key, request: request, reply: bytes.Clone(value), absent: absent, ticket: ticket, at: i}
 		lookups = append(lookups, l)

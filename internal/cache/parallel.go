@@ -8,10 +8,10 @@ import (
 // parallelKeys bounds how many keys of one command load at once.
 const parallelKeys = 256
 
-// helpers bounds the goroutines that all commands together use for that. Without one, a command takes its keys in turn.
-var helpers = make(chan struct{}, 4096)
+// loadSlots bounds the extra goroutines of all commands together. A command that gets no slot loads its keys one after another.
+var loadSlots = make(chan struct{}, 4096)
 
-// each calls do for 0 to n-1, side by side, until it returns an error, and returns that.
+// each calls do for 0 to n-1, side by side. It stops at the first error, and returns it.
 func each(n int, do func(i int) error) error {
 	var next atomic.Int64
 	var failure atomic.Pointer[error]
@@ -25,10 +25,10 @@ func each(n int, do func(i int) error) error {
 	var group sync.WaitGroup
 	for range min(n, parallelKeys) - 1 {
 		select {
-		case helpers <- struct{}{}:
+		case loadSlots <- struct{}{}:
 			group.Go(func() {
 				work()
-				<-helpers
+				<-loadSlots
 			})
 		default:
 		}

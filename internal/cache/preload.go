@@ -21,7 +21,7 @@ type input struct {
 	rule  *rule
 	key   []byte
 	at    int                  // among the command's arguments
-	found *readthrough.Outcome // by the preload
+	found *readthrough.Outcome // what load has found
 }
 
 type inputs []input
@@ -62,7 +62,7 @@ func (all inputs) load(clientID int, mustStay bool) error {
 }
 
 // replacedIn returns an error if the open transaction has replaced or dropped one of the keys.
-// Unlike that of a plain read, the result of a command that combines keys cannot be mended afterwards.
+// A plain read of such a key is answered from the source after EXEC (readStep). That is impossible for a command that combines keys.
 func (all inputs) replacedIn(c feature.Client) error {
 	for _, in := range all {
 		if c.Transaction().Replaced(feature.KeyOf(in.key)) {
@@ -170,6 +170,7 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 	return step
 }
 
+// mendValue replaces the nil that a GET or MGET got inside a transaction with the source's value.
 func (in input) mendValue(who *requester, value []byte) []byte {
 	if !resp.IsNull(value) {
 		return value
@@ -181,6 +182,7 @@ func (in input) mendValue(who *requester, value []byte) []byte {
 	return in.rule.value(who, in.key, out)
 }
 
+// mend is mendValue for any other read of one key.
 func (in input) mend(who *requester, args [][]byte, reply []byte) []byte {
 	r := in.rule
 	if !looksAbsent(reply) || in.found.Missing || in.found.Stored && r.deadline(in.key) == in.found.Deadline {

@@ -91,22 +91,22 @@ func (r *rule) covers(spec *command.Spec) bool {
 	return command.GetValue <= spec.Op() && spec.Op() <= command.GetHash
 }
 
-// readHook is for a read of one key. With a ticket, which is the right to keep a local copy, a PTTL was sent after the read.
+// readHook looks at the reply to a read of one key. With a ticket, which is the right to keep a local copy, a PTTL was sent after the read.
 type readHook struct {
 	*rule
 	exact     bool // only nil means that the key is not there, as for GET
 	due       bool // a cache-aside hit may become an early nil
-	bracketed bool
+	bracketed bool // the read was sent between two PEXPIRETIMEs: see read_part.go
 	ticket    *local.Ticket
 }
 
 func (h *readHook) misses(reply []byte) bool {
-	// Of the reads that cache-aside covers, none answers an empty string for a key that is not there.
+	// An empty string is no cache-aside miss: none of the reads that cache-aside covers gives one for an absent key.
 	// While a rule is being cleared after lost invalidations, it is distrusted, and every read counts as a miss.
 	return resp.IsNull(reply) || !h.exact && looksAbsent(reply) && (h.through != nil || !bytes.Contains(reply, emptyString)) || h.distrusted()
 }
 
-// Passes counts a read that found its key, unless there is more to do about it.
+// Passes reports whether the reply is a plain hit that can go straight to the client, and counts it if so. Other replies go to Replied.
 func (h *readHook) Passes(clientID int, request, reply []byte) bool {
 	if resp.IsError(reply) || h.misses(reply) || h.refreshesOnHit() && !h.Due.Ahead(h.set.onlyKey(request)) {
 		return false
@@ -201,18 +201,18 @@ type lookup struct {
 	reply   []byte        // what Redis answered
 	absent  bool          // false for a cache-aside hit that is due for a refresh
 	ticket  *local.Ticket // for a copy of a negative answer; may be nil
-	// For an MGET, among is all that Redis answered, and at the key's place there.
+	// For an MGET, among is all the values that Redis answered, and at is this key's index in them.
 	among [][]byte
 	at    int
 }
 
-// requester is who a read is for.
+// requester is the client that a read is answered for.
 type requester struct {
 	clientID int
 	identity *upstream.Identity
 	tracking bool
 	arrived  time.Time
-	left     *atomic.Bool // nil where the command must run even so
+	left     *atomic.Bool // set once the client has left; nil if the command must run even then
 
 	mu      sync.Mutex
 	notices []byte // invalidations to follow the reply

@@ -36,7 +36,7 @@ type asideRead struct {
 	lookups []*lookup
 	answers [][]byte
 	missed  []int // the index in lookups of each key that was missed
-	due     int   // that of a hit which may become an early nil; -1 for none
+	due     int   // the index in lookups of a hit that may become an early nil; -1 for none
 	done    func(refusal error)
 }
 
@@ -80,7 +80,7 @@ func (a *asideRead) Repeat(places []int, overtaken <-chan struct{}) (absent []in
 				before[l.at] = values[l.at]
 			}
 		}
-		// Another key has changed, perhaps by a later command of this client's.
+		// If another key has changed, perhaps by a later command of this client's, the first reply stands.
 		if !slices.EqualFunc(before, values, bytes.Equal) {
 			return places
 		}
@@ -107,7 +107,7 @@ func (a *asideRead) Finish(refusal error) {
 	})
 }
 
-// noteMisses returns what records the nils of a read inside MULTI, or nil if it has no cache-aside key.
+// noteMisses returns a feature.Step's After that records the nils of a read inside MULTI, or nil if the read has no cache-aside key.
 func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte, [][]byte) []byte {
 	var misses []aside.Miss
 	var places []int
@@ -120,7 +120,7 @@ func (s *ruleset) noteMisses(c feature.Client, cmd *feature.Command) func([]byte
 		return nil
 	}
 	many, peer := cmd.Spec.Op() == command.GetValues, c.Peer()
-	peer.Pipeline = uint64(cmd.Arrived.UnixNano()) //nolint:gosec // Any number does that is the same for a whole transaction.
+	peer.Pipeline = uint64(cmd.Arrived.UnixNano()) //nolint:gosec // Any number will do that is the same for a whole transaction.
 	return func(reply []byte, _ [][]byte) []byte {
 		if reply == nil || resp.IsError(reply) {
 			return reply

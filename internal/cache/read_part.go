@@ -14,9 +14,9 @@ import (
 // a hit dearer, so it is done only for the kinds of read that have lately found nothing in a key that was there.
 
 const (
-	// After a read that may have missed only a part, so many like it are bracketed to find out.
+	// After a read that may have missed only a field or member, trialBrackets reads of its kind are bracketed to find out.
 	trialBrackets = 4
-	// A bracket that saves a lookup pays for bracketsEarned that do not.
+	// Each bracket that shows the key to be there earns its kind of read bracketsEarned more, up to maxBrackets.
 	bracketsEarned, maxBrackets = 32, 256
 )
 
@@ -25,7 +25,7 @@ var pexpiretimeWord = []byte("PEXPIRETIME")
 // bracketCredits counts how many more reads of each kind are bracketed. A race between two changes only loses one.
 type bracketCredits [64]atomic.Int32
 
-// of tells the fields of a hash apart, since some are always there and others seldom.
+// of returns the counter for a kind of read. Each field of a hash is a kind of its own, since some are always there and others seldom.
 func (b *bracketCredits) of(spec *command.Spec, args [][]byte) *atomic.Int32 {
 	if spec.Type != command.Hash || len(args) < 3 {
 		return &b[0]
@@ -65,7 +65,7 @@ func unbracket(replies []byte) (inner []byte, present bool) {
 	return inner[:len(inner)-len(after)], deadline > 0 && string(before) == string(after)
 }
 
-// noteAbsence is for a read whose reply looks like that for an absent key. present says that a bracket has shown otherwise.
+// noteAbsence updates the credits after a reply that looks like that for an absent key. present says that a bracket has shown the key to be there.
 func (r *rule) noteAbsence(request []byte, bracketed, present bool) {
 	var buf [8][]byte
 	credit := r.credits.of(r.set.parse(request, buf[:0]))

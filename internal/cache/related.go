@@ -18,12 +18,12 @@ type related struct {
 	members map[*rule][][]byte // keys that it may store, which their groups must know
 	spelled [][]byte           // keys whose other spellings it outdates
 	chained [][]byte           // keys with also_invalidate
-	expects []int              // the places in before of commands for the index, whose failure must not stop the write
+	expects []int              // the indexes in plan.before of commands for the group index, whose failure must not stop the write
 }
 
 const mayIndex = "index "
 
-// addRelated is for a key whose value the write may change.
+// addRelated plans the work on groups, spellings and dependents for a key whose value the write may change.
 func (p *plan) addRelated(t target, op command.Op) {
 	r, related := t.rule, &p.related
 	if len(r.AlsoInvalidate) > 0 {
@@ -36,7 +36,7 @@ func (p *plan) addRelated(t target, op command.Op) {
 	if r.groups == nil {
 		return
 	}
-	// To a cache-aside key, a client's write means what it does on plain Redis.
+	// A client's write to a cache-aside key changes only that key, as on plain Redis.
 	if r.through != nil && r.groups.HasSpellings() {
 		related.spelled = append(related.spelled, t.key)
 	}
@@ -44,7 +44,7 @@ func (p *plan) addRelated(t target, op command.Op) {
 	if op == command.Delete || r.through != nil && (op != command.Replace || r.OnWrite == policy.Invalidate) {
 		return
 	}
-	// The entry that counts is made after the write. This one is for a proxy that does not get that far.
+	// The key is entered in the index after the write. It is also entered before, in case the proxy dies in between.
 	if expect := r.groups.ExpectCommands(t.key); expect != nil {
 		for _, entry := range expect {
 			related.expects, p.before = append(related.expects, len(p.before)), append(p.before, entry)
@@ -109,14 +109,14 @@ func (s *ruleset) vetSpellings(c feature.Client, cmd *feature.Command) {
 		}
 	}
 	for r, keys := range doubted {
-		deleted, _ := r.groups.Vet(r.Tasks.Context(), keys) // If the keys are out of reach, the command finds that too.
+		deleted, _ := r.groups.Vet(r.Tasks.Context(), keys) // If Redis cannot be reached, the client's command fails too.
 		for _, key := range deleted {
 			r.forget(key)
 		}
 	}
 }
 
-// spellingsName stands for the writes of a client that have other spellings to invalidate. No rule covers it.
+// spellingsName is a made-up key that orders a client's commands. Its writes that have other spellings to invalidate count as writes to this key.
 var spellingsName = []byte(command.ReservedPrefix + "spellings")
 
 // order lets a pipelined write be awaited by awaitSpellings. Other writes need not wait for it.

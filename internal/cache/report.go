@@ -16,5 +16,5 @@ func (c *Cache) Shapes(settings *policy.Rule) map[string]aside.Tally {
 	return nil
 }
 
-// LastLoad returns that of a read-through rule. It outlives a reload.
+// LastLoad returns how a read-through rule's last load ended. It outlives a reload.
 func (c *Cache) LastLoad(settings *policy.Rule) *stats.LastLoad { return c.statsOf(settings).LastLoad }

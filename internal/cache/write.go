@@ -56,7 +56,7 @@ type target struct {
 }
 
 func (s *ruleset) write(c feature.Client, cmd *feature.Command) bool {
-	// Any write but a plain delete may show or keep a key's value.
+	// Any write but a plain delete may return or keep a key's value, which a write to another spelling may have outdated.
 	if name := cmd.Args[0]; s.indexes.HasSpellings() && !bytes.EqualFold(name, []byte("DEL")) && !bytes.EqualFold(name, []byte("UNLINK")) {
 		if cmd.Spec.Op() != command.Replace {
 			s.awaitSpellingsOf(c, cmd)
@@ -119,6 +119,7 @@ func (s *ruleset) newPlan(c feature.Client, cmd *feature.Command) *plan {
 	return &plan{set: s, identity: c.Identity(), clientID: c.Peer().ID, spec: cmd.Spec, original: cmd.Raw, args: cmd.Args, arrived: cmd.Arrived, inMulti: c.State()&feature.InMulti != 0}
 }
 
+// add plans the write's effect on one of its keys.
 func (p *plan) add(c feature.Client, t target, op command.Op) {
 	r := t.rule
 	before, after := len(p.before), len(p.after)
@@ -146,7 +147,7 @@ func (p *plan) ownIdentity() upstream.Identity {
 	return p.set.redis.OwnIdentity(p.identity.DB, p.identity.Protocol)
 }
 
-// addArrival invalidates a key that MOVE or COPY creates in another database. No load can overwrite it, so afterwards is soon enough.
+// addArrival invalidates a key that MOVE or COPY creates in another database. A fill cannot overwrite that key, so doing this after the write is soon enough.
 func (p *plan) addArrival(r *rule, key []byte) {
 	p.elsewhere = append(p.elsewhere, func() error {
 		commands := [][]byte{resp.Command("DEL", store.Companion(key))}

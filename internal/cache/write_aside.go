@@ -32,7 +32,7 @@ func (p *plan) addAside(c feature.Client, t target, op command.Op) (changes bool
 	return !renews
 }
 
-// effect reports false for a write that neither fills nor deletes, such as an increment.
+// effect classifies a write. matters is false for one that neither fills nor deletes, such as an increment.
 func (p *plan) effect(op command.Op, expired bool) (_ aside.Effect, matters bool) {
 	switch {
 	case op == command.Delete || op == command.MayDelete || expired:
@@ -51,7 +51,8 @@ func (p *plan) effect(op command.Op, expired bool) (_ aside.Effect, matters bool
 	return aside.Replaces, true
 }
 
-// addEvents leaves the events to the proxy's own connection unless their place among the client's commands matters, and it may run them.
+// addEvents puts the events on the client's connection if their order among its commands matters and its user may run them.
+// Otherwise they go on the proxy's own connection.
 func (p *plan) addEvents(t target, before, after *aside.Event) {
 	if before == nil && after == nil {
 		return
@@ -88,7 +89,7 @@ func (p *plan) inOneSlot() bool {
 	return true
 }
 
-// events are those of a write's cache-aside keys, on one side of it.
+// events are the events of a write's cache-aside keys that go before it, or those that go after it.
 type events struct {
 	inline []*aside.Event // go with the write
 	own    []*aside.Event // have yet to run on the proxy's own connection
@@ -110,7 +111,7 @@ func (es *events) take(replies [][]byte) (rest [][]byte) {
 	return rest
 }
 
-// start runs what is left, of which there must be some. It does not block, and neither may done.
+// start runs the events in own, which must not be empty. It does not block, and neither may done.
 func (es *events) start(done func(error)) {
 	own := es.own
 	es.own = nil

@@ -19,7 +19,7 @@ func (p *plan) addReadThrough(c feature.Client, t target, op command.Op) (change
 		return false
 	}
 	wrongType := p.spec.Type != command.AnyType && p.spec.Type != r.valueType
-	// A hash that loses fields later would be a fragment.
+	// A TTL on a hash's fields would later leave a fragment of the value, so it deletes the key.
 	drops := r.OnWrite == policy.Invalidate || wrongType || op == command.ExpireFields || op == command.Unlisted
 	if drops || op == command.Replace || op == command.Delete || op == command.MayDelete {
 		p.replaces = append(p.replaces, feature.KeyOf(t.key))
@@ -71,7 +71,7 @@ func (p *plan) supplyTTL(t target) {
 	}
 }
 
-// prolong lengthens the life that the command gives one key. For milliseconds it may need another command, if the user is allowed that.
+// prolong lengthens the life that the command gives one key. To keep milliseconds it may rename the command, as SETEX to PSETEX, if the user may run that.
 func (p *plan) prolong(t target, e command.Expiry, life time.Duration) {
 	if p.spec.SharesTTL() {
 		// The other keys may fall under other rules, or under none.
@@ -92,7 +92,7 @@ func (p *plan) onlyShorten(t target, op command.Op) {
 	switch {
 	case op == command.Persist:
 		if len(p.args) == 2 {
-			// An entry has a TTL, so this too answers that nothing changed.
+			// Every entry has a TTL, so PEXPIRE NX changes nothing and answers 0.
 			args, _ := resp.Args(expire(t.key, t.rule.EntryLife(), "NX"), nil)
 			p.rewrite(args)
 		}
@@ -111,7 +111,7 @@ func (p *plan) shortenAfter(t target) bool {
 	if !ok || len(rest) == len(p.args) {
 		return ok
 	}
-	// With ENX it is only for a key that has no TTL, and an entry has one.
+	// With ENX the TTL is only for a key that has none, and every entry has one.
 	e, _ := p.spec.Expiry(p.args)
 	if life, ok := e.Life(p.args); ok && p.spec.Option(p.args, "enx") == 0 {
 		p.after = append(p.after, expire(t.key, life, "LT"))

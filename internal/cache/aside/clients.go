@@ -17,9 +17,9 @@ const (
 	leasesPerClient = 16
 	// longestLoad is how long after a nil a write is still timed as its fill.
 	longestLoad = time.Minute
-	// rememberedLoads is how many can be timed at once.
+	// rememberedLoads is the size of the table of running loads.
 	rememberedLoads = 1 << 14
-	// rememberedCallers is how many connections are remembered for a load, beside its holder's, and how many dropped fills.
+	// rememberedCallers bounds the connections that are remembered for one load, and the table of dropped fills.
 	rememberedCallers = 64
 )
 
@@ -33,12 +33,12 @@ type Clients struct {
 	caps  loadcap.Caps
 
 	mu      sync.Mutex
-	loads   []load // by the key's hash; one may take another's place
-	holders map[int]*holder
+	loads   []load                         // by the key's hash; a collision forgets the older load
+	holders map[int]*holder                // by the client's ID
 	dropped [rememberedCallers]droppedFill // by the client's ID
 }
 
-// droppedFill is a client's latest NX fill that was dropped, until it next gets that key's lease.
+// droppedFill is a client's latest NX fill that was dropped. It is forgotten when that client next gets the key's lease.
 type droppedFill struct {
 	client int
 	key    feature.Key
@@ -49,19 +49,19 @@ type droppedFill struct {
 type caller struct {
 	client   int
 	at       time.Time
-	repeated bool
+	repeated bool // it has had its first repeat
 }
 
-// load is the nils for one key that no write through this proxy has answered yet.
+// load counts the nils that this proxy has given for one key, and the writes through this proxy that have answered them.
 type load struct {
 	key         feature.Key
-	latest      time.Time
+	latest      time.Time // of the nils
 	nils, fills int
 	holder      int // the client that had the last lease
 	others      []caller
 }
 
-// holder is a connection that has had a lease.
+// holder is a connection that has had a lease. It keeps its latest leases in a ring.
 type holder struct {
 	leases [leasesPerClient]lease
 	next   int
@@ -73,24 +73,24 @@ type lease struct {
 	due  time.Time
 }
 
-// NewClients returns one that remembers nothing yet.
+// NewClients returns a Clients that remembers nothing yet.
 func NewClients(tasks *feature.Tasks) *Clients {
 	return &Clients{tasks: tasks, first: rand.N[connID](connIDs), holders: map[int]*holder{}} //nolint:gosec // It only needs to differ between proxies.
 }
 
 func (c *Clients) conn(clientID int) connID { return (c.first + connID(clientID)) % connIDs }
 
-// loadLocked returns key's load, which has no nils if none is running, and its place.
-func (c *Clients) loadLocked(r *Rule, key []byte, now time.Time) (_ load, place *load) {
+// loadLocked returns a copy of key's load, which has no nils if none is running, and its slot in the table.
+func (c *Clients) loadLocked(r *Rule, key []byte, now time.Time) (_ load, slot *load) {
 	if c.loads == nil {
 		c.loads = make([]load, rememberedLoads)
 	}
 	hash := feature.KeyOf(key) + feature.Key(r.DB)<<1 //nolint:gosec // A database's number is not negative.
-	place = &c.loads[hash>>1%rememberedLoads]
-	if place.key != hash || place.fills == place.nils || now.Sub(place.latest) > longestLoad {
-		return load{key: hash}, place
+	slot = &c.loads[hash>>1%rememberedLoads]
+	if slot.key != hash || slot.fills == slot.nils || now.Sub(slot.latest) > longestLoad {
+		return load{key: hash}, slot
 	}
-	return *place, place
+	return *slot, slot
 }
 
 // nilKind is why a client gets a nil.
@@ -109,7 +109,7 @@ func (c *Clients) noteNil(r *Rule, peer feature.Peer, key []byte, shape uint64, 
 	r.count(shape, key, now, Tally{Nils: 1})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l, place := c.loadLocked(r, key, now)
+	l, slot := c.loadLocked(r, key, now)
 	l.nils, l.latest = l.nils+1, now
 	switch kind {
 	case withoutLease:
@@ -121,13 +121,14 @@ func (c *Clients) noteNil(r *Rule, peer feature.Peer, key []byte, shape uint64, 
 	case withLease:
 		l.holder, l.others = peer.ID, nil
 		c.noteLeaseLocked(peer, lease{r, key, now.Add(r.Hold)})
-		// Django reads a key again after its NX fill, and stores nothing if it is not there. Nobody may wait for that.
+		// Django reads a key again after its NX fill, and stores nothing if the key is absent.
+		// That read must not keep the lease, or other readers would wait for a fill that never comes.
 		if d := &c.dropped[peer.ID%rememberedCallers]; d.client == peer.ID && d.key == feature.KeyOf(key) && now.Sub(d.at) < shortestNil {
 			*d = droppedFill{}
 			c.passOn(r, peer, key)
 		}
 	}
-	*place = l
+	*slot = l
 }
 
 func (c *Clients) noteLeaseLocked(peer feature.Peer, l lease) {
@@ -147,8 +148,12 @@ func (c *Clients) noteDropped(r *Rule, clientID int, key []byte) {
 	c.dropped[clientID%rememberedCallers] = droppedFill{clientID, feature.KeyOf(key), r.Now()}
 }
 
-// repeats reports whether this is a client's first read of key after a nil that it has had during a lease.
-func (c *Clients) repeats(r *Rule, clientID int, key []byte, leasedAt time.Time) bool {
+// takeRepeat reports whether this is a client's first read of key after a nil that it got without the lease, during the
+// lease that began at leasedAt. It reports true only once.
+//
+// The holder's first repeat is noted in the record instead. This table may forget a load, and knows a lease's start only to
+// within a poll. That is good enough for this rare case, but GET, lock, GET makes the holder repeat on every load.
+func (c *Clients) takeRepeat(r *Rule, clientID int, key []byte, leasedAt time.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l, _ := c.loadLocked(r, key, r.Now())
@@ -162,13 +167,13 @@ func (c *Clients) repeats(r *Rule, clientID int, key []byte, leasedAt time.Time)
 	return false
 }
 
-// noteFill returns the load that a write answers, as it was before. It has no nils if there is none.
+// noteFill counts a write as a fill, and returns key's load as it was before. The result has no nils if no load is running.
 func (c *Clients) noteFill(r *Rule, key []byte, now time.Time) load {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l, place := c.loadLocked(r, key, now)
+	l, slot := c.loadLocked(r, key, now)
 	if l.nils > 0 {
-		place.fills++
+		slot.fills++
 	}
 	return l
 }

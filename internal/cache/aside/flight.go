@@ -10,7 +10,7 @@ import (
 const (
 	// pollEvery is how often held readers look for a fill that has come through another proxy.
 	pollEvery = 10 * time.Millisecond
-	// holderWait is how far into a lease a read on the holder's own connection waits at least.
+	// holderWait is how old a lease must be before a later read on its holder's own connection gets nil.
 	holderWait = 200 * time.Millisecond
 )
 
@@ -21,7 +21,8 @@ type flights struct {
 }
 
 // flight is one key's readers on this proxy, in the order in which Redis answered them. It asks Redis about all of them at once.
-// The first gets the lease: on a shared connection, a later one's nil would be stuck behind the held replies. flights.mu guards it.
+// The order matters on a shared connection: if a later reader got the lease, its nil would be stuck behind the held replies.
+// flights.mu guards its fields.
 type flight struct {
 	rule  *Rule
 	key   []byte
@@ -30,10 +31,10 @@ type flight struct {
 	waiters []*waiter
 	asking  bool // it is in the batch queue, or its event is under way
 	askedAt time.Time
-	again   bool // something has changed since then
+	again   bool // something has changed since askedAt, so it must ask again at once
 	poll    *time.Timer
 
-	since, due time.Time // of the lease that its readers are held for
+	since, due time.Time // the start and end of the lease that its readers are held for
 }
 
 // waiter is one missing key of a reader.
@@ -92,6 +93,7 @@ func (r *Rule) Wake(key []byte) {
 	}
 }
 
+// askLocked sends the flight's next event. If one is under way, the next follows its result.
 func (f *flight) askLocked() {
 	if f.again = true; f.asking {
 		return
@@ -102,6 +104,7 @@ func (f *flight) askLocked() {
 	f.rule.submit(f.key, f)
 }
 
+// event implements request. It counts the waiters by their modes.
 func (f *flight) event() event {
 	r := f.rule
 	load := r.shapes.get(f.shape).load()
@@ -123,7 +126,7 @@ func (f *flight) event() event {
 	}
 	first := f.holder()
 	conn, hold, lasts := int64(r.clients.conn(first.peer.ID)), r.Hold.Milliseconds(), r.nilLife(load).Milliseconds()
-	// Only the script sees whether the key is there, as a hash often is when a field of it is not.
+	// SET NX on the record does not look at the key. A read of a hash needs the script, since the hash may exist and only lack the field.
 	if lone && first.asked != gone && !first.unplaced && first.ofString() {
 		return event{firstEvent, always, f.key, []int64{conn, hold, lasts}}
 	}
@@ -150,6 +153,7 @@ func (f *flight) holder() *waiter {
 	return first
 }
 
+// answered implements request. It settles the waiters that the result has answered, and schedules the next event for the others.
 func (f *flight) answered(found result) {
 	r := f.rule
 	r.flights.mu.Lock()
@@ -197,7 +201,7 @@ func (w *waiter) stays(found result, holder *waiter) bool {
 	case w.asked == unasked || found.state == recorded:
 		return true
 	case found.lost():
-		// A nil that is counted twice only costs loads. One that is not counted could let a stale fill in.
+		// The event is sent again. A nil that is counted twice only costs loads, but one that is not counted could let a stale fill in.
 		return !w.finished.Load() && w.asked != gone && !wake.Happened(w.Rule.Tasks.Context().Done())
 	case w.unplaced:
 		return w.asked != gone && !w.isAnswered(found)
@@ -215,18 +219,19 @@ func (f *flight) hold(found result, now time.Time) {
 		case w.asked != waits:
 		case r.clients.conn(w.peer.ID) == found.holder:
 			onHolders = append(onHolders, w)
-		case !w.held && r.clients.repeats(r, w.peer.ID, f.key, f.askedAt.Add(-found.age)):
-			// It may have won the application's lock, which the holder is then waiting for.
+		case !w.held && r.clients.takeRepeat(r, w.peer.ID, f.key, f.askedAt.Add(-found.age)):
+			// This client may have won the application's own lock, and the holder may be waiting for that lock.
 			w.release = othersRepeat
 		}
 	}
 	switch {
 	case onHolders == nil:
 	case !found.repeated:
-		// The holder may do GET, lock, GET.
+		// The holder may do GET, lock, GET, and must not wait for its own fill.
 		onHolders[0].release = holdersRepeat
 	case len(onHolders) == 1 && found.age >= max(holderWait, shape.load()*5/4):
-		// A full pool has no other connection for the fill. One that carries several reads at once can carry that too.
+		// A full pool has no free connection for the fill, so this one is freed. Several reads at once show that
+		// the connection is multiplexed, and can carry the fill while they wait.
 		onHolders[0].release = waitIsUseless
 	}
 	for _, w := range f.waiters {
@@ -270,7 +275,7 @@ func (f *flight) judge(w *waiter, found result, now time.Time) {
 		}
 		switch {
 		case outlasted:
-			// The next lease may have begun as soon as the flight asked.
+			// The lapse is dated askedAt, since the next lease may have begun as early as that.
 			if s.noteLapse(f.since, f.askedAt) {
 				r.Stats.PausedShapes.Inc()
 				time.AfterFunc(s.pause, r.Stats.PausedShapes.Dec)

@@ -13,18 +13,19 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// With many keys to look at, each waits pollSpacing longer for every other, so that their cost to Redis does not grow with their number.
+// The time between two polls of a key grows by pollSpacing for each key that is polled, so that Redis's load does not grow with their number.
 const pollSpacing, slowestPoll = 500 * time.Microsecond, 500 * time.Millisecond
 
 func pollAmong(keys int64) time.Duration {
 	return min(max(pollEvery, time.Duration(keys)*pollSpacing), slowestPoll)
 }
 
-// places ties a rule's nils to max_loads: a reader needs a place before it gets one, and keeps it until its key is filled.
+// places applies max_loads to a rule. A reader needs a place before it gets nil. The place ends when the key is filled,
+// when the reader's connection closes, or after hold.
 type places struct {
 	*loadcap.Cap
 	rule            *Rule
-	asking, loading atomic.Int64 // keys
+	asking, loading atomic.Int64 // how many keys wait for a place, and how many have one
 
 	mu    sync.Mutex
 	byKey map[string][]*placedLoad
@@ -32,7 +33,7 @@ type places struct {
 
 // placedLoad is one key's share in a granted place.
 type placedLoad struct {
-	end func() // may be called again
+	end func() // gives the share back; a second call does nothing
 }
 
 // placeClaim is a waiter's state under max_loads. flights.mu guards it.
@@ -113,7 +114,8 @@ func (w *waiter) seekPlace(f *flight, found result) (stays bool) {
 	return true
 }
 
-// passCap is for a reader that has left its flight. It reports false if that must get an error, since a nil would pass the cap.
+// passCap decides about a waiter that has left its flight. It reports false if the reader must get an error, since a nil would exceed max_loads.
+// Otherwise the waiter's place, if it needs one, is kept for its load.
 func (w *waiter) passCap(found result, hasLease bool) bool {
 	undo := func() {}
 	if r := w.Rule; w.place != nil && !w.unplaced && w.asked != gone && found.state != cached {
@@ -137,7 +139,8 @@ func (w *waiter) passCap(found result, hasLease bool) bool {
 	return true
 }
 
-// isAnswered reports whether a reader needs no place, since its key is there. A field that a cached hash lacks is not loaded.
+// isAnswered reports whether a waiter needs no place, since its key is there. A final reader gets nil even so, and will load,
+// unless it has only missed a field of a cached hash.
 func (w *waiter) isAnswered(found result) bool {
 	return found.state == cached && (w.asked != final || !w.unplaced || w.ofField())
 }
@@ -150,7 +153,7 @@ func (w *waiter) leavePlace() {
 	}
 }
 
-// take returns a granted place at once, or else nil.
+// take returns a place if one is free now, and otherwise nil. It waits only for Redis's answer.
 func (ps *places) take(peer feature.Peer) *loadcap.Place {
 	decided := make(chan struct{}, 2)
 	place := ps.Ask(peer, ps.rule.Now(), func() { decided <- struct{}{} })
@@ -164,7 +167,7 @@ func (ps *places) take(peer feature.Peer) *loadcap.Place {
 	return place
 }
 
-// filled is told of a write through this proxy that may be a fill.
+// filled gives back key's places, after a write through this proxy that may be a fill.
 func (ps *places) filled(key []byte) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
@@ -197,7 +200,7 @@ func (ps *places) keep(place *loadcap.Place, peer feature.Peer, key []byte, hasL
 	return load
 }
 
-// awaitLoad polls the record, since the fill may come through any proxy.
+// awaitLoad returns once key's load is over. It polls the record, since the fill may come through any proxy.
 func (ps *places) awaitLoad(ctx context.Context, peer feature.Peer, key []byte, hasLease bool) {
 	r := ps.rule
 	holder := int64(r.clients.conn(peer.ID)) * flag(hasLease)

@@ -11,17 +11,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-// A reader who can be held no longer still waits for its nil to be recorded: until recordWait after it came, and then for
-// recordGrace. That takes so long only while Redis pauses writes. Together they stay below the shortest default timeout of a client, 250 ms.
+// A reader whose hold has ended still waits for its nil to be recorded: until recordWait after its arrival, and then for recordGrace.
+// Recording takes that long only while Redis pauses writes. The sum stays below 250 ms, the shortest default timeout of a client library.
 const recordWait, recordGrace = 200 * time.Millisecond, 40 * time.Millisecond
 
 // Read is a client's command that has missed cache-aside keys. One goroutine uses it at a time.
 type Read interface {
 	Peer() feature.Peer
-	// Hold is called at most once.
+	// Hold marks the reply as held, and returns the signals that end the hold. It is called at most once.
 	Hold() feature.HoldSignals
 	// Repeat reads the keys at these indexes again, and returns those for which there is still no value, in the same order.
-	// That is all of them if overtaken is closed by the end.
+	// It returns all of them if overtaken is closed by the time that it has read them.
 	Repeat(indexes []int, overtaken <-chan struct{}) (absent []int)
 	// Finish answers the client with refusal or, if that is nil, with nil for each key that Repeat has not found.
 	Finish(refusal error)
@@ -38,15 +38,15 @@ func (m Miss) ofString() bool { return m.Op == command.GetValue || m.Op == comma
 
 func (m Miss) ofField() bool { return m.Op == command.GetField || m.Op == command.GetFields }
 
-// mode is what a reader will take for an answer.
+// mode is which answers a reader accepts. The script counts a flight's readers by it.
 type mode int32
 
 const (
-	unasked mode = iota
-	gone         // anything: it has hung up, and will fill nothing
-	waits        // the value, the lease, or a hold
-	passes       // the value or nil, now
-	final        // nil, whatever is there by now
+	unasked mode = iota // a waiter that no event has counted yet
+	gone                // any answer: it has hung up, and will fill nothing
+	waits               // the value, or nil with the lease; otherwise it waits
+	passes              // the value or nil, without waiting
+	final               // only nil, even if the key has been filled since
 	modes
 )
 
@@ -56,23 +56,23 @@ type reader struct {
 	peer     feature.Peer
 	arrived  time.Time
 	keys     []waiter
-	takes    atomic.Int32 // a mode, which only grows
+	takes    atomic.Int32 // its mode, which only moves from waits towards final
 	finished atomic.Bool
 	refused  atomic.Bool // it gets an error, and so will fill nothing
 
 	mu       sync.Mutex
 	deadline *time.Timer
-	pending  int
+	pending  int // keys that are not settled yet
 	placeDebt
 	repeating bool      // Repeat is writing the answers, so the read must not be finished
 	cached    []int     // the indexes of the keys that are there now
-	held      []*waiter // that have been
+	held      []*waiter // the keys for which it has been held
 	signals   *feature.HoldSignals
-	done      chan struct{} // ends the watch over a held reader
+	done      chan struct{} // closed at the finish, to end the goroutine that keep starts
 }
 
-// Follow does not block, and must be called in the order in which Redis answered.
-// With asItIs, the reply must stand as Redis gave it, so the nils are only recorded.
+// Follow takes over a read that has missed, and calls its Finish in the end. It does not block, and must be called in the order
+// in which Redis answered. With asItIs, the reply must stand as Redis gave it, so the nils are only recorded.
 func Follow(read Read, misses []Miss, asItIs bool) {
 	rd := &reader{read: read, peer: read.Peer(), arrived: misses[0].Rule.Now(), keys: make([]waiter, len(misses))}
 	if rd.takes.Store(int32(waits)); asItIs {
@@ -84,7 +84,7 @@ func Follow(read Read, misses []Miss, asItIs bool) {
 		rd.keys[index], hold = waiter{reader: rd, Miss: miss, index: index, shape: shapeOf(miss.Key)}, min(hold, miss.Rule.Hold)
 	}
 	rd.mu.Lock()
-	// One more than there are keys, so that the read does not end before all are lined up.
+	// The extra count keeps the read from ending before all its keys have joined their flights.
 	rd.pending, rd.deadline = len(misses)+1, time.AfterFunc(hold, rd.expire)
 	rd.mu.Unlock()
 	for index := range rd.keys {
@@ -97,7 +97,7 @@ func Follow(read Read, misses []Miss, asItIs bool) {
 	rd.countDown()
 }
 
-// RecordNils returns once the nils that a client is about to get are in their keys' records, or with why it must not get them.
+// RecordNils returns once the nils that a client is about to get are in their keys' records. An error means that max_loads forbids them.
 func RecordNils(peer feature.Peer, misses []Miss) error {
 	if len(misses) == 0 {
 		return nil
@@ -132,7 +132,7 @@ func (w *waiter) settle(found result, hasLease bool) {
 		w.countDown()
 		return
 	}
-	// A field that is missing from a hash was most likely missing before, unless the reader has waited for the hash.
+	// If a hash is there, a read of a field most likely missed only that field. It is repeated only if it has waited for the hash.
 	if found.state == cached && w.asked != final && (w.held || !w.ofField()) {
 		if w.held && w.ofString() {
 			w.Rule.expectExpiry(w.Key, found.life)
@@ -144,7 +144,7 @@ func (w *waiter) settle(found result, hasLease bool) {
 		w.Rule.clients.noteNil(w.Rule, w.peer, w.Key, w.shape, w.nilKind(hasLease))
 	}
 	if hasLease {
-		// Waiting for other keys could mean waiting for a caller that waits for this one.
+		// A lease holder must not wait for its other keys, since their holders may be waiting for this key.
 		w.leave()
 	}
 	w.countDown()
@@ -160,6 +160,7 @@ func (w *waiter) nilKind(hasLease bool) nilKind {
 	return withoutLease
 }
 
+// countDown notes that one key is settled. After the last, the reader reads the filled keys again, or finishes.
 func (rd *reader) countDown() {
 	rd.mu.Lock()
 	rd.pending--
@@ -210,6 +211,7 @@ func (rd *reader) repeat(indexes []int) {
 	rd.countDown()
 }
 
+// finish answers the client. Only its first call outside a Repeat has an effect.
 func (rd *reader) finish() {
 	rd.mu.Lock()
 	if rd.repeating || rd.finished.Swap(true) {
@@ -265,7 +267,7 @@ func (rd *reader) keep(w *waiter) bool {
 	return true
 }
 
-// leave ends the wait for every key.
+// leave makes the reader stop waiting for leases. Its flights then record its nils and settle it.
 func (rd *reader) leave() {
 	rd.mu.Lock()
 	var held []*waiter
@@ -278,7 +280,7 @@ func (rd *reader) leave() {
 	}
 }
 
-// expire is for a reader that has waited for as long as hold allows.
+// expire ends the hold of a reader that has waited for the rule's hold, and bounds its wait for the nils to be recorded.
 func (rd *reader) expire() {
 	rd.leave()
 	rd.mu.Lock()

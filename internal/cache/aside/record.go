@@ -49,11 +49,11 @@ func Rights(key []byte) [][]byte {
 	return rights
 }
 
-// eventName names a function of record.lua.
+// eventName names a function in the table events of record.lua, which documents each.
 type eventName string
 
 const (
-	firstEvent   eventName = "first" // no function, but a plain command: see appendFirstNil
+	firstEvent   eventName = "first" // not a function, but a plain command: see appendFirstNil
 	missEvent    eventName = "miss"
 	dueEvent     eventName = "due"
 	loadingEvent eventName = "loading"
@@ -65,7 +65,7 @@ const (
 	ranEvent     eventName = "ran"
 )
 
-// condition is what an event needs to have any effect.
+// condition is what must hold for an event to have any effect. The script checks it first, and so skips most events cheaply.
 type condition string
 
 const (
@@ -107,8 +107,8 @@ func (e *event) addTo(run *store.Run) {
 	run.Bytes(append(call, ']'))
 }
 
-// appendFirstNil appends what the script would store for a lone miss of a key that has no record. Most misses
-// are such, and this costs Redis a fifth as much. Its numbers are the connection, hold, and how long the nil lasts.
+// appendFirstNil appends a SET NX of the record that the script would store for a lone miss of a key that has none.
+// Most misses are of that kind, and the SET costs Redis a fifth as much. e.numbers are the connection, hold, and the nil's life.
 func appendFirstNil(raw []byte, e event) []byte {
 	var buf [160]byte
 	conn, hold, lasts := e.numbers[0], e.numbers[1], e.numbers[2]
@@ -127,15 +127,15 @@ type state string
 const (
 	cached    state = "cached"    // the key is there
 	granted   state = "granted"   // the first reader has the lease
-	regranted state = "regranted" // parseResult makes this granted, with afterFill
+	regranted state = "regranted" // granted soon after a fill; parseResult turns it into granted with afterFill
 	leased    state = "leased"    // another has it, and its fill is worth waiting for
 	free      state = "free"      // nobody has the lease, and no reader may take it yet
 	ended     state = "ended"     // the load is over
 	lapsed    state = "lapsed"    // the lease has ended with no fill
 	outdated  state = "outdated"  // a fill may be older than a delete, and will not be dropped
-	recorded  state = "recorded"  // the key has a record already, so a first nil is none
-	dropped   state = "dropped"
-	wanted    state = "wanted" // a value is kept that several callers had missed
+	recorded  state = "recorded"  // the key has a record already, so firstEvent has stored nothing
+	dropped   state = "dropped"   // the stored value may be stale, and has been deleted
+	wanted    state = "wanted"    // the stored value is kept, and several callers had missed it
 )
 
 // result is the script's reply to one event.
@@ -143,13 +143,13 @@ type result struct {
 	failure []byte // an error reply
 	state   state
 	life    time.Duration // of a key that is cached or wanted
-	// afterFill says of a granted lease that the one before it was answered, if by a fill that is gone.
+	// afterFill says that the lease before a granted one did not lapse: it was filled, though the value is gone again.
 	afterFill bool
 
 	// These describe another's lease.
 	holder    connID
 	age, left time.Duration
-	repeated  bool
+	repeated  bool // its holder has had its first repeat
 }
 
 func parseResult(reply []byte) result {

@@ -1,8 +1,15 @@
--- Keeps the records of cache-aside keys' outstanding nils. docs/formats.md has the layout, and model_test.go the same rules in Go.
--- For each of KEYS, ARGV has the other of the key and its record, what the event needs to have any effect, and its name and numbers as JSON.
+-- Applies events to the records of cache-aside keys. docs/formats.md has a record's layout, and model_test.go the same rules in Go.
+-- Each event has one entry in KEYS and three in ARGV. The entry in KEYS is its key or its record, and the first in ARGV is the other.
+-- The second is the condition under which the event has any effect, and the third is its name and numbers as a JSON array.
 --
--- Only one of the two is declared, so that this also runs while a Cluster moves their slot. Beside a stored value that is the key.
--- Otherwise it is the record, which is so never created on one node while the other has it: that would stop the move.
+-- Only one of the two names is declared, so that the script also runs while a Cluster moves their slot. An event that follows a write
+-- declares the key. Any other declares the record, so that no record is created on one node while the other has one: that would stop the move.
+--
+-- The rules for dropping a fill:
+-- 1. Each nil is counted in r.new until it expires. Each stored value strikes off one nil, and shortens the life of the others.
+-- 2. A delete moves the count to r.old. While r.old is there, any stored string may be stale, and is dropped if r.drops is set.
+-- 3. A plain SET that strikes off a nil may be a writer's own value, with the fill still to come. r.doubt is when that nil
+--    would have expired. After a delete, NX writes are dropped until then.
 local results, key, record, event = {}
 
 -- advance goes on to the next event that may have an effect, and returns false if there is none.
@@ -20,7 +27,9 @@ end
 -- Most writes meet no record, and defining the functions below would cost more than all the rest of them.
 if not advance() then return results end
 
+-- How long a record outlasts a fill, in milliseconds.
 local linger = 1000
+-- The current event's record, and the time on that record's clock.
 local r, now
 
 local function endLease()
@@ -44,6 +53,7 @@ local function expire()
   end
 end
 
+-- Counts nils that clients are about to get, and that are outstanding for lasts.
 local function give(nils, lasts)
   if nils > 0 then r.new, r.newAt, r.newEnd = (r.new or 0) + nils, now, math.max(r.newEnd or 0, now + lasts) end
 end
@@ -55,8 +65,9 @@ end
 
 local events = {}
 
--- Readers have missed the key. The final ones get nil whatever is there by now, and the passing ones cannot wait for it.
--- The unplaced ones get none yet, because of max_loads.
+-- Readers have missed the key. The first four numbers after conn count them: the final ones get nil even if the key is there by now,
+-- the passing ones cannot wait, the waiting ones can, and the unplaced ones get no nil yet, because of max_loads.
+-- repeats is 1 if one of them is the holder's first repeat.
 function events.miss(conn, final, passing, waiting, unplaced, repeats, ofString, hold, lasts)
   if final + passing + waiting + unplaced == 0 then return end
   local dropping = r.old and r.drops and ofString == 1
@@ -82,7 +93,7 @@ function events.miss(conn, final, passing, waiting, unplaced, repeats, ofString,
   return {'leased', 0, r.holder, now - r.since, r.due - now, r.repeated and 1 or 0}
 end
 
--- A reader has found the key near its end.
+-- A reader has found the key near its expiry. It gets an early nil and the lease, unless a load is running.
 function events.due(conn, lead, hold, lasts)
   local life = redis.call('PTTL', key)
   if life <= 0 or life > lead or r.new or r.old then return {'cached', life} end
@@ -92,16 +103,19 @@ function events.due(conn, lead, hold, lasts)
   return 'granted'
 end
 
--- A client that has had a nil may still be loading. conn is 0 unless it had the lease. A record that was flushed says nothing.
+-- Answers whether a client that has had a nil has ended its load. conn is 0 unless it had the lease.
+-- A missing record proves nothing, since a flush may have removed it.
 function events.loading(conn)
   local passed = r.life and (not r.holder or conn ~= 0 and conn ~= r.holder)
   return (passed or not r.early and redis.pcall('EXISTS', key) == 1) and 'ended'
 end
 
+-- A connection has closed, or gives up its lease.
 function events.closed(conn)
   if r.holder == conn then endLease() end
 end
 
+-- The key is deleted. drops is 1 if the fills that this outdates are to be dropped.
 function events.deleted(drops)
   if not (r.new or r.old or r.doubt) then return end
   -- Redis checks its memory only at a script's first write, and a delete must count while it is full.
@@ -119,7 +133,7 @@ function events.storing(nx, jitterWithin)
   if jitterWithin > 0 and redis.pcall('EXISTS', key) == 0 then r.jitter = now + jitterWithin end
 end
 
--- The key has been given a TTL, of which so many millionths are to stay if it is a fill's.
+-- The key has been given a TTL. If that belongs to a fill, jitter leaves share millionths of it. late is late_fill_ttl, or 0.
 function events.renewed(share, late)
   local life = r.jitter and share > 0 and redis.call('PTTL', key) or 0
   if life > 0 then
@@ -129,24 +143,26 @@ function events.renewed(share, late)
   if r.late and late > 0 then redis.call('PEXPIRE', key, late, 'LT') end
 end
 
+-- Takes one nil off the count, an old one first. The others then last two load times from when they were given, or least if that is longer.
 local function strikeOff(nx, load, least)
   -- This fill has taken as long as its lease has run. After a lapse it is more likely to answer one of the later nils.
   load = math.max(load, now - (r.due and r.due > now and r.since or r.newAt or r.oldAt))
   local rest = math.max(2 * load, least)
-  -- An NX fill in doubt may answer a nil that is no longer counted.
+  -- While r.doubt lasts, an NX fill may answer a nil that a plain SET has struck off already.
   local struck = nx == 1 and r.doubt and 0 or 1
   if r.old and r.old > 0 then r.old = r.old - struck else r.new = r.new - struck end
   if r.new then r.newEnd = math.min(r.newEnd, r.newAt + rest) end
   if r.old then r.oldEnd = math.min(r.oldEnd, r.oldAt + rest) end
 end
 
+-- A value has been written. It is deleted again if it may be stale, and otherwise gets its TTL. ttl is for a key that has none.
 function events.stored(nx, mayDrop, jitterWithin, share, ttl, late, load, least)
   local outdated, answers, wanted = r.old, r.old or r.new, r.wanted
   -- A write that has stored nothing, as SET XX may, must not pass for the stale fill.
   if outdated and redis.call('EXISTS', key) == 0 then return end
   -- A hash may be filled by several commands, so dropping it would leave a fragment.
   local drop = r.drops and (outdated or nx == 1) and type(redis.pcall('GET', key)) == 'string'
-  -- This may be a writer's own value, and the fill that it is taken for still to come.
+  -- This may be a writer's own value. The fill of the nil that it strikes off is then still to come.
   if answers and nx == 0 and (drop or mayDrop == 1) then r.doubt = math.max(r.doubt or 0, r.oldEnd or 0, r.newEnd or 0) end
   if outdated and late > 0 then r.late = math.max(r.late or 0, r.oldEnd) end
   if answers then
@@ -156,7 +172,7 @@ function events.stored(nx, mayDrop, jitterWithin, share, ttl, late, load, least)
   end
   if drop then
     redis.call('DEL', key)
-    -- While no NX fill is kept, none is worth waiting for.
+    -- While NX fills are dropped, readers must not wait for one, so the lease lapses now.
     if r.due and not outdated then r.due = now end
     r.jitter = nil
     return 'dropped'

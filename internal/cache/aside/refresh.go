@@ -13,7 +13,7 @@ const shortestLead = 250 * time.Millisecond
 // Refreshes reports whether the rule gives early nils: it tells one reader that a key is absent shortly before it expires.
 func (r *Rule) Refreshes() bool { return r.Due != nil }
 
-// expectExpiry is for a string that several callers have wanted, and that has so long to live.
+// expectExpiry schedules the early nil of a string that several callers have wanted, and that has life left.
 func (r *Rule) expectExpiry(key []byte, life time.Duration) {
 	if !r.Refreshes() || life <= 0 {
 		return
@@ -26,14 +26,14 @@ func (r *Rule) expectExpiry(key []byte, life time.Duration) {
 	r.Due.Expect(key, life, min(lead, life/2))
 }
 
-// NoteExists is told of an EXISTS. Code that asks that first does not expect a GET to say otherwise.
+// NoteExists ends early nils for key's shape. Code that asks EXISTS first does not expect a GET to find nothing.
 func (r *Rule) NoteExists(key []byte) {
 	if r.Refreshes() {
 		r.shapes.update(shapeOf(key), func(s *knownShape) { s.usesExists = true })
 	}
 }
 
-// IsDue reports whether GivesEarlyNil is worth asking if a read finds key. If so, no other reader is told that for a while.
+// IsDue reports whether a read that finds key should call GivesEarlyNil. After true, it reports false to other readers for a while.
 func (r *Rule) IsDue(key []byte) bool {
 	if !r.Due.Reached(key) {
 		return false

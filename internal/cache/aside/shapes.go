@@ -15,7 +15,7 @@ const (
 	firstPause, longestPause = 30 * time.Second, time.Hour
 )
 
-// shapeOf stands for the keys that differ only in their numbers and tokens, and so are probably loaded by the same code.
+// shapeOf returns the ID of a key's shape: the keys that differ only in their numbers and tokens, and so are probably loaded by the same code.
 // A last part with no digit, such as a slug, is taken to vary too.
 func shapeOf(key []byte) uint64 {
 	if last, isWord := lastPart(key); isWord {
@@ -37,7 +37,7 @@ type shape struct {
 
 	lapses      int // leases in a row that have ended with readers waiting
 	lapsedAt    time.Time
-	pause       time.Duration // the latest
+	pause       time.Duration // the length of the latest pause, during which no reader is held
 	pausedUntil time.Time
 }
 
@@ -53,7 +53,8 @@ func (s *shape) noteLoad(took time.Duration) {
 // and must count as one lapse. A lease's start is known only to within a poll, hence the margin.
 func (s *shape) follows(since time.Time) bool { return since.Add(pollEvery).After(s.lapsedAt) }
 
-// noteLapse is told of a lease that has ended with readers waiting, and reports whether that has paused the shape.
+// noteLapse counts a lease that has ended unfilled while readers waited, and reports whether that has paused the shape.
+// It takes two in a row, since one crashed loader says nothing about the code. Each further pause is twice as long.
 func (s *shape) noteLapse(since, now time.Time) (paused bool) {
 	if !s.follows(since) || now.Before(s.pausedUntil) {
 		return false

@@ -10,10 +10,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// records runs events on the proxy's own connection. None runs twice.
+// records runs events on the proxy's own connection. An event counts, so it is not sent again after a lost reply.
 type records struct {
 	store.Runner
-	hasText sync.Map // the nodes to which a client's connection has brought the script
+	sentText sync.Map // the nodes to which Commands has sent the script's text
 }
 
 // run sends events together, and returns their results in the same order.

@@ -47,7 +47,7 @@ func EnoughHold(load time.Duration) time.Duration {
 	return (load + unit - 1).Truncate(unit)
 }
 
-// usage is what the status page shows of a shape. No decision about a read or a write rests on it.
+// usage is what the status page shows of a shape. No decision about a read or a write depends on it.
 type usage struct {
 	example     []byte // the start of one of its keys
 	severalKeys bool
@@ -81,7 +81,7 @@ func (u *usage) lastHour(now time.Time) (sum Tally) {
 	return sum
 }
 
-// shapeName names the shape of a key under a prefix of that length.
+// shapeName names the shape of a key whose rule has a prefix of prefix bytes.
 // A key's last part may be a secret such as ABCD12, so its letters are shown only once several keys have shared them.
 func shapeName(key []byte, severalKeys bool, prefix int) string {
 	if last, isWord := lastPart(key); isWord || !severalKeys {

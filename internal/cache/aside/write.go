@@ -18,15 +18,15 @@ type Effect uint8
 
 // The effects.
 const (
-	Replaces Effect = iota // the whole value, and its TTL
-	Adds                   // a value, if there is none. That may be a fill or a lock
-	Updates                // fields of a hash, or a value that keeps its TTL or must be there already
-	Runs                   // a script, which may do any of these
+	Replaces Effect = iota // replaces the whole value, and its TTL
+	Adds                   // stores a value if there is none, as a fill or a lock does
+	Updates                // sets fields of a hash, or a value that keeps its TTL or must be there already
+	Runs                   // runs a script, which may do any of these
 	Deletes
-	Renews // the TTL
+	Renews // changes only the TTL
 )
 
-// Event is a part of a write's way through its key's record. It runs on the client's connection, or by Start on the proxy's own.
+// Event is an event that goes before or after a client's write. It runs on the client's connection (Commands), or on the proxy's own (Start).
 type Event struct {
 	rule  *Rule
 	what  event
@@ -53,7 +53,7 @@ func (r *Rule) Events(clientID int, key []byte, effect Effect, life time.Duratio
 	}
 	switch {
 	case effect == Deletes && r.Alters():
-		// A stale fill could come between a delete and an event behind it.
+		// The event goes first. Otherwise a stale fill could come between the delete and the event, and be kept.
 		return on(deletedEvent, drops), nil
 	case effect == Deletes:
 		return nil, on(deletedEvent, drops)
@@ -66,7 +66,7 @@ func (r *Rule) Events(clientID int, key []byte, effect Effect, life time.Duratio
 	load := r.timeLoad(key).Milliseconds()
 	switch {
 	case effect == Runs:
-		// It may have taken a lock.
+		// The script may have taken a lock, whose TTL must not be shortened.
 		return nil, on(ranEvent, drops, late*flag(r.NXIsFill), load, least)
 	case effect == Adds && !r.NXIsFill:
 		// A lock looks like a fill, and shortening its TTL would let a second owner in.
@@ -87,7 +87,7 @@ func (r *Rule) Events(clientID int, key []byte, effect Effect, life time.Duratio
 	if r.TTL > 0 {
 		ttl = r.EntryTTL().Milliseconds()
 	}
-	// Any other write that answers a nil may leave the TTL of an earlier fill, which has had its jitter.
+	// Only a write that replaces the TTL gets jitter for answering a nil. Any other may keep the TTL of an earlier fill, which has had its jitter.
 	after = on(storedEvent, flag(effect == Adds), flag(r.MayDrop()), within*flag(effect == Replaces), share, ttl, late, load, least)
 	if effect == Adds {
 		after.adder = clientID
@@ -133,16 +133,17 @@ func (r *Rule) timeLoad(key []byte) (load time.Duration) {
 	return load
 }
 
-// Commands returns events for the client's connection. Ran must be given the replies.
+// Commands encodes events for the client's connection. Ran must be given the replies.
 //
-// The first one for each node brings the script's text. A refused event would run again only after the client's later commands.
+// The first command for each node carries the script's text, since a lone miss does not load the script.
+// An event that meets NOSCRIPT is left to store.Runner, like any that is refused, and so runs only after the client's later commands.
 func Commands(events []*Event) (commands [][]byte) {
 	for run := range runsOf(events) {
 		records := &run[0].rule.records
 		node := records.Redis.PrimaryOf(run[0].what.key)
-		_, sent := records.hasText.Load(node)
+		_, sent := records.sentText.Load(node)
 		if !sent {
-			records.hasText.Store(node, true)
+			records.sentText.Store(node, true)
 		}
 		commands = append(commands, recordScript.Command(!sent, func(to *store.Run) {
 			for _, e := range run {
@@ -170,7 +171,7 @@ func Ran(events []*Event, replies [][]byte) (refused []*Event, rest [][]byte) {
 	return refused, replies
 }
 
-// runsOf yields the events in a row that can share one run of the script.
+// runsOf splits events into consecutive groups that can each share one run of the script.
 func runsOf(events []*Event) iter.Seq[[]*Event] {
 	return func(yield func([]*Event) bool) {
 		for len(events) > 0 {
@@ -188,7 +189,7 @@ func runsOf(events []*Event) iter.Seq[[]*Event] {
 }
 
 // Start runs the event on the proxy's own connection. It does not block, and neither may done.
-// The error is for a lost connection: a Redis that refuses the event has refused the record too.
+// done gets an error only for a lost connection. A refusal is harmless: a Redis that refuses the event has refused the record too.
 func (e *Event) Start(done func(error)) {
 	e.done = done
 	e.rule.submit(e.what.key, e)
@@ -204,6 +205,7 @@ func (e *Event) answered(found result) {
 	}
 }
 
+// learn updates what the proxy remembers from the event's result.
 func (e *Event) learn(found result) {
 	switch r := e.rule; {
 	case found.state == dropped:

@@ -17,7 +17,7 @@ type Stats struct {
 	AsideStats
 	LoadTime prometheus.Observer
 	LastLoad *stats.LastLoad
-	Cleared  func() // its series starts at the first call, unless the rule has invalidate_on
+	Cleared  func() // counts a clear of the rule; without invalidate_on, the first call creates the series
 }
 
 // AsideStats are the series that only a cache-aside rule has.

@@ -12,7 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Runtime is a cache rule with its surroundings. A test replaces Now and Random to make a run repeatable.
+// Runtime is a cache rule with the services that it uses. A test replaces Now and Random to make a run repeatable.
 type Runtime struct {
 	*policy.Rule
 	Stats  Stats
@@ -36,7 +36,7 @@ type Random interface {
 // SystemRandom is the Random of a running proxy.
 type SystemRandom struct{ *policy.Rule }
 
-// Token implements Random. Its 128 bits need only be unique, and every miss draws them.
+// Token implements Random. A token need only be unique, not secret, and every miss draws one, so it comes from the fast generator.
 func (SystemRandom) Token() string {
 	var text [26]byte
 	return string(strconv.AppendUint(strconv.AppendUint(text[:0], rand.Uint64(), 32), rand.Uint64(), 32))

@@ -14,11 +14,12 @@ const (
 	maxItems = 256
 	// maxSenders is how many batches may be under way to one node. With several, an item need not wait out another's round trip.
 	maxSenders = 4
-	// After a batch has taken this long, all that wait go at once, so that they do not time out one after another.
+	// After a batch has taken stallTime, maxSenders no longer applies, so that the waiting batches do not time out one after another.
 	stallTime = time.Second
 )
 
-// Queue hands items to a function in batches. Each node has its own, so one that is slow delays no other. Any goroutine may use it.
+// Queue hands items to a function in batches. Items for different nodes never share a batch, so a slow node delays no other.
+// Any goroutine may use it.
 type Queue[T any] struct {
 	send func([]T)
 
@@ -26,6 +27,7 @@ type Queue[T any] struct {
 	lanes map[string]*lane[T] // by node; a lane lasts while it has a sender
 }
 
+// lane is the part of a queue for one node. A sender is a goroutine that sends its batches.
 type lane[T any] struct {
 	node      string
 	waiting   []T

@@ -1,7 +1,7 @@
 // Package loadcap keeps the running loads of one cache-aside rule within max_loads, over all proxies.
 //
-// Each proxy queues its own callers, and tells Redis how many places it has and who is first in its queue.
-// A proxy that falls silent loses its places.
+// A place is the right to run one load. Each proxy queues its own callers, and reports to Redis how many places it has and how long
+// the first in its queue have waited. A proxy that falls silent for 2 s loses its places. While Redis refuses the report, each proxy counts alone.
 package loadcap
 
 import (
@@ -19,12 +19,13 @@ import (
 )
 
 const (
-	// A proxy reports this often while it has a queue, and otherwise while it has places.
+	// A proxy reports every queuePoll while it has a queue, and otherwise every heartbeat while it has places.
 	queuePoll, heartbeat = 10 * time.Millisecond, 250 * time.Millisecond
-	// sparePlaces let one connection at a time nest its loads when all places are taken, so that some loader can always finish.
-	// They are few because a pool lends a loader's connection to other callers, and the wire does not tell those from nested ones.
+	// A load is nested if its connection has a place already, as when a page's loader misses one of the page's parts.
+	// One connection at a time may take sparePlaces beyond the cap for nested loads, so that some loader can always finish.
+	// They are few because a pool lends a loader's connection to other callers, whose loads look nested too.
 	sparePlaces = 3
-	// nestedLead puts a nested load ahead of all that are not.
+	// nestedLead is subtracted from a nested load's time of arrival, which puts it ahead of all other loads.
 	nestedLead = 1000 * time.Hour
 )
 
@@ -40,7 +41,7 @@ type Cap struct {
 	queue    []*Place // by rank
 	fresh    []*Place // that have yet to be granted or denied
 	running  []*Place
-	serving  bool
+	serving  bool // the goroutine of serve is running
 }
 
 // caller is the commands that a client has sent together. It waits for all their replies, so they count as one load.
@@ -64,14 +65,14 @@ const (
 type Place struct {
 	cap    *Cap
 	caller caller
-	rank   time.Time
-	nested bool // its connection had another when it asked
+	rank   time.Time // orders the queue
+	nested bool      // its connection had a granted place when it asked
 	state  atomic.Int32
 
 	// Cap.mu guards these.
-	users   int
+	users   int // calls of Ask that have not been undone by Leave
 	changed []func()
-	spare   bool
+	spare   bool // it was granted beyond the cap
 }
 
 // Caps has a proxy's caps. They outlive a reload, as the loads that they count do. The zero value is ready for any goroutine.
@@ -116,10 +117,10 @@ func (c *Cap) Ask(peer feature.Peer, arrived time.Time, changed func()) *Place {
 	return p
 }
 
-// State does not block.
+// State returns how far the place has come. It does not block.
 func (p *Place) State() State { return State(p.state.Load()) }
 
-// Leave undoes one Ask. The place ends with the last.
+// Leave undoes one Ask. The place ends when every Ask has been undone.
 func (p *Place) Leave() {
 	c := p.cap
 	c.mu.Lock()

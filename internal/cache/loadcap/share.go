@@ -25,7 +25,7 @@ type share struct {
 type claim struct {
 	limit, running, queued int
 	spare                  bool            // it has or wants spare places
-	waited                 []time.Duration // by the first in its queue
+	waited                 []time.Duration // how long each of the first in its queue has waited
 }
 
 // report returns how many of those in the queue get a place, and whether the spare places are this proxy's.

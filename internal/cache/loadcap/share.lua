@@ -1,6 +1,7 @@
--- Shares one rule's places among the proxies. Each says all of its own state, so a run may be repeated. docs/formats.md has the layout.
+-- Shares one rule's places among the proxies. Each proxy sends its whole state, so a run may be repeated. docs/formats.md has the layout.
 -- ARGV: the proxy, the cap, the places that it has, 1 if it has or wants spare ones, its queue's length, and how long the first there have waited.
 -- It returns how many of those get a place, and 1 if the spare places are this proxy's.
+-- A proxy that has not reported for so many milliseconds loses its places.
 local patience = 2000
 local own, limit, running, spare, queued = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4] == '1', tonumber(ARGV[5])
 
@@ -24,7 +25,8 @@ end
 
 local function arrival(n) return ARGV[5 + n] and now - ARGV[5 + n] end
 
--- Only the start of another proxy's queue is known. If all of that is earlier, the rest may be too.
+-- Counts the other proxies' callers that arrived earlier. Only the start of each queue is known.
+-- If all of that start is earlier, the whole queue is counted.
 local function ahead(arrived)
   local count = 0
   for _, proxy in pairs(state.proxies) do

@@ -1,3 +1,4 @@
+-- Finds each key's value, negative entry or lease, or else takes the lease. It follows each.lua.
 -- ARGV: the lease TTL, the life below which to refresh (0: lease only an absent key), 1 to return values, and each key's token.
 -- A result is 1 for a lease on an absent key, and otherwise {state, text, life, deadline}.
 local leaseTTL, refreshBelow, withValue = ARGV[1], tonumber(ARGV[2]), ARGV[3] == '1'

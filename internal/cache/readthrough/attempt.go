@@ -18,7 +18,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// attempt is one try for a key. It goes through these steps, each together with the others that are ready:
+// attempt is one try to find or load a key. It takes each of these steps in a batch with the other attempts that are ready:
 //
 //	peek (only behind another's lease) ─▶ acquire ─▶ the source ─▶ Loaded ─▶ fill or release
 //
@@ -27,11 +27,11 @@ type attempt struct {
 	Lease
 	Outcome
 	rule   *Rule
-	flight *flight // nil if it is wanted whoever waits
+	flight *flight // nil for a refresh or a plain query, which runs even if no reader waits
 	ended  sync.WaitGroup
 
 	began       time.Time    // when it went to the source
-	unsentFor   atomic.Int64 // how long after that its query had not yet been sent
+	unsentFor   atomic.Int64 // nanoseconds after began at which its query had not been sent yet
 	leased      bool
 	fingerprint string
 	renewing    atomic.Bool // its last renewal is still under way
@@ -54,7 +54,7 @@ func (a *attempt) run(step *batch.Queue[*attempt]) *Outcome {
 	return &a.Outcome
 }
 
-// query is run with no lease, so it stores nothing.
+// query loads the key without a lease, and so stores nothing.
 func (a *attempt) query() *Outcome {
 	a.rule.loader.Start(a.rule.Tasks.Context(), a.load(a.rule.Now()))
 	a.ended.Wait()
@@ -71,14 +71,14 @@ func (a *attempt) end() {
 	a.ended.Done()
 }
 
-// endAll goes backwards. A client's replies are written as soon as its first is ready, so those of a pipeline then go in one write.
+// endAll ends attempts in reverse order. A client's replies are written as soon as its first is ready, so a pipeline's then leave in one write.
 func endAll(all []*attempt) {
 	for _, a := range slices.Backward(all) {
 		a.end()
 	}
 }
 
-// peek ends the attempts whose holder still has its lease. That costs Redis far less than acquire does.
+// peek ends the attempts whose key is still leased to the same holder, and passes the others on. It costs Redis far less than acquire does.
 func (r *Rule) peek(all []*attempt) {
 	for i, found := range r.store.Peek(r.Tasks.Context(), each(all, func(a *attempt) []byte { return a.Key })...) {
 		if a := all[i]; found.State == Leased && found.Text == a.flight.holder {
@@ -254,7 +254,7 @@ func (r *Rule) fill(all []*attempt) {
 	endAll(over)
 }
 
-// release lets other proxies load at once. It is not worth more time than the leases have left.
+// release gives up the leases, so that other proxies can load at once. It waits no longer than the leases would take to expire.
 func (r *Rule) release(all []*attempt) {
 	ctx, cancel := context.WithTimeout(context.Background(), leaseTTL)
 	defer cancel()

@@ -25,8 +25,8 @@ local function read(key)
   return value
 end
 
--- Changes when the entry is replaced behind the proxy's back. A sorted set may
--- be too large to read, so only its deadline stands for it.
+-- Returns a text that changes when the entry is replaced by a write that bypasses the proxy.
+-- A sorted set may be too large to read, so only its deadline stands for it.
 local function fingerprint(key)
   local deadline = redis.call('PEXPIRETIME', key)
   if deadline == -2 then

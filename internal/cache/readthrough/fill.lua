@@ -1,3 +1,4 @@
+-- Stores each loaded value whose lease is still there and whose key is unchanged. It follows each.lua.
 -- ARGV has for each key its token, its fingerprint when leased, a TTL, a form, and what that takes:
 --   SET          the value
 --   HSET, ZADD   how many words follow, and those
@@ -6,7 +7,8 @@
 -- A result is the entry's deadline, 0 for a missing row, or nil if the lease is void.
 local nextArg = 1
 
--- Redis checks its memory only until a script's first write. So that is one that takes some, and the leases are deleted last.
+-- Redis checks maxmemory only until a script's first write. So the first write must be one that needs memory,
+-- and the leases in ended are deleted last.
 local ended = {}
 
 local results = each(function(key, companion)

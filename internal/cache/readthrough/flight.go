@@ -31,7 +31,7 @@ func (r *Rule) Resolve(key []byte, arrived time.Time, clientID int) *Outcome {
 	return r.Read(key, Reader{Arrived: arrived, ClientID: clientID})
 }
 
-// Await joins or starts key's flight, and counts nothing. led reports whether it started it.
+// Await joins or starts key's flight, and counts nothing. led reports whether this reader started the flight.
 //
 // A flight that is under way may be too old for the reader:
 //
@@ -49,7 +49,7 @@ func (r *Rule) Await(key []byte, reader Reader) (out *Outcome, led bool) {
 	for again := false; ; again = true {
 		out, led = r.join(f)
 		if errors.Is(out.Err, source.ErrUnwanted) && reader.waits(r.Now()) {
-			continue // It has joined just as the others left.
+			continue // This reader joined just as the load was dropped for lack of readers.
 		}
 		if led || again || out.Err != nil || out.asOf.After(reader.Arrived) {
 			return out, led
@@ -97,11 +97,12 @@ func (f *flight) wanted(now time.Time) bool {
 	return f.awaited(now) && !f.hasWaited(source.MaxQueueWait, now)
 }
 
+// awaited reports whether any reader still waits for the flight.
 func (f *flight) awaited(now time.Time) bool {
 	return f.leader.waits(now) || f.rule.readers.anyWaits(f.name, now)
 }
 
-// hasWaited reports whether the flight met another's lease more than so long ago. That time counts as time in a queue.
+// hasWaited reports whether the flight met another's lease more than long ago. That wait counts against the limit on time in a source's queue.
 func (f *flight) hasWaited(long time.Duration, now time.Time) bool {
 	return f.holder != "" && now.Sub(f.behindSince) > long
 }

@@ -12,7 +12,7 @@ const (
 	// A lease lapses this soon after its holder dies.
 	leaseTTL   = time.Second
 	renewEvery = leaseTTL / 4
-	// A lease that is younger than this can wait for the next round of renewals, and will mostly have ended by then.
+	// A lease that is younger than youngLease skips a round of renewals. Most such loads end before the next round.
 	youngLease = renewEvery / 5
 )
 

@@ -7,12 +7,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/batch"
 )
 
-// negativeMemory is how many misses it takes at most to turn from expecting negative entries to not expecting them, or back.
+// negativeMemory bounds negatives.lead, and so how many misses it takes to change what ExpectsNegatives reports.
 const negativeMemory = 32
 
-// negatives answers the misses of a rule that mostly meet negative entries, as a crawler's do, with no flight and no script.
+// negatives answers misses with a plain GET of the companion, with no flight and no script.
+// It is used while most of a rule's misses meet negative entries, as a crawler's do.
 type negatives struct {
-	lead   atomic.Int32 // of recent misses that met a negative entry, over those that did not
+	lead   atomic.Int32 // recent misses that met a negative entry, less those that did not
 	checks *batch.Queue[negativeCheck]
 }
 
@@ -36,10 +37,10 @@ func (n *negatives) note(negative bool) {
 	}
 }
 
-// ExpectsNegatives reports whether CheckNegative is likely to pay.
+// ExpectsNegatives reports whether most recent misses met negative entries, so that CheckNegative is worth its round trip.
 func (r *Rule) ExpectsNegatives() bool { return r.negatives.lead.Load() > 0 }
 
-// CheckNegative tells a reader that has not found key whether it has a negative entry. It does not block, and keeps key meanwhile.
+// CheckNegative tells a reader that has missed key whether the key has a negative entry. It does not block. key must not change until then.
 func (r *Rule) CheckNegative(key []byte, clientID int, reader NegativeReader) {
 	r.negatives.checks.Add(r.store.Node(key), negativeCheck{key, clientID, reader})
 }

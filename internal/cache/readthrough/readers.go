@@ -6,14 +6,14 @@ import (
 	"time"
 )
 
-// Reader is one who waits for a key.
+// Reader is a client's read that waits for a key.
 type Reader struct {
 	Arrived  time.Time
 	ClientID int
-	Left     *atomic.Bool // is set once its client has closed the connection; nil for one that waits even so
+	Left     *atomic.Bool // set once its client has closed the connection; nil if the load must run even then
 }
 
-// halfCloseGrace is how long a client that has left is still waited on. It may have closed only its sending side.
+// halfCloseGrace is how long after its arrival a reader counts as waiting although its client has left. The client may have closed only its sending side.
 const halfCloseGrace = 250 * time.Millisecond
 
 func (r *Reader) waits(now time.Time) bool {
@@ -57,7 +57,7 @@ func (rs *readers) remove(key string, w *waiter) {
 	}
 }
 
-// anyWaits looks at the newest first, who is the least likely to have given up.
+// anyWaits reports whether any reader still waits for key. It starts with the newest, which is the least likely to have given up.
 func (rs *readers) anyWaits(key string, now time.Time) bool {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()

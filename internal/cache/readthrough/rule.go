@@ -1,4 +1,22 @@
 // Package readthrough loads a missing key once for all its readers on all proxies, and stores it unless a write came in between.
+//
+// A miss takes these steps:
+//
+//  1. Package cache relays the read. A hit ends there, and so does an error from Redis, such as NOPERM.
+//  2. One proxy's readers of the key join one flight (flight.go), which runs acquire.lua. That finds the value, a negative entry
+//     or another's lease, or it takes the lease. The lease is a companion key: a DEL of the absent key itself would leave no
+//     trace, so a write tells the loader by deleting the companion.
+//  3. The holder's load waits in the source's queue, and is dropped if no reader is left. The lease is renewed throughout (leases.go).
+//     Other proxies poll (wait.go). If Redis refuses the lease, or one holder after another fails to fill, the flight
+//     queries without a lease and stores nothing.
+//  4. fill.lua stores the value only if the lease is still there and the key is as it was.
+//  5. Every write deletes the companion before and after itself, and is acknowledged last. So a load that began before a
+//     write cannot fill after it.
+//  6. A reader takes a flight's result only if the query began, or the fill was accepted, after the reader arrived.
+//     Otherwise it joins one more flight, which is always enough (Await).
+//
+// The scripts, renewals and polls that are ready at the same moment share a round trip (attempt.go).
+// While most of a rule's misses meet negative entries, a GET of the companion answers them with no flight (negative.go).
 package readthrough
 
 import (
@@ -22,7 +40,7 @@ import (
 const (
 	// parallelRefreshes bounds a rule's refreshes. One that finds no room waits for the key's next read.
 	parallelRefreshes = 512
-	// incrementRounds bounds how often an increment chases an entry that keeps being deleted.
+	// incrementRounds bounds how often an increment loads an entry that keeps being deleted.
 	incrementRounds = 4
 )
 
@@ -39,7 +57,7 @@ type Rule struct {
 	leases     *leases
 	negatives  negatives
 	refreshing chan struct{}
-	queried    *otter.Cache[feature.Key, time.Time] // under on_write: apply, when the query began that a key was last filled from
+	queried    *otter.Cache[feature.Key, time.Time] // under on_write: apply, when the query of each key's latest fill began
 
 	// An attempt waits in these for its next step.
 	peeks, acquires, refreshes, fills, releases *batch.Queue[*attempt]
@@ -63,7 +81,7 @@ func (l sideBySide) Start(ctx context.Context, loads ...source.Load) {
 	}
 }
 
-// New returns a rule. It takes no entry that it finds in the store for a key that is distrusted.
+// New returns a rule. If distrusted reports true for a key, the store's entry may be stale, and is deleted before the key is loaded.
 func New(rule *base.Runtime, store Store, loader backend.Loader, distrusted func(key []byte) bool) *Rule {
 	r := &Rule{
 		Runtime: rule, store: store, loader: sideBySide{loader}, distrusted: distrusted,
@@ -82,7 +100,7 @@ func New(rule *base.Runtime, store Store, loader backend.Loader, distrusted func
 	return r
 }
 
-// Retire is for a rule that a reload has replaced. Its loads still answer their readers, but store nothing.
+// Retire marks a rule that a reload has replaced. Its loads still answer their readers, but store nothing.
 func (r *Rule) Retire() {
 	r.storing.Lock()
 	defer r.storing.Unlock()
@@ -96,14 +114,14 @@ type Outcome struct {
 	Value   backend.Value // of a hash or sorted set, only if this proxy loaded it
 
 	Stored   bool          // the store held it at asOf
-	Refused  bool          // the store would not take it. With neither, a write came in between
+	Refused  bool          // the store would not take it. If neither is set for a loaded value, a write has voided the fill
 	Deadline int64         // of the stored entry, in Unix milliseconds
-	Life     time.Duration // that an entry which was found in the store had left
+	Life     time.Duration // the remaining life of an entry that was found in the store
 
-	asOf    time.Time // no write that was acknowledged before this can have outdated it
+	asOf    time.Time // the outcome reflects every write that was acknowledged before this time
 	queried time.Time // when this proxy's query began; zero if there was none
-	waited  bool      // for another proxy's load
-	holder  string    // of the lease that is in the way; no reader gets such an Outcome
+	waited  bool      // the flight has waited for another proxy's load
+	holder  string    // the token of another's lease that the attempt has met; no reader gets such an Outcome
 	scratch scratch
 }
 
@@ -130,7 +148,7 @@ func (r *Rule) RefreshIfDue(key []byte) {
 	})
 }
 
-// DropNegatives is the Store's.
+// DropNegatives deletes the keys' negative entries, and reports which keys are leased instead.
 func (r *Rule) DropNegatives(keys ...[]byte) (leased []bool, err error) {
 	return r.store.DropNegatives(r.Tasks.Context(), keys...)
 }
@@ -145,15 +163,16 @@ func (r *Rule) Includes(key []byte, arrived time.Time) bool {
 	return queried.After(arrived)
 }
 
-// Increment finishes an increment that found its key absent and left no trace. It returns a load that includes the increment,
-// or else nil once resend, which is called only for a load that lacks it, reports that it has met a cached key.
+// Increment finishes an increment that found its key absent, and whose guard has removed what it created. It loads the key, and
+// returns the load if that includes the increment. Otherwise it calls resend to apply the increment to the loaded entry,
+// and returns nil once resend reports that it has met a cached key.
 func (r *Rule) Increment(key []byte, arrived time.Time, clientID int, resend func() (done bool)) *Outcome {
 	for range incrementRounds - 1 {
 		switch out := r.Resolve(key, r.Now(), clientID); {
 		case out.Err != nil || out.queried.After(arrived) || out.Stored && r.Includes(key, arrived):
 			return out
 		case out.Missing:
-			_, _ = r.DropNegatives(key) // If it stays, the last query still gives the answer.
+			_, _ = r.DropNegatives(key) // If the negative entry stays, the final query still gives the answer.
 		case resend():
 			return nil
 		}

@@ -26,7 +26,7 @@ func (r *Rule) Scratch(key []byte, out *Outcome) (string, error) {
 	return out.scratch.name, out.scratch.err
 }
 
-// stage reports whether it has made the copy, which its caller must then rename or discard.
+// stage makes the scratch copy unless it exists, and reports whether it did. The caller must then rename or discard the copy.
 func (r *Rule) stage(key []byte, out *Outcome) (made bool) {
 	out.scratch.once.Do(func() {
 		made = true

@@ -14,11 +14,11 @@ type Store interface {
 	Node(key []byte) string
 	// Acquire asks for leases on absent keys or, with refreshBelow, on entries that have less than that to live.
 	Acquire(ctx context.Context, refreshBelow time.Duration, leases ...Lease) []Finding
-	// Peek finds Negative or Leased, without their Life, or else nothing. It does not look at the entries, and costs far less than Acquire.
+	// Peek reads only the companions. It finds Negative or Leased, without a Life, or else a zero Finding. It costs far less than Acquire.
 	Peek(ctx context.Context, keys ...[]byte) []Finding
 	// Fill stores values whose leases have lasted, and ends those leases.
 	Fill(ctx context.Context, fills ...Fill) []Filled
-	// Renew gives those leases that are still held so long to live. No life at all releases them.
+	// Renew sets the life of those leases that are still held. A life of 0 releases them.
 	Renew(ctx context.Context, life time.Duration, leases ...Lease)
 	// Drop deletes keys with their leases and negative entries.
 	Drop(ctx context.Context, keys ...[]byte) error
@@ -52,8 +52,8 @@ const (
 type Finding struct {
 	Err      error
 	State    State
-	Text     string        // by State: a string's value, nothing, the entry's fingerprint, the holder's token, the reason
-	Life     time.Duration // that the entry or negative entry has left
+	Text     string        // Cached: a string's value. Granted: the entry's fingerprint. Leased: the holder's token. Refused: the reason
+	Life     time.Duration // the remaining life of the entry or negative entry
 	Deadline int64         // of the entry, in Unix milliseconds
 }
 

@@ -15,9 +15,9 @@ const (
 	firstPoll, lastPoll = 2 * time.Millisecond, 20 * time.Millisecond
 	// With many waits the upper bound rises by pollSpacing for each, so that their cost to Redis does not grow with their number.
 	pollSpacing, slowestPoll = 500 * time.Microsecond, 500 * time.Millisecond
-	// Up to fewWaits ask for the lease each time, which finds a fill one round trip sooner than a peek does.
+	// While there are at most fewWaits, each poll asks for the lease, which finds a fill one round trip sooner than a peek does.
 	fewWaits = 4
-	// After waiting out so many leases in vain, a wait loads without one.
+	// After maxLeasesAwaited leases have ended with no fill, a wait loads without a lease.
 	maxLeasesAwaited = 3
 )
 
@@ -60,7 +60,7 @@ func (r *Rule) poll(f *flight, key []byte) *Outcome {
 	return r.newAttempt(key, f).query()
 }
 
-// untilPoll ends on a multiple of a power of two, so that waits wake together and share a round trip.
+// untilPoll returns the time until the next poll. Polls fall on multiples of a power of two, so that waits wake together and share a round trip.
 func (r *Rule) untilPoll(waited time.Duration) time.Duration {
 	longest := min(max(lastPoll, time.Duration(r.waits.Load())*pollSpacing), slowestPoll)
 	step := int64(1) << (bits.Len64(uint64(min(max(waited/4, firstPoll), longest))) - 1)

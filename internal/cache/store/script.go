@@ -16,14 +16,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// A run takes no further item once it has so many, or so many bytes. Either keeps Redis busy for about a millisecond.
+// A run of a script takes no further item once it has ItemsPerRun, or bytesPerRun. Either keeps Redis busy for about a millisecond.
 const ItemsPerRun, bytesPerRun = 128, 256 << 10
 
 // Script works on several items in one run, and returns an array with an element for each.
 // It may stop after any item but the first, and is then run again for the others.
 type Script struct{ Text, Digest string }
 
-// NewScript is for package-level variables.
+// NewScript returns a script with its SHA-1 digest. It is meant for package-level variables.
 func NewScript(text string) *Script { return &Script{text, redis.NewScript(text).Hash()} }
 
 // Command returns one run, for a caller that sends it itself. With withText, Redis need not know the script.
@@ -46,10 +46,10 @@ type Job struct {
 	Key func(item int) []byte
 	// Add gives a run the item's keys and arguments.
 	Add func(item int, run *Run)
-	// Take gets the item's element of the reply, or else the error reply to its run. It must neither block nor keep that.
+	// Take gets the item's element of the reply, or else the error reply to its run. It must not block, and reply is valid only during the call.
 	Take func(item int, reply []byte)
 	// Repeatable says that an item may run twice, so it is sent once more after a lost reply.
-	// It does not wait for a slot that is being moved: see IsMoving.
+	// A repeatable item does not wait for a slot that is being moved: Take gets a reply for which IsMoving is true.
 	Repeatable bool
 }
 
@@ -58,15 +58,15 @@ func IsMoving(reply []byte) bool {
 	return resp.HasCode(reply, "ASK ") || resp.HasCode(reply, "TRYAGAIN ")
 }
 
-// Runner runs jobs on the proxy's own connection. Any goroutine may use it.
+// Runner runs jobs on the proxy's own connection. It sends EVALSHA, and falls back to EVAL after NOSCRIPT. Any goroutine may use it.
 type Runner struct {
 	DB
 	// sharded is set once a server that poses as a single one, as Redis Cloud does, has refused keys of several slots.
 	sharded atomic.Bool
 }
 
-// manner is what the refusals so far have changed about the way that a job is sent.
-type manner struct {
+// retry is how the refusals so far have changed the way that a job is sent.
+type retry struct {
 	withText bool // Redis does not know the script
 	alone    bool // each item has a run of its own
 	rerouted bool // the node was lost, or was the wrong one
@@ -80,7 +80,7 @@ func (r *Runner) Run(job Job) {
 	}
 	buffers := runs.Get().(*Run)
 	defer buffers.recycle()
-	for next := (manner{alone: r.sharded.Load()}); len(pending) > 0; {
+	for next := (retry{alone: r.sharded.Load()}); len(pending) > 0; {
 		how := next
 		groups := buffers.encode(job, pending, r.slots(job, pending), how)
 		pending = nil
@@ -123,7 +123,7 @@ func (r *Runner) slots(job Job, items []int) []int {
 	return slots
 }
 
-func (r *Runner) send(job Job, how manner, raw []byte, groups [][]int, replied func(items []int, reply []byte)) {
+func (r *Runner) send(job Job, how retry, raw []byte, groups [][]int, replied func(items []int, reply []byte)) {
 	identity, first, commands := r.identity(), groups[0][0], len(groups)
 	identity.Bulk = len(raw) > bytesPerRun
 	take := func(reply []byte) {
@@ -131,7 +131,7 @@ func (r *Runner) send(job Job, how manner, raw []byte, groups [][]int, replied f
 		groups = groups[1:]
 	}
 	if job.Repeatable && !how.rerouted {
-		// The router would try a run in a moving slot again and again, for as long as redis.timeout.
+		// This bypasses the router, which would retry a run in a moving slot for as long as redis.timeout.
 		r.Redis.DoEachOn(r.Redis.PrimaryOf(job.Key(first)), identity, raw, commands, take)
 	} else {
 		r.Redis.DoEach(identity, raw, commands, take)
@@ -141,10 +141,10 @@ func (r *Runner) send(job Job, how manner, raw []byte, groups [][]int, replied f
 // Run gathers the KEYS and ARGV of one run of a script.
 type Run struct {
 	keys, args words
-	raw        []byte // the runs so far
+	raw        []byte // the encoded commands of the runs that are complete
 }
 
-// words is a part of a command.
+// words is a sequence of a command's arguments, encoded as bulk strings.
 type words struct {
 	encoded []byte
 	count   int
@@ -187,7 +187,7 @@ func (r *Run) Bool(arg bool) {
 	}
 }
 
-// keptBuffer has room for the fills of a whole batch, whose buffer would otherwise be grown anew each time.
+// keptBuffer is the largest buffer that goes back to the pool. It has room for the fills of a whole batch.
 const keptBuffer = 8 << 20
 
 var runs = sync.Pool{New: func() any { return new(Run) }}
@@ -213,7 +213,7 @@ func (r *Run) end(s *Script, withText bool) {
 }
 
 // encode leaves the runs for items in raw, and returns the items of each.
-func (r *Run) encode(job Job, items, slots []int, how manner) (groups [][]int) {
+func (r *Run) encode(job Job, items, slots []int, how retry) (groups [][]int) {
 	joins := func(n int) bool {
 		return !how.alone && n < min(len(items), ItemsPerRun) && len(r.keys.encoded)+len(r.args.encoded) < bytesPerRun &&
 			(slots == nil || slots[items[n]] == slots[items[0]])

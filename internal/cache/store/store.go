@@ -18,7 +18,7 @@ import (
 func Companion(key []byte) string { return command.Companion("", key) }
 
 // Unlink returns the commands that delete keys and void their loads. The lease goes first, so that no fill can
-// follow the key's delete. A key takes two because a Cluster that is moving the slot may have them on different nodes.
+// follow the key's delete. They are separate commands because a Cluster that is moving the slot may have the two on different nodes.
 func Unlink(keys ...[]byte) (commands [][]byte) {
 	for _, key := range keys {
 		commands = append(commands, resp.Command("UNLINK", Companion(key)), resp.Command("UNLINK", string(key)))
@@ -45,7 +45,7 @@ type DB struct {
 	Number int
 }
 
-// Client may send a command twice, so it is for idempotent ones only.
+// Client returns a go-redis client. It may send a command twice, so it is for idempotent commands only.
 func (db DB) Client() redis.UniversalClient { return db.Redis.Own(db.Number) }
 
 func (db DB) identity() upstream.Identity {
@@ -71,9 +71,9 @@ func (db DB) Do(commands ...[]byte) (replies [][]byte, err error) {
 	return replies, err
 }
 
-// Scan is upstream.Redis.Scan for the companions of the keys that match glob, and then for those keys. In that order, a load
-// that was running at the start either still has its lease, or has filled its key before the second pass, which therefore finds it.
-// One pass for both could go by the key while it is absent, and by the lease after it is gone.
+// Scan lists the companions of the keys that match glob, and then those keys. A load that was running at the start either still
+// has its lease in the first pass, or has filled its key before the second. A single pass could visit the key while it is
+// absent, and the lease after it is gone.
 func (db DB) Scan(ctx context.Context, glob string, page func(names []string, companions bool) error) error {
 	if err := db.Redis.Scan(ctx, db.Number, command.CompanionGlob(glob), func(names []string) error { return page(names, true) }); err != nil {
 		return err

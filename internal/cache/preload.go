@@ -147,7 +147,9 @@ func (s *ruleset) readStep(c feature.Client, cmd *feature.Command) feature.Step 
 			return reply
 		}
 		if noteMisses != nil {
-			noteMisses(reply, nil)
+			if reply = noteMisses(reply, nil); resp.IsError(reply) {
+				return reply
+			}
 		}
 		switch op {
 		case command.GetValue:

@@ -66,7 +66,7 @@ func StartOn(t testing.TB, listener net.Listener, yaml string, loaders ...Loader
 	return start(t, listener, "", yaml, loaders...)
 }
 
-// StartAs is Start for a proxy that has a name among the others and keeps a history for its status page, as the program's does.
+// StartAs is Start for a proxy that has an instance name and records the history for its status page, as under `cacheproxy serve`.
 func StartAs(t testing.TB, instance, yaml string) *Proxy {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -94,7 +94,7 @@ func start(t testing.TB, listener net.Listener, instance, yaml string, loaders .
 	return p
 }
 
-// Stop shuts the proxy down, with little patience for commands in flight.
+// Stop shuts the proxy down, and gives commands in flight 200 ms to finish.
 func (p *Proxy) Stop() {
 	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
 	defer cancel()

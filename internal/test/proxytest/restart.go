@@ -18,8 +18,9 @@ func (p *Proxy) FirstAnswer(command string) (reply string) {
 	return reply
 }
 
-// AwaitCounter waits until a primary can show that it has all that one proxy has acknowledged. It stands in
-// for eviction too: it deletes the counter twice, and the second to come back was worked out after the call began.
+// AwaitCounter waits until a proxy's counter on a primary covers every write that the proxy has acknowledged so far.
+// It deletes the counter, as eviction might, and waits for the proxy to store it again. It does that twice, because the
+// first value to be stored may have been computed before this call.
 func AwaitCounter(t testing.TB, primary *testenv.Redis) {
 	t.Helper()
 	counters := func() []string { return primary.Client().Keys(t.Context(), "__cp:acked*").Val() }

@@ -5,7 +5,8 @@ import (
 	"testing"
 )
 
-// Size counts the keys in database 0, with the proxy's own, but for its counters and those that each rule with a query has from its start.
+// Size counts the keys in database 0, the proxy's own included. It leaves out those that a proxy stores
+// whatever the traffic: its counters of acknowledged writes, and the keys that name its rules' queries.
 func (s *Store) Size(t testing.TB) (n int) {
 	for _, server := range s.Primaries {
 		for _, key := range server.Client().Keys(t.Context(), "*").Val() {

@@ -2,7 +2,6 @@ package proxytest
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -62,7 +61,7 @@ func EachTopology(t *testing.T, scenario func(*testing.T, *Store)) {
 	}
 }
 
-// Cluster returns a Cluster, on the terms of EachTopology.
+// Cluster returns a Cluster that later tests reuse, so the test must restore any setting and must not kill a server.
 func Cluster(t testing.TB) *Store { return clusters.borrow(t) }
 
 // spares keeps topologies for the next test, since they take seconds to start.
@@ -90,7 +89,7 @@ func (p *spares) borrow(t testing.TB) *Store {
 		if topology, err = p.start(); err != nil {
 			t.Fatal(err)
 		}
-		patient(topology)
+		topology.NeverFailOver()
 	}
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -113,17 +112,6 @@ func (p *spares) borrow(t testing.TB) *Store {
 		}
 	}
 	return s
-}
-
-// patient keeps a busy machine from causing a failover.
-func patient(topology *testenv.Topology) {
-	const milliseconds = "600000"
-	for _, node := range topology.Nodes() {
-		node.Client().ConfigSet(context.Background(), "cluster-node-timeout", milliseconds)
-	}
-	for _, sentinel := range topology.Sentinels {
-		sentinel.Client().Do(context.Background(), "SENTINEL", "SET", testenv.SentinelMaster, "down-after-milliseconds", milliseconds)
-	}
 }
 
 func (p *spares) close() {

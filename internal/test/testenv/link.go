@@ -23,7 +23,7 @@ type Link struct {
 	workers sync.WaitGroup
 
 	mu         sync.Mutex
-	changed    *sync.Cond   // any field below, or of a linkConn
+	changed    *sync.Cond   // signals a change to any field below, or to a linkConn
 	target     string       // where new connections lead
 	listener   net.Listener // nil while refusing
 	conns      map[*linkConn]struct{}

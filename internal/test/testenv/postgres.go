@@ -1,8 +1,11 @@
 package testenv
 
 import (
+	"crypto/hmac"
 	"crypto/rand"
+	"crypto/sha256"
 	"database/sql"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"os"
@@ -62,7 +65,7 @@ func StartPostgres(settings ...string) (*Postgres, error) {
 
 func (p *Postgres) boot() error {
 	s := p.server
-	if err := errors.Join(s.dropRoot(), s.writeFile("password", p.password)); err != nil {
+	if err := errors.Join(s.dropRoot(), s.writeFile("password", scramSecret(p.password))); err != nil {
 		return err
 	}
 	err := s.initialize(postgresProgram("initdb"), "--pgdata=data", "--username=postgres", "--pwfile=password",
@@ -75,6 +78,20 @@ func (p *Postgres) boot() error {
 	}
 	p.Database, err = p.open("postgres")
 	return err
+}
+
+// scramSecret returns a password as PostgreSQL stores it (RFC 5803), but hashed in one round.
+// The usual 4,096 rounds are most of what a connection costs under the race detector.
+func scramSecret(password string) string {
+	sign := func(key []byte, text string) []byte {
+		mac := hmac.New(sha256.New, key)
+		mac.Write([]byte(text))
+		return mac.Sum(nil)
+	}
+	salt, encode := rand.Text(), base64.StdEncoding.EncodeToString
+	salted := sign([]byte(password), salt+"\x00\x00\x00\x01") // the first round of PBKDF2
+	storedKey := sha256.Sum256(sign(salted, "Client Key"))
+	return fmt.Sprintf("SCRAM-SHA-256$1:%s$%s:%s", encode([]byte(salt)), encode(storedKey[:]), encode(sign(salted, "Server Key")))
 }
 
 // NewPostgresServer starts a PostgreSQL of the test's own, which it may stop or reconfigure.

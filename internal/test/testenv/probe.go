@@ -9,7 +9,7 @@ import (
 
 // Each execution takes a number from the sequence and passes two gates, which are advisory locks:
 // gate 0, common to all, and the gate of its own number. Rolling back the inner block lets go of
-// them, even if the statement is cancelled.
+// them, even if the statement is canceled.
 const probeSchema = `
 CREATE SEQUENCE probe_%[1]d_count;
 CREATE FUNCTION probe_%[1]d() RETURNS boolean LANGUAGE plpgsql VOLATILE AS $$

@@ -111,7 +111,7 @@ func (s *server) initialize(binary string, args ...string) error {
 	return nil
 }
 
-// startOnFreePort tries another port if a stranger takes the first before the server binds it.
+// startOnFreePort tries another port if another program takes the first before the server binds it.
 func (s *server) startOnFreePort() (err error) {
 	for attempt := 1; ; attempt++ {
 		if s.port, err = ReservePort(); err != nil {

@@ -16,7 +16,7 @@ import (
 	"time"
 )
 
-// patience bounds every wait. Only a failing test spends it, so it suits the busiest machine.
+// patience bounds every wait. Only a failing test waits that long, so it is generous enough for a busy machine.
 const patience = 30 * time.Second
 
 var errNotInstalled = errors.New("is not installed")
@@ -47,6 +47,18 @@ func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	if !poll(done) {
 		t.Fatalf("waited %v for: %s", patience, what)
+	}
+}
+
+// WithEnoughTime is for a scenario that must act before a real TTL or timer ends, which no gate can hold back.
+// The scenario gets that time, and reports whether it was enough. If not, it runs again with twice as much,
+// and the test fails once eight seconds were not enough.
+func WithEnoughTime(t testing.TB, what string, first time.Duration, scenario func(time.Duration) (enough bool)) {
+	t.Helper()
+	for d := first; !scenario(d); d *= 2 {
+		if d >= 8*time.Second {
+			t.Fatalf("even %v were not enough for: %s", d, what)
+		}
 	}
 }
 

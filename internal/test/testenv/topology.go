@@ -42,6 +42,17 @@ func (t *Topology) Close() error {
 // Nodes returns the servers that hold data.
 func (t *Topology) Nodes() []*Redis { return slices.Concat(t.Primaries, t.Replicas) }
 
+// NeverFailOver keeps a slow or frozen primary from being replaced.
+func (t *Topology) NeverFailOver() {
+	const milliseconds = "600000"
+	for _, node := range t.Nodes() {
+		node.Client().ConfigSet(context.Background(), "cluster-node-timeout", milliseconds)
+	}
+	for _, sentinel := range t.Sentinels {
+		sentinel.Client().Do(context.Background(), "SENTINEL", "SET", SentinelMaster, "down-after-milliseconds", milliseconds)
+	}
+}
+
 // Addrs returns the addresses of servers.
 func Addrs(servers []*Redis) (addrs []string) {
 	for _, server := range servers {

@@ -22,9 +22,11 @@ QUICKLY := GOGC=300 GOFLAGS="$(QUICK_FLAGS)"
 # SQLite is C that was translated to Go, and checking each of its pointers is slow.
 RACE_FLAGS := '-gcflags=github.com/cacheproxy/cacheproxy/...=-dwarf=false -l' '-gcflags=modernc.org/...=-dwarf=false -d=checkptr=0'
 # The tests mostly wait for servers, so more packages run at once than a small machine has cores.
-GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 GOGC=300 GOFLAGS="$(QUICK_FLAGS) $(RACE_FLAGS)" go test -p 4 -race -vet=off -count=1
+# By default, the race detector makes each program sleep for a second before it exits.
+GO_TEST := CACHEPROXY_REQUIRE_SERVERS=1 GORACE=atexit_sleep_ms=0 GOGC=300 GOFLAGS="$(QUICK_FLAGS) $(RACE_FLAGS)" go test -p 4 -race -vet=off -count=1
 # The longest start first, so that none of them runs alone at the end.
-LONGEST := $(if $(filter ./...,$(PACKAGES)),./internal/cache ./proxy ./internal/source)
+LONGEST := $(if $(filter ./...,$(PACKAGES)),./internal/cache ./proxy ./internal/changefeed ./internal/test/derived ./internal/test/history)
+ORDINARY_TESTS := AllocatesNothing|EveryScheduleOfTheModel
 # The tests in these files need Chromium.
 BROWSER_TESTS = ^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\).*/\1/p' internal/admin/page*_test.go | paste -sd '|' -))$$
 
@@ -50,13 +52,11 @@ test-image: servers
 	CACHEPROXY_IMAGE=$(abspath $(IMAGE)) $(GO_TEST) -run TestTheImage ./deploy
 
 # Go's test cache cannot see that a server has changed, hence -count=1. Vetting is for `make lint`.
-# The cases that rest on real times have the machine to themselves. They, the counts of allocations and the model's exploration use an ordinary build.
-# They are left out when PACKAGES names some packages.
+# The race detector allocates, and slows the model's exploration, so those tests use an ordinary build. They are left out when PACKAGES is set.
 test: servers
-	$(GO_TEST) -skip 'AllocatesNothing|EveryScheduleOfTheModel|HelpsAndDoesNoHarm|$(BROWSER_TESTS)' $(LONGEST) $(PACKAGES)
+	$(GO_TEST) -skip '$(ORDINARY_TESTS)|$(BROWSER_TESTS)' $(LONGEST) $(PACKAGES)
 ifeq ($(PACKAGES),./...)
-	CACHEPROXY_REQUIRE_SERVERS=1 $(QUICKLY) go test -vet=off -count=1 -run HelpsAndDoesNoHarm ./internal/test/cacheaside
-	$(QUICKLY) go test -vet=off -count=1 -run 'AllocatesNothing|EveryScheduleOfTheModel' $(call packages_with,AllocatesNothing) ./internal/cache/aside
+	$(QUICKLY) go test -vet=off -count=1 -run '$(ORDINARY_TESTS)' $(call packages_with,$(ORDINARY_TESTS))
 endif
 
 # Whatever needs more than Go and the servers: client libraries, frameworks, whole applications and a browser.
@@ -80,7 +80,7 @@ newest-sql:
 	CACHEPROXY_POSTGRES_BIN=$(NEWEST)/postgres/bin CACHEPROXY_MYSQL_SERVER=$(NEWEST)/mysql/bin/mysqld \
 		$(GO_TEST) -run _sqlVersions $(call packages_with,_sqlVersions)
 
-packages_with = $(sort $(dir $(shell grep -rl --include='*_test.go' '$(1)' .)))
+packages_with = $(sort $(dir $(shell grep -rlE --include='*_test.go' '$(1)' .)))
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' $(PACKAGES))) && test -z "$$unformatted" || \

@@ -60,8 +60,9 @@ func TestALostNodeFailsOnlyItsShareOfAPipeline(t *testing.T) {
 }
 
 func TestEachNodesFailureKeepsItsOwnWords(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Cluster(t)
-	p := proxytest.Start(t, strings.Replace(store.Config, "redis: {", "redis: {timeout: 2s, ", 1))
+	p := proxytest.Start(t, withShortTimeout(store))
 	c := p.Dial()
 	c.Do("HELLO 3") // So that a new connection must be greeted first.
 	c.Must("GET b", "nil")

@@ -166,7 +166,9 @@ func TestNoReplyLeadsAroundTheProxy(t *testing.T) {
 }
 
 func TestReshardingUnderLoad(t *testing.T) {
+	t.Parallel()
 	store := proxytest.StoreOf(t, testenv.NewCluster(t))
+	store.NeverFailOver()
 	p := proxytest.Start(t, store.Config+"rules: [{prefix: '{a}cached:'}]")
 	subscriber := p.Dial()
 	subscriber.Must("SSUBSCRIBE a", "[ssubscribe a 1]")
@@ -221,7 +223,15 @@ func TestReshardingUnderLoad(t *testing.T) {
 			}
 		})
 	}
-	for move := range 12 {
+	missingRedirects := func() []string {
+		stats := ""
+		for _, node := range store.Primaries {
+			stats += node.Client().Info(t.Context(), "errorstats").Val()
+		}
+		return slices.DeleteFunc([]string{"MOVED", "ASK", "TRYAGAIN"}, func(code string) bool { return strings.Contains(stats, "errorstat_"+code) })
+	}
+	// Which redirects a move causes is up to chance, so the moves go on until there have been all kinds.
+	for move := 0; move < 12 || move < 300 && len(missingRedirects()) > 0; move++ {
 		for _, done := range rounds {
 			from := done.Load()
 			testenv.Eventually(t, "the load runs", func() bool { return done.Load() > from+1 || t.Failed() })
@@ -236,19 +246,15 @@ func TestReshardingUnderLoad(t *testing.T) {
 	publisher := p.Dial()
 	testenv.Eventually(t, "the subscription has followed its slot", func() bool { return publisher.Do("SPUBLISH a hello") == "1" })
 	subscriber.Expect("[smessage a hello]")
-	redirected := ""
-	for _, node := range store.Primaries {
-		redirected += node.Client().Info(t.Context(), "errorstats").Val()
-	}
-	for _, code := range []string{"MOVED", "ASK", "TRYAGAIN"} {
-		if !strings.Contains(redirected, "errorstat_"+code) {
-			t.Errorf("no command was ever answered %s", code)
-		}
+	if missing := missingRedirects(); len(missing) > 0 {
+		t.Errorf("no command was ever answered %s", missing)
 	}
 }
 
 func TestCommandsKeepTheirOrderWhileASlotChangesHands(t *testing.T) {
+	t.Parallel()
 	store := proxytest.StoreOf(t, testenv.NewCluster(t))
+	store.NeverFailOver()
 	p := proxytest.Start(t, store.Config)
 	c := p.Dial()
 
@@ -288,8 +294,9 @@ func TestCommandsKeepTheirOrderWhileASlotChangesHands(t *testing.T) {
 }
 
 func TestNothingRunsBehindAMultiThatTheClusterCouldNotCheck(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Cluster(t)
-	p := proxytest.Start(t, strings.Replace(store.Config, "{cluster", "{timeout: 300ms, cluster", 1))
+	p := proxytest.Start(t, withShortTimeout(store))
 	c := p.Dial()
 	c.Pipeline(append([]string{"MULTI", "EXEC"}, slices.Repeat([]string{"GET c"}, 300)...)...)
 	c.Expect(append([]string{"OK", "[]"}, slices.Repeat([]string{"nil"}, 300)...)...)

@@ -147,6 +147,7 @@ func compare(t *testing.T, p *proxytest.Proxy, reference *testenv.Redis, shapes 
 }
 
 func TestRandomCommandsGiveTheSameBytesAsRedis_redisVersions(t *testing.T) {
+	t.Parallel()
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
@@ -166,6 +167,7 @@ var deadlineShapes = []string{
 
 // Each pipeline is sent whole: on a connection that has a key's lease, a SET that follows a held GET later may be another caller's fill.
 func TestRandomCommandsUnderAnEmptyPrefixGiveTheSameBytesAsRedis_redisVersions(t *testing.T) {
+	t.Parallel()
 	// Shapes that wait in vain are soon paused, so the runs are many and short.
 	for seed := range uint64(16) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

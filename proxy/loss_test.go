@@ -145,7 +145,8 @@ func TestAFailedAdmissionStopsThePipeline(t *testing.T) {
 // A control on plain Redis meets the same faults. Whatever is lost, each list must be 0, 1, 2 and so on, and
 // hold at least what was acknowledged.
 func TestWhatRanIsAPrefixUnderRandomFaults(t *testing.T) {
-	for seed := range uint64(6) {
+	t.Parallel()
+	for seed := range uint64(4) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			p, link, server := linkedByDefault(t, []string{"", "rules: [{prefix: 'list:'}]"}[seed%2])

@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"flag"
 	"os"
 	"strconv"
 	"strings"
@@ -10,7 +11,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
+func TestMain(m *testing.M) {
+	// These tests mostly wait for servers, so more run at once than a small machine has cores.
+	if err := flag.Set("test.parallel", "4"); err != nil {
+		panic(err)
+	}
+	os.Exit(proxytest.Main(m))
+}
 
 const ownError = "-ERR cacheproxy: *"
 
@@ -20,11 +27,19 @@ func relay(t *testing.T, settings string, args ...string) (*proxytest.Proxy, *te
 	return proxytest.Start(t, proxytest.On(server)+settings), server
 }
 
-// linked starts a Redis, and a proxy that reaches it through a faulty link.
+// shortTimeout is for a test that waits for a timeout. Its other commands must not meet it, however busy the machine is.
+const shortTimeout = "2s"
+
+// linked starts a Redis with further arguments, and a proxy that reaches it through a faulty link.
 func linked(t *testing.T, timeout string, args ...string) (*proxytest.Proxy, *testenv.Link, *testenv.Redis) {
 	server := testenv.NewRedis(t, args...)
 	link := testenv.NewLink(t, server.Addr)
 	return proxytest.Start(t, "redis: {url: 'redis://"+link.Addr+"', timeout: "+timeout+"}"), link, server
+}
+
+// withShortTimeout returns the lines of a configuration that name a store.
+func withShortTimeout(store *proxytest.Store) string {
+	return strings.Replace(store.Config, "redis: {", "redis: {timeout: "+shortTimeout+", ", 1)
 }
 
 // info returns a number from Redis's INFO.

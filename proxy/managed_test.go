@@ -71,6 +71,7 @@ func failures(t *testing.T, yaml string) string {
 }
 
 func TestATLSClusterThatAnnouncesAddresses(t *testing.T) {
+	t.Parallel()
 	certs := testenv.NewCertsForName(t)
 	node := testenv.NewRedisTLS(t, certs, "--cluster-enabled", "yes", "--tls-cluster", "yes", "--cluster-announce-ip", "127.0.0.1",
 		"--cluster-port", strconv.Itoa(testenv.NewPort(t).Number))
@@ -107,7 +108,7 @@ func TestCheckReachesEveryPrimary(t *testing.T) {
 	last := store.Primaries[2]
 	last.Freeze()
 	defer last.Thaw()
-	found := failures(t, strings.Replace(store.Config, "redis: {", "redis: {timeout: 1s, ", 1)+echoRule)
+	found := failures(t, withShortTimeout(store)+echoRule)
 	if !proxytest.Matches(found, "redis primary "+last.Addr+": *no answer*") || strings.Contains(found, "\n") {
 		t.Errorf("check found %q", found)
 	}

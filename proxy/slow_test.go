@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +18,7 @@ import (
 
 func TestEveryoneWaitsOutAnotherClientsScript(t *testing.T) {
 	t.Parallel()
-	server := testenv.NewRedis(t, "--busy-reply-threshold", "60000")
+	server := testenv.NewRedis(t)
 	p := proxytest.Start(t, proxytest.On(server)+echoRule, echoLoaders)
 	shared, private, uploading, missing := p.Dial(), p.Dial(), p.Dial(), p.Dial()
 	for _, c := range []*proxytest.Conn{shared, private, uploading, missing} {
@@ -25,7 +26,9 @@ func TestEveryoneWaitsOutAnotherClientsScript(t *testing.T) {
 	}
 	private.Must("WATCH k", "OK")
 
-	server.Block(t, 6500*time.Millisecond)
+	// To a client, a slow script looks like a stopped process, and a stopped process leaves the cores to other tests.
+	server.Freeze()
+	defer time.AfterFunc(6500*time.Millisecond, server.Thaw).Stop()
 	newcomer := p.Dial()
 	newcomer.Pipeline("HELLO 3", "SELECT 1", "INCR n")
 	shared.Pipeline("INCR n")
@@ -76,11 +79,12 @@ func TestAPausedWriterDelaysNoReader(t *testing.T) {
 	})
 }
 
-// awaitStalled waits until the proxy has working spares for its connections that are paused, and returns how many those are.
+// awaitStalled waits until all shared connections are paused and the proxy has working spares for them. It returns how many are paused.
 func awaitStalled(t *testing.T, p *proxytest.Proxy, node *testenv.Redis) (stalled int) {
+	shared := min(runtime.GOMAXPROCS(0)/2, 4)
 	testenv.Eventually(t, "the spares are ready", func() bool {
 		stalled = info(t, node, "blocked_clients")
-		return stalled > 0 && p.Metric("cacheproxy_redis_spare_connections") >= 2*stalled
+		return stalled >= shared && p.Metric("cacheproxy_redis_spare_connections") >= 2*stalled
 	})
 	return stalled
 }

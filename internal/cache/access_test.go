@@ -9,6 +9,7 @@ import (
 )
 
 func TestARefusalOfOneKeyDoesNotAbortATransactionOnAnother(t *testing.T) {
+	t.Parallel()
 	for name, rights := range map[string]string{"a key pattern": "~hash:1* +@all", "a selector": "~hash:1* +@all (~hash:2 +hset)"} {
 		t.Run(name, func(t *testing.T) {
 			store := proxytest.Standalone(t)
@@ -25,6 +26,7 @@ func TestARefusalOfOneKeyDoesNotAbortATransactionOnAnother(t *testing.T) {
 }
 
 func TestRightsHoldForOneDatabase_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	direct := proxytest.Dial(t, store.Primaries[0].Addr)
 	if direct.Do("ACL SETUSER only on >pw db=1 ~hash:* ~count:* +@read +@write +select") != "OK" {
@@ -51,6 +53,7 @@ func TestRightsHoldForOneDatabase_redisVersions(t *testing.T) {
 
 // A write that its user cannot guard runs on the proxy's own connection, which knows nothing of the client's.
 func TestNoWriteRunsBehindALostOne(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	addNarrowUsers(t, store)
 	p, direct := newShop(t, store).proxy(), proxytest.Dial(t, store.Primaries[0].Addr)

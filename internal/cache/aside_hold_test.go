@@ -238,8 +238,7 @@ func TestOnlyTwoLapsesInARowPauseAShapeAndOnlyThatShape(t *testing.T) {
 func TestAFrozenShardLeavesTheOthersProtected(t *testing.T) {
 	t.Parallel()
 	store := proxytest.Cluster(t)
-	config := store.Config + "rules: [{prefix: 'c:', " + asideForever + "}]"
-	w := &asideWorld{store, t, proxytest.Start(t, config), proxytest.Start(t, config), []string{"PING"}}
+	w := newAsideWorld(t, store, asideForever, "PING")
 	frozen := proxytest.Dial(t, store.Primaries[0].Addr)
 	var stuck, healthy []string
 	for i := range 30 {

@@ -18,6 +18,7 @@ func TestTheFirstEventsKeepTheirOrderThoughRedisLacksTheScript(t *testing.T) {
 }
 
 func TestWithdrawnRightsAbortOneWriteAtMost(t *testing.T) {
+	t.Parallel()
 	for _, withdrawn := range []string{"resetkeys ~c:*", "-@scripting"} {
 		t.Run(withdrawn, func(t *testing.T) {
 			t.Parallel()

@@ -36,23 +36,32 @@ type asideWorld struct {
 	greetings []string
 }
 
-// asideRun runs a scenario in both protocols, and for a user who may not touch the proxy's own keys.
-// Sentinel differs in nothing that these rules depend on, so it has only one of the three.
+// newAsideWorld gives the rule further settings. Each connection first sends greeting.
+func newAsideWorld(t *testing.T, store *proxytest.Store, settings, greeting string) *asideWorld {
+	config := store.Config + fmt.Sprintf("rules: [{prefix: 'c:', %s}]", settings)
+	return &asideWorld{store, t, proxytest.Start(t, config), proxytest.Start(t, config), []string{greeting}}
+}
+
+// asideRun runs a scenario on one Redis and on a Cluster, in both protocols, and for a user who may not touch the proxy's own keys.
+// Sentinel differs from one Redis in nothing that these rules depend on.
 func asideRun(t *testing.T, settings string, scenario func(*testing.T, *asideWorld)) {
 	t.Parallel()
-	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		store.OnPrimaries(t, "ACL SETUSER app on >secret ~c:* ~other* +@all")
-		for name, greeting := range map[string]string{"RESP2": "PING", "RESP3": "HELLO 3", "confined": "AUTH app secret"} {
-			if store.Sentinels != nil && name != "RESP2" {
-				continue
-			}
-			t.Run(name, func(t *testing.T) {
-				store.OnPrimaries(t, "FLUSHALL")
-				config := store.Config + fmt.Sprintf("rules: [{prefix: 'c:', %s}]", settings)
-				scenario(t, &asideWorld{store, t, proxytest.Start(t, config), proxytest.Start(t, config), []string{greeting}})
-			})
-		}
-	})
+	standalone := func(t testing.TB) *proxytest.Store { return proxytest.Standalone(t) }
+	for _, run := range []struct {
+		name, greeting string
+		store          func(testing.TB) *proxytest.Store
+	}{
+		{"standalone/RESP2", "PING", standalone},
+		{"standalone/confined in RESP3", "HELLO 3 AUTH app secret", standalone},
+		{"cluster/RESP3", "HELLO 3", proxytest.Cluster},
+		{"cluster/confined in RESP2", "AUTH app secret", proxytest.Cluster},
+	} {
+		t.Run(run.name, func(t *testing.T) {
+			store := run.store(t)
+			store.OnPrimaries(t, "ACL SETUSER app on >secret ~c:* ~other* +@all")
+			scenario(t, newAsideWorld(t, store, settings, run.greeting))
+		})
+	}
 }
 
 func (w *asideWorld) dial(p *proxytest.Proxy) *proxytest.Conn {

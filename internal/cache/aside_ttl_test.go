@@ -133,6 +133,7 @@ func TestNXIsFillJittersNXWrites(t *testing.T) {
 }
 
 func TestGETEXCannotProlongAReadThroughEntry(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewSQLite(t)
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		w := &asideWorld{Store: store, t: t}

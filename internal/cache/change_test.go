@@ -11,6 +11,7 @@ import (
 )
 
 func TestAReloadBetweenMULTIAndEXEC(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		change func(yaml string) string
 		want   string
@@ -39,15 +40,17 @@ func TestAReloadBetweenMULTIAndEXEC(t *testing.T) {
 }
 
 func TestAMissOutwaitsAPauseOfRedis(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml, loaders := custom(store, "ttl: 1m", func(int64) (string, error) { return "row", nil })
-	c := proxytest.Start(t, strings.Replace(yaml, "20s", "300ms", 1), loaders).Dial()
+	c := proxytest.Start(t, strings.Replace(yaml, "20s", "1s", 1), loaders).Dial()
 	c.Must("GET row:1", "row")
-	store.OnPrimaries(t, "CLIENT PAUSE 1500 WRITE")
+	store.OnPrimaries(t, "CLIENT PAUSE 2500 WRITE")
 	c.Must("GET row:2", "row")
 }
 
 func TestASlotThatIsLeftMigrating_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Cluster(t)
 	s := newShop(t, store, "on_write: apply")
 	// No command may wait for the move to end.

@@ -11,6 +11,7 @@ import (
 )
 
 func TestINCREXIsAnIncrement_redisVersions(t *testing.T) {
+	t.Parallel()
 	for mode, script := range map[string]string{
 		"store": `
 			INCREX count:1 EX 60 => -ERR cacheproxy: increx on a read-through key needs on_write: apply*
@@ -57,6 +58,7 @@ func TestINCREXIsAnIncrement_redisVersions(t *testing.T) {
 }
 
 func TestAConditionalDeleteIsADelete_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	s := newShop(t, store)
 	s.yaml += "  - {prefix: 'page:', hold: 0, late_fill_ttl: 5s}\n"
@@ -85,6 +87,7 @@ func TestAConditionalDeleteIsADelete_redisVersions(t *testing.T) {
 }
 
 func TestMSETEXIsAWriteWithATTL_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	needs(t, store, "MSETEX")
 	s := newShop(t, store, "jitter: 0s", "stale_for: 100s")
@@ -114,6 +117,7 @@ func TestMSETEXIsAWriteWithATTL_redisVersions(t *testing.T) {
 }
 
 func TestFieldTTLsLeaveNoFragment_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	needs(t, store, "HSETEX")
 	play(t, newShop(t, store, "jitter: 0s").proxy().Dial(), `
@@ -129,6 +133,7 @@ func TestFieldTTLsLeaveNoFragment_redisVersions(t *testing.T) {
 }
 
 func TestAWriteThatTheTableLacksDeletesItsKey(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, "--rename-command", "SETEX", "NEWWRITE", "--rename-command", "COMMAND", "")
 	var source rows
 	play(t, source.start(t, store).Dial(), `
@@ -142,6 +147,7 @@ func TestAWriteThatTheTableLacksDeletesItsKey(t *testing.T) {
 
 // Each read is checked against what Redis answers once its keys are cached.
 func TestEveryTypedReadLoadsWithoutCOMMAND_redisVersions(t *testing.T) {
+	t.Parallel()
 	const b, circle = "{t}board:3", " FROMLONLAT 0 0 BYRADIUS 90000 km"
 	reads := strings.Split(strings.NewReplacer("$b", b, "$s", "{t}row:1", "$h", "hash:1").Replace(
 		"GET $s,GETEX $s,MGET $s,STRLEN $s,GETRANGE $s 0 1,SUBSTR $s 0 1,DIGEST $s,GETBIT $s 1,BITCOUNT $s,BITPOS $s 1,BITFIELD_RO $s GET u8 0,"+

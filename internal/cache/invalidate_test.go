@@ -11,6 +11,7 @@ import (
 )
 
 func TestAnEmbedderInvalidatesKeysLoadsNegativeEntriesAndDependents(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "local: 1h")
 		s.yaml = strings.Replace(s.yaml, `"row:", `, `"row:", also_invalidate: ['page:<id>'], `, 1)
@@ -33,6 +34,7 @@ func TestAnEmbedderInvalidatesKeysLoadsNegativeEntriesAndDependents(t *testing.T
 }
 
 func TestInvalidateSaysWhenItHasNotWorked(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	var source rows
 	p := source.start(t, store)
@@ -59,6 +61,7 @@ func TestInvalidateSaysWhenItHasNotWorked(t *testing.T) {
 }
 
 func TestAParameterCannotSpellAKeyThatIsNoCache(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	c := proxytest.Start(t, store.Config+`
 rules:

@@ -23,6 +23,7 @@ func scanAll(c *proxytest.Conn, scan, options string, between func()) (keys []st
 }
 
 func TestListingAndDeletingLeavesNothingStale_springDataRedis1721_redisVersions(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		addNarrowUsers(t, store)
 		s := newShop(t, store)
@@ -63,6 +64,7 @@ func TestListingAndDeletingLeavesNothingStale_springDataRedis1721_redisVersions(
 }
 
 func TestALoadThatEndsAtAnyPageOfAScanIsListed(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	store.OnPrimaries(t, "DEBUG POPULATE 35000")
 	s := newShop(t, store)
@@ -90,6 +92,7 @@ func TestALoadThatEndsAtAnyPageOfAScanIsListed(t *testing.T) {
 }
 
 func TestAListingTouchesOnlyWhatItMayAndWhatItAsksFor(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, strings.Fields("--user blind on >pw ~* +@all -keys -scan")...)
 	s := newShop(t, store)
 	p := s.proxy()

@@ -1,6 +1,7 @@
 package cache_test
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"testing"
@@ -29,6 +30,7 @@ func awaitReply(t *testing.T, c *proxytest.Conn, read, want string) {
 }
 
 func TestHotReadsDoNotReachRedis(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		p := newShop(t, store, "local: 1h").proxy()
 		c := p.Dial()
@@ -50,6 +52,7 @@ func TestHotReadsDoNotReachRedis(t *testing.T) {
 }
 
 func TestCopiesFollowEveryonesWrites(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "local: 1h")
 		s.yaml += "  - {prefix: 'page:', local: 1h}\n"
@@ -86,6 +89,7 @@ func linkedLocal(t *testing.T, args ...string) (*proxytest.Proxy, *testenv.Redis
 }
 
 func TestAClientAlwaysReadsItsOwnWrites(t *testing.T) {
+	t.Parallel()
 	p, _, link := linkedLocal(t)
 	c, neighbour := p.Dial(), p.Dial()
 	c.Must("SET page:1 0", "OK")
@@ -110,6 +114,7 @@ func TestAClientAlwaysReadsItsOwnWrites(t *testing.T) {
 }
 
 func TestANoticeOvertakesTheValue_lettuce3481(t *testing.T) {
+	t.Parallel()
 	p, server, link := linkedLocal(t)
 	slow, c, direct := p.Dial(), p.Dial(), proxytest.Dial(t, server.Addr)
 	direct.Must("MSET page:1 old page:2 old", "OK")
@@ -129,10 +134,19 @@ func TestANoticeOvertakesTheValue_lettuce3481(t *testing.T) {
 }
 
 func TestACopyOutlivesNeitherItsKeyNorLocal(t *testing.T) {
+	t.Parallel()
 	p, server, link := linkedLocal(t)
 	c := p.Dial()
-	c.Must("SET page:1 v PX 1000", "OK")
-	warm(t, p, c, "GET page:1", "v")
+	testenv.WithEnoughTime(t, "a copy of a key that expires", 500*time.Millisecond, func(life time.Duration) (copied bool) {
+		c.Must(fmt.Sprint("SET page:1 v PX ", life.Milliseconds()), "OK")
+		before := p.Metric(localHits)
+		testenv.Eventually(t, "a local hit or the key's end", func() bool {
+			reply := c.Do("GET page:1")
+			copied = reply == "v" && p.Metric(localHits) > before
+			return copied || reply == "nil"
+		})
+		return copied
+	})
 	release := link.HoldRepliesAfter("TRACKING")
 	testenv.Eventually(t, "the key has expired", func() bool { return server.Client().Exists(t.Context(), "page:1").Val() == 0 })
 	c.Must("GET page:1", "nil")
@@ -149,6 +163,7 @@ func TestACopyOutlivesNeitherItsKeyNorLocal(t *testing.T) {
 }
 
 func TestACopyIsForOneUserDatabaseAndProtocol(t *testing.T) {
+	t.Parallel()
 	p, server, _ := linkedLocal(t, strings.Fields("--user narrow on >pw ~other +@all --user app on >pw ~* +@all")...)
 	c := p.Dial()
 	c.Must("HSET page:1 f v", "1")
@@ -172,6 +187,7 @@ func TestACopyIsForOneUserDatabaseAndProtocol(t *testing.T) {
 }
 
 func TestThereAreNoCopiesWithoutTracking(t *testing.T) {
+	t.Parallel()
 	server := testenv.NewRedis(t, strings.Fields("--user proxy on >pw ~* +@all")...)
 	p := proxytest.Start(t, "redis: {url: 'redis://proxy:pw@"+server.Addr+"'}\nrules: [{prefix: 'page:', local: 1h}]")
 	c, direct := p.Dial(), proxytest.Dial(t, server.Addr)
@@ -190,6 +206,7 @@ func TestThereAreNoCopiesWithoutTracking(t *testing.T) {
 }
 
 func TestCopiesStayWithinTheirBudgetAndFavourHotKeys(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	value := strings.Repeat("v", 10_000)
 	for i := range 1000 {
@@ -211,18 +228,20 @@ func TestCopiesStayWithinTheirBudgetAndFavourHotKeys(t *testing.T) {
 }
 
 func TestALocalCopyDoesNotHideADueRefresh(t *testing.T) {
-	s := newShop(t, proxytest.Standalone(t), "ttl: 1500ms", "refresh_ahead: 1s", "local: 1h")
-	p := s.proxy()
-	c := p.Dial()
-	warm(t, p, c, "GET row:1", "old")
-	s.renew(1)
-	awaitReply(t, c, "GET row:1", "new")
-	if misses := p.Metric("cacheproxy_misses_total"); misses != 1 {
-		t.Errorf("%d misses", misses)
-	}
+	t.Parallel()
+	testenv.WithEnoughTime(t, "a refresh with no second miss", time.Second, func(lead time.Duration) bool {
+		s := newShop(t, proxytest.Standalone(t), refreshedWithin(lead), "local: 1h")
+		p := s.proxy()
+		c := p.Dial()
+		warm(t, p, c, "GET row:1", "old")
+		s.renew(1)
+		awaitReply(t, c, "GET row:1", "new")
+		return p.Metric("cacheproxy_misses_total") == 1
+	})
 }
 
 func TestAServerWithoutTrackingIsNamedOnce(t *testing.T) {
+	t.Parallel()
 	server := testenv.NewRedis(t, strings.Fields("--user proxy on >pw ~* +@all -client|tracking")...)
 	link := testenv.NewLink(t, server.Addr)
 	yaml := "redis: {url: 'redis://proxy:pw@" + link.Addr + "'}\nrules: [{prefix: 'page:', local: 1h, hold: 0}]"

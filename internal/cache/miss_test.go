@@ -25,6 +25,7 @@ func expectAll(c *proxytest.Conn, commands []string, want string) {
 }
 
 func TestAnAbsentFieldOfACachedKeyNeedsNoLookup(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		c := s.proxy().Dial()
@@ -57,6 +58,7 @@ func TestAnAbsentFieldOfACachedKeyNeedsNoLookup(t *testing.T) {
 }
 
 func TestAUserWhoMayNotAskForADeadlineStillReadsAnAbsentField(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	store.OnPrimaries(t, "ACL SETUSER narrow on >secret ~hash:* +hget")
 	c := newShop(t, store).proxy().Dial()
@@ -70,6 +72,7 @@ func TestAUserWhoMayNotAskForADeadlineStillReadsAnAbsentField(t *testing.T) {
 }
 
 func TestACrawlersNegativeHitsRunFewScriptsAndHideNoNewRow(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "negative_value: none, negative_ttl: 5m")
 		p, other := s.proxy(), s.proxy().Dial()
@@ -94,6 +97,7 @@ func TestACrawlersNegativeHitsRunFewScriptsAndHideNoNewRow(t *testing.T) {
 }
 
 func TestManyWaitersOnAnotherProxyRunNoScriptsAndNoQueries(t *testing.T) {
+	t.Parallel()
 	const keys = 24
 	store := proxytest.Standalone(t)
 	s := newShop(t, store)

@@ -13,6 +13,7 @@ import (
 
 // Hits, misses, local copies and plain commands take different ways, and on a Cluster different nodes.
 func TestAMixedPipelineIsAnsweredInOrder(t *testing.T) {
+	t.Parallel()
 	row := func(id int64) (string, error) {
 		return fmt.Sprint("row", id, strings.Repeat(".", int(id%7/6*3000))), nil
 	}

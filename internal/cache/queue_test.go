@@ -9,6 +9,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
+// leaseOf names the key that holds the lease of a read-through key.
+func leaseOf(key string) string { return store.Companion([]byte(key)) }
+
 // narrowShop runs one query at a time.
 func narrowShop(t *testing.T) *shop {
 	s := newShop(t, proxytest.Standalone(t))
@@ -44,6 +47,7 @@ func TestAQueuedLoadIsDroppedOnceAllItsReadersHaveLeft(t *testing.T) {
 }
 
 func TestAReaderOnAnotherProxyTakesOverALoadThatIsDropped(t *testing.T) {
+	t.Parallel()
 	s := narrowShop(t)
 	p, other := s.proxy(), s.proxy().Dial()
 	leaving := p.Dial()
@@ -68,7 +72,7 @@ func TestAQueuedLoadRenewsItsLeaseAndSeesWhatIsCommittedMeanwhile(t *testing.T) 
 	early.Pipeline("GET row:2")
 	awaitQueued(t, p, 1)
 	deadline := func() int64 {
-		return int64(s.store.Direct.PExpireTime(t.Context(), store.Companion([]byte("row:2"))).Val())
+		return int64(s.store.Direct.PExpireTime(t.Context(), leaseOf("row:2")).Val())
 	}
 	first := deadline()
 	testenv.Eventually(t, "a renewal", func() bool { return deadline() > first })

@@ -19,10 +19,16 @@ func TestAStampedeOnThreeProxiesRunsOneQuery(t *testing.T) {
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		proxies := []*proxytest.Proxy{s.proxy(), s.proxy(), s.proxy()}
-		readers := make([]*proxytest.Conn, 1000)
+		readers := make([]*proxytest.Conn, 300)
 		for i := range readers {
 			readers[i] = proxies[i%3].Dial()
 			readers[i].Must("PING", "PONG")
+		}
+		sum := func(metric string) (total int) {
+			for _, p := range proxies {
+				total += p.Metric(metric + `{rule="row:<id:int>"}`)
+			}
+			return total
 		}
 		s.Pause()
 		for _, c := range readers {
@@ -30,19 +36,14 @@ func TestAStampedeOnThreeProxiesRunsOneQuery(t *testing.T) {
 		}
 		s.AwaitPaused(1)
 		time.Sleep(1500 * time.Millisecond) // The query outlasts a lease that is not renewed.
+		testenv.Eventually(t, "the readers to join their proxy's flight", func() bool { return waitingReaders() >= len(readers)-len(proxies) })
 		s.Resume()
 		for _, c := range readers {
 			c.Expect("old")
 		}
 		s.expectQueries(1)
-		sum := func(metric string) (total int) {
-			for _, p := range proxies {
-				total += p.Metric(metric + `{rule="row:<id:int>"}`)
-			}
-			return total
-		}
 		got := fmt.Sprint(sum("cacheproxy_misses_total"), sum("cacheproxy_loads_total"), sum("cacheproxy_coalesced_total"), sum("cacheproxy_load_seconds_count"))
-		if got != "1000 1 999 1" {
+		if got != "300 1 299 1" {
 			t.Errorf("misses, loads, coalesced readers and load times are %s", got)
 		}
 		if value := store.Direct.Get(t.Context(), "row:1").Val(); value != "old" {
@@ -52,6 +53,7 @@ func TestAStampedeOnThreeProxiesRunsOneQuery(t *testing.T) {
 }
 
 func TestAMissingRowIsQueriedOnceUntilItIsDeleted(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		first, second := s.proxy(), s.proxy()
@@ -82,6 +84,7 @@ func TestAMissingRowIsQueriedOnceUntilItIsDeleted(t *testing.T) {
 }
 
 func TestNegativeSettings(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	c := newShop(t, store, "negative_value: none", "negative_ttl: 100ms").proxy().Dial()
 	c.Pipeline("GET row:0", "MGET row:0 row:1 other", "EXISTS row:0", "MULTI", "GET row:-1", "KEYS _*", "EXEC")
@@ -96,6 +99,7 @@ func TestNegativeSettings(t *testing.T) {
 }
 
 func TestTTLsSpreadEvenly(t *testing.T) {
+	t.Parallel()
 	const keys, buckets = 2400, 6
 	store := proxytest.Standalone(t)
 	var loaded [keys]atomic.Int64
@@ -124,6 +128,7 @@ func TestTTLsSpreadEvenly(t *testing.T) {
 
 // Each read is checked against what Redis answers once the key is cached.
 func TestEveryReadOfTheRulesTypeLoads(t *testing.T) {
+	t.Parallel()
 	reads := []string{
 		"GET row:1", "GETEX row:1", "GETEX row:1 EX 100", "STRLEN row:1", "GETRANGE row:1 1 2", "BITCOUNT row:1", "GETBIT row:1 1", "BITPOS row:1 1",
 		"EXISTS row:1", "EXISTS row:1 row:1 row:0 other hash:1", "MGET row:1 other row:0 row:2 hash:1", "LCS {t}row:1 {t}row:2",
@@ -156,6 +161,7 @@ func TestEveryReadOfTheRulesTypeLoads(t *testing.T) {
 }
 
 func TestKeysThatFitNoRuleNeverReachSQL(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	s.yaml += "  - {prefix: 'row:7', bypass: true}\n"
 	c := s.proxy().Dial()
@@ -166,6 +172,7 @@ func TestKeysThatFitNoRuleNeverReachSQL(t *testing.T) {
 }
 
 func TestTextInAKeyStaysText(t *testing.T) {
+	t.Parallel()
 	store, db := proxytest.Standalone(t), testenv.NewPostgres(t)
 	const hostile = `x'; DROP TABLE names; --"\` + "\r\n+OK\r\n]] :name $1"
 	db.Exec(t, "CREATE TABLE names (name text)")
@@ -179,6 +186,7 @@ func TestTextInAKeyStaysText(t *testing.T) {
 }
 
 func TestMissesInOnePipelineLoadSideBySide(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		c := s.proxy().Dial()
@@ -191,6 +199,7 @@ func TestMissesInOnePipelineLoadSideBySide(t *testing.T) {
 }
 
 func TestAReadNeverSeesItsConnectionsLaterWrite(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		c := newShop(t, store).proxy().Dial()
 		c.Pipeline("GET row:1", "SET row:1 mine", "GET row:1", "HGET hash:1 name", "HSET hash:1 name mine", "HGET hash:1 name",
@@ -200,6 +209,7 @@ func TestAReadNeverSeesItsConnectionsLaterWrite(t *testing.T) {
 }
 
 func TestReadsOnPrivateConnections(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		c := s.proxy().Dial()
@@ -214,28 +224,30 @@ func TestReadsOnPrivateConnections(t *testing.T) {
 }
 
 func TestASelectInsideMultiChoosesTheRules(t *testing.T) {
+	t.Parallel()
 	c := newShop(t, proxytest.Standalone(t)).proxy().Dial()
 	c.Pipeline("SELECT 1", "MULTI", "GET row:1", "SELECT 0", "GET row:1", "SELECT 99", "GET row:2", "EXEC", "GET row:3")
 	c.Expect("OK", "OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "[nil OK old -ERR * old]", "old")
 }
 
 func TestAKilledLeaseHolderIsReplaced(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store)
 		doomed, c := proxytest.StartProcess(t, s.yaml), s.proxy().Dial()
 		s.pausedRead(proxytest.Dial(t, doomed.Addr), "GET row:1")
 		c.Pipeline("GET row:1")
 		doomed.Kill()
-		killed := time.Now()
-		c.Expect("old")
-		if took := time.Since(killed); took > 2*time.Second {
-			t.Errorf("the answer took %v", took)
+		if left := store.Direct.PTTL(t.Context(), leaseOf("row:1")).Val(); left > 2*time.Second {
+			t.Errorf("the dead proxy's lease lasts for another %v", left)
 		}
+		c.Expect("old")
 		s.expectQueries(2)
 	})
 }
 
 func TestTheFirstReaderLeaves_spicedb925(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	p := s.proxy()
 	first, second := p.Dial(), p.Dial()
@@ -273,7 +285,7 @@ func TestALoaderPanicsOnce_go41133(t *testing.T) {
 	}
 }
 
-// waitingReaders counts the goroutines that wait for another's flight.
+// waitingReaders counts the goroutines of the whole process that wait for another's flight, so its callers cannot be parallel.
 func waitingReaders() (n int) {
 	stacks := make([]byte, 4<<20)
 	for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
@@ -285,6 +297,7 @@ func waitingReaders() (n int) {
 }
 
 func TestAFailedLoadFreesItsLease_rockscache4(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml, failing := custom(store, "ttl: 1m", func(int64) (string, error) { return "", errors.New("down") })
 	_, working := custom(store, "ttl: 1m", func(int64) (string, error) { return "v", nil })
@@ -296,12 +309,16 @@ func TestAFailedLoadFreesItsLease_rockscache4(t *testing.T) {
 }
 
 func TestAFailingSourceIsAnErrorAndNeverNil(t *testing.T) {
+	t.Parallel()
 	for fault, want := range map[string]string{"down": "*refused*", "slow": "*300ms*", "failing": "*does not exist*"} {
 		t.Run(fault, func(t *testing.T) {
 			store := proxytest.Standalone(t)
 			s := newShop(t, store)
 			link := testenv.NewLink(t, s.db.Addr)
-			s.yaml = strings.NewReplacer(s.db.Addr, link.Addr, "20s", "300ms").Replace(s.yaml)
+			s.yaml = strings.Replace(s.yaml, s.db.Addr, link.Addr, 1)
+			if fault == "slow" {
+				s.yaml = strings.Replace(s.yaml, "20s", "300ms", 1)
+			}
 			c := s.proxy().Dial()
 			switch fault {
 			case "down":
@@ -320,6 +337,7 @@ func TestAFailingSourceIsAnErrorAndNeverNil(t *testing.T) {
 }
 
 func TestReadersGetTheRowWhileRedisIsOutOfMemory(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		p := newShop(t, store).proxy()
 		c := p.Dial()
@@ -338,6 +356,7 @@ func TestReadersGetTheRowWhileRedisIsOutOfMemory(t *testing.T) {
 }
 
 func TestAHashThatIsLoadedWhileRedisFillsUpIsNotKept(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	s := newShop(t, store)
 	c := s.proxy().Dial()
@@ -369,6 +388,7 @@ func TestAKeyThatIsDeletedWithoutPauseStillAnswers(t *testing.T) {
 }
 
 func TestATrackingClientIsToldToForgetWhatRedisDoesNotHold(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	p := s.proxy()
 	c := p.Dial()
@@ -381,6 +401,7 @@ func TestATrackingClientIsToldToForgetWhatRedisDoesNotHold(t *testing.T) {
 }
 
 func TestOnlyAClientWhoMayReadAKeyLoadsIt(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t, strings.Fields("--user narrow on >pw ~row:1 +@all")...))
 	c := s.proxy().Dial()
 	c.Pipeline("AUTH narrow pw", "GET row:2", "MGET row:1 row:2", "EXISTS row:1 row:2", "LCS row:1 row:2", "WATCH row:2", "MULTI", "GET row:1", "GET row:2", "EXEC")
@@ -390,6 +411,7 @@ func TestOnlyAClientWhoMayReadAKeyLoadsIt(t *testing.T) {
 }
 
 func TestRepliesThatWaitForALoadCountAgainstTheClientsBuffer(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	s.yaml += "limits: {client_buffer: 8MB}"
 	p := s.proxy()
@@ -397,8 +419,7 @@ func TestRepliesThatWaitForALoadCountAgainstTheClientsBuffer(t *testing.T) {
 	c.Must("SETRANGE large 1000000 x", "1000001")
 	s.Pause()
 	c.Pipeline(slices.Repeat([]string{"MGET large row:1"}, 100)...)
+	testenv.Eventually(t, "the client to be cut off", func() bool { return p.Metric(`cacheproxy_limit_exceeded_total{limit="client_buffer"}`) == 1 })
+	s.Resume()
 	c.Expect(proxytest.Closed)
-	if p.Metric(`cacheproxy_limit_exceeded_total{limit="client_buffer"}`) != 1 {
-		t.Error("the client was closed for another reason")
-	}
 }

@@ -1,9 +1,11 @@
 package cache_test
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
@@ -15,6 +17,7 @@ func age(c *proxytest.Conn, key string, seconds int) {
 }
 
 func TestRefreshAheadReloadsBeforeTheEntryExpires(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "refresh_ahead: 30s")
 		c, other := s.proxy().Dial(), s.proxy().Dial()
@@ -34,20 +37,27 @@ func TestRefreshAheadReloadsBeforeTheEntryExpires(t *testing.T) {
 	})
 }
 
+// refreshedWithin returns the settings of a rule whose entries live for one and a half times lead, and are due for the last lead of that.
+func refreshedWithin(lead time.Duration) string {
+	return fmt.Sprintf("ttl: %v, refresh_ahead: %v", lead*3/2, lead)
+}
+
 func TestAKeyThatKeepsBeingReadNeverMisses(t *testing.T) {
-	s := newShop(t, proxytest.Standalone(t), "ttl: 1500ms", "refresh_ahead: 1s")
-	p := s.proxy()
-	c := p.Dial()
-	testenv.Eventually(t, "the entry has been replaced four times", func() bool {
-		c.Must("GET row:1", "old")
-		return s.Count() >= 5
+	t.Parallel()
+	testenv.WithEnoughTime(t, "four refreshes with no second miss", time.Second, func(lead time.Duration) bool {
+		s := newShop(t, proxytest.Standalone(t), refreshedWithin(lead))
+		p := s.proxy()
+		c := p.Dial()
+		testenv.Eventually(t, "the entry has been replaced four times", func() bool {
+			c.Must("GET row:1", "old")
+			return s.Count() >= 5
+		})
+		return p.Metric("cacheproxy_misses_total") == 1
 	})
-	if misses := p.Metric("cacheproxy_misses_total"); misses != 1 {
-		t.Errorf("%d misses", misses)
-	}
 }
 
 func TestAHitSendsRedisOnlyTheRead(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	s := newShop(t, store, "refresh_ahead: 30s", "stale_for: 1m")
 	s.proxy().Dial().Must("GET row:1", "old")
@@ -62,6 +72,7 @@ func TestAHitSendsRedisOnlyTheRead(t *testing.T) {
 }
 
 func TestADeleteVoidsAPausedRefresh_FusionCache628(t *testing.T) {
+	t.Parallel()
 	for _, writer := range []string{"a proxy", "Redis itself"} {
 		for write, want := range map[string]string{"DEL row:1": "new", "SET row:1 mine KEEPTTL": "mine"} {
 			s := newShop(t, proxytest.Standalone(t), "refresh_ahead: 30s")
@@ -84,6 +95,7 @@ func TestADeleteVoidsAPausedRefresh_FusionCache628(t *testing.T) {
 }
 
 func TestStaleForOutlastsAFailingSourceButNotADelete(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "stale_for: 2m")
 		p := s.proxy()

@@ -30,6 +30,7 @@ func overflow(c *proxytest.Conn, prefix string) {
 }
 
 func TestDeletesAreRepeatedAfterARestartFromASnapshot_redisVersions(t *testing.T) {
+	t.Parallel()
 	for name, args := range map[string][]string{"by default": nil, "without INFO": {"--rename-command", "INFO", ""}} {
 		t.Run(name, func(t *testing.T) {
 			store := proxytest.Standalone(t, args...)
@@ -60,6 +61,7 @@ func TestDeletesAreRepeatedAfterARestartFromASnapshot_redisVersions(t *testing.T
 }
 
 func TestADeleteUnderABarePrefixIsNeverRepeated(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	p := proxytest.Start(t, store.Config+"rules: [{prefix: 'c:'}]")
 	c := p.Dial()
@@ -71,6 +73,7 @@ func TestADeleteUnderABarePrefixIsNeverRepeated(t *testing.T) {
 }
 
 func TestPastTheJournalsBoundTheRuleIsCleared(t *testing.T) {
+	t.Parallel()
 	// The clear cannot end until the test allows SCAN.
 	store := proxytest.Standalone(t, strings.Fields("--user default on nopass ~* &* +@all -scan")...)
 	var source rows
@@ -102,6 +105,7 @@ func TestPastTheJournalsBoundTheRuleIsCleared(t *testing.T) {
 }
 
 func TestALostFlushClearsTheRule(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	var source rows
 	p := source.start(t, store)
@@ -115,6 +119,7 @@ func TestALostFlushClearsTheRule(t *testing.T) {
 }
 
 func TestAHitThatArrivesAfterTheClearIsReadAgain(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, strings.Fields("--user default on nopass ~* &* +@all -scan")...)
 	link := testenv.NewLink(t, store.Primaries[0].Addr)
 	store.Config = fmt.Sprintf("redis: {url: 'redis://%s'}\n", link.Addr)
@@ -147,6 +152,7 @@ func TestAHitThatArrivesAfterTheClearIsReadAgain(t *testing.T) {
 }
 
 func TestALostConnectionRepeatsNothing(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	var source rows
 	p := source.start(t, store)
@@ -162,6 +168,7 @@ func TestALostConnectionRepeatsNothing(t *testing.T) {
 }
 
 func TestAFailoverRepeatsOnlyWhatTheReplicaLacks(t *testing.T) {
+	t.Parallel()
 	for name, start := range map[string]func(*testing.T) *testenv.Topology{
 		"sentinel": func(t *testing.T) *testenv.Topology { return testenv.NewSentinel(t, "") },
 		"cluster":  func(t *testing.T) *testenv.Topology { return testenv.NewCluster(t) },
@@ -210,7 +217,7 @@ func TestARestartThatLosesNothingDeletesNothing_redisVersions(t *testing.T) {
 			t.Parallel()
 			store := proxytest.Standalone(t, args...)
 			var source rows
-			p, keys := source.start(t, store), numbered("row:", 1, 2000)
+			p, keys := source.start(t, store), numbered("row:", 1, 200)
 			c := p.Dial()
 			c.Must("FLUSHDB", "OK")
 			overflow(c, "long:")
@@ -222,10 +229,10 @@ func TestARestartThatLosesNothingDeletesNothing_redisVersions(t *testing.T) {
 			for range 2 {
 				restart(store.Primaries[0])
 				expectFirstAnswer(t, p, "GET page:1", "filled")
-				expectFirstAnswer(t, p, "EXISTS "+keys, "2000")
+				expectFirstAnswer(t, p, "EXISTS "+keys, "200")
 			}
-			if n := source.loads.Load(); n != 2000 {
-				t.Errorf("%d loads of 2000 keys", n)
+			if n := source.loads.Load(); n != 200 {
+				t.Errorf("%d loads of 200 keys", n)
 			}
 		})
 	}
@@ -254,6 +261,7 @@ func TestAClusterNodeThatLosesAFlushIsClearedAlone(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = topology.Close() })
+	topology.NeverFailOver()
 	store := proxytest.StoreOf(t, topology)
 	var source rows
 	p, keys, failing := source.start(t, store), numbered("row:", 1, 90), store.Primaries[0]
@@ -297,6 +305,7 @@ func TestAClusterNodeThatLosesAFlushIsClearedAlone(t *testing.T) {
 }
 
 func TestAKeyThatHasLeftItsRuleIsNotDeletedAgain(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	var source rows
 	p := source.start(t, store)

@@ -20,6 +20,7 @@ func addNarrowUsers(t *testing.T, store *proxytest.Store) {
 }
 
 func TestAWriteVoidsAPausedLoad_FusionCache625(t *testing.T) {
+	t.Parallel()
 	writes := map[string]string{
 		"DEL K": "new", "UNLINK K": "new", "GETDEL K": "new", "EXPIRE K 0": "new", "GETEX K PXAT 1": "new", "FLUSHDB": "new", "FLUSHALL": "new",
 		"SET K mine": "mine", "MSET K mine": "mine", "SET {t}other mine;RENAME {t}other K": "mine", "SET K x;RENAME K {t}other": "new",
@@ -59,6 +60,7 @@ func TestAWriteVoidsAPausedLoad_FusionCache625(t *testing.T) {
 }
 
 func TestAWriteIsVoidedEvenIfItsUsersRightsHaveJustShrunk(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, strings.Fields("--user app on >pw ~* +@all")...)
 	s := newShop(t, store)
 	p := s.proxy()
@@ -78,6 +80,7 @@ func TestAWriteIsVoidedEvenIfItsUsersRightsHaveJustShrunk(t *testing.T) {
 }
 
 func TestARefusedWriteChangesNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t, strings.Fields("--user reader on >pw ~* +@read +multi +exec")...), "on_write: invalidate")
 	p := s.proxy()
 	c := p.Dial()
@@ -102,6 +105,7 @@ func play(t *testing.T, c *proxytest.Conn, script string) {
 }
 
 func TestOnWrite(t *testing.T) {
+	t.Parallel()
 	scripts := map[string]string{
 		"store": `
 			SET row:1 mine => OK
@@ -153,18 +157,21 @@ func TestOnWrite(t *testing.T) {
 			INCRBY count:1 5 => 10
 			HINCRBY hash:1 score 5 => 10`,
 	}
-	for mode, script := range scripts {
-		for _, login := range []string{"default", "keys", "plain"} {
-			t.Run(mode+" as "+login, func(t *testing.T) {
-				proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-					addNarrowUsers(t, store)
-					c := newShop(t, store, "jitter: 0s", "on_write: "+mode).proxy().Dial()
+	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
+		addNarrowUsers(t, store)
+		for mode, script := range scripts {
+			p := newShop(t, store, "jitter: 0s", "on_write: "+mode).proxy()
+			for _, login := range []string{"default", "keys", "plain"} {
+				t.Run(mode+" as "+login, func(t *testing.T) {
+					store.OnPrimaries(t, "FLUSHALL")
+					c := proxytest.Dial(t, p.Addr)
 					c.Must("AUTH "+login+" pw", "OK")
 					play(t, c, script)
 				})
-			})
+			}
+			p.Stop()
 		}
-	}
+	})
 }
 
 func expectTTL(t *testing.T, c *proxytest.Conn, key string, lo, hi int) {
@@ -175,6 +182,7 @@ func expectTTL(t *testing.T, c *proxytest.Conn, key string, lo, hi int) {
 }
 
 func TestWritesInsideMulti(t *testing.T) {
+	t.Parallel()
 	c := newShop(t, proxytest.Standalone(t), "on_write: apply").proxy().Dial()
 	c.Must("HLEN hash:2", "2")
 	c.Pipeline("MULTI", "SET row:1 mine", "MSET row:2 mine", "HSET hash:1 name mine", "EXPIRE hash:1 100", "HINCRBY hash:2 score 1", "ZINCRBY {t}board:3 5 2", "ECHO end", "EXEC")
@@ -211,6 +219,7 @@ func TestNoReaderEverSeesAFragment(t *testing.T) {
 }
 
 func TestAScriptKeepsTheEntryThatItFound(t *testing.T) {
+	t.Parallel()
 	play(t, newShop(t, proxytest.Standalone(t)).proxy().Dial(), `
 		EVAL return(redis.call('get',KEYS[1])) 1 row:1 => nil
 		HLEN hash:1 => 2
@@ -222,6 +231,7 @@ func TestAScriptKeepsTheEntryThatItFound(t *testing.T) {
 }
 
 func TestAnEntryCannotOutliveItsRule(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	p := s.proxy()
 	c, other := p.Dial(), p.Dial()
@@ -246,6 +256,7 @@ func TestAnEntryCannotOutliveItsRule(t *testing.T) {
 }
 
 func TestAKeyFromAnotherDatabaseClearsItsNegativeEntry(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	c := newShop(t, store).proxy().Dial()
 	play(t, c, `
@@ -261,6 +272,7 @@ func TestAKeyFromAnotherDatabaseClearsItsNegativeEntry(t *testing.T) {
 }
 
 func TestAlsoInvalidateFollowsChains(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		addNarrowUsers(t, store)
 		s := newShop(t, store)
@@ -305,6 +317,7 @@ func TestIncrementsWaitForARunningLoad(t *testing.T) {
 }
 
 func TestNoIncrementIsLostOnACachedBoard(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		s := newShop(t, store, "on_write: apply")
 		proxies := []*proxytest.Proxy{s.proxy(), s.proxy()}
@@ -357,6 +370,7 @@ func TestALargeBoardAppearsWholeUnderConstantIncrements(t *testing.T) {
 
 // Each increment has been committed, and its key is not cached.
 func TestAnIncrementThatTheLoadIncludesIsNotAppliedAgain(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t), "on_write: apply")
 	s.db.Exec(t, "UPDATE items SET score = 11")
 	c := s.proxy().Dial()
@@ -380,6 +394,7 @@ func TestAnIncrementThatTheLoadIncludesIsNotAppliedAgain(t *testing.T) {
 }
 
 func TestATransactionFindsTheRowsOfKeysThatItHasDropped(t *testing.T) {
+	t.Parallel()
 	c := newShop(t, proxytest.Standalone(t), "on_write: invalidate").proxy().Dial()
 	c.Pipeline("MULTI", "HSET hash:1 name old", "HGETALL hash:1", "EXISTS hash:1", "ZINCRBY {t}board:2 1 2", "ZREVRANGE {t}board:2 0 -1", "HGET hash:2 none", "EXEC")
 	c.Expect("OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "QUEUED", "[0 [name old score 10] 1 12 [2 1] nil]")
@@ -390,12 +405,14 @@ func TestATransactionFindsTheRowsOfKeysThatItHasDropped(t *testing.T) {
 }
 
 func TestNoWriteLeavesAKeyWithoutATTL(t *testing.T) {
+	t.Parallel()
 	c := newShop(t, proxytest.Standalone(t)).proxy().Dial()
 	c.Pipeline("SADD set m", "RPUSH list a b", "SMOVE set row:1 m", "LMOVE list row:2 LEFT LEFT", "BLMOVE list row:3 LEFT LEFT 0", "MGET row:1 row:2 row:3")
 	c.Expect("1", "2", "1", "a", "b", "[old old old]")
 }
 
 func TestARevokedUserCannotWriteThroughTheProxysOwnConnection(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	addNarrowUsers(t, store)
 	p := newShop(t, store).proxy()
@@ -409,6 +426,7 @@ func TestARevokedUserCannotWriteThroughTheProxysOwnConnection(t *testing.T) {
 }
 
 func TestABlockingWriteUnderWatchHoldsUpNobodyElse(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	p := proxytest.Start(t, store.Config+"rules: [{prefix: 'report:', late_fill_ttl: 1s}]")
 	blocked, other := p.Dial(), p.Dial()
@@ -421,6 +439,7 @@ func TestABlockingWriteUnderWatchHoldsUpNobodyElse(t *testing.T) {
 }
 
 func TestAHeldReadDoesNotKeepAWriteWaiting(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, proxytest.Standalone(t))
 	s.yaml += "  - {prefix: 'report:', hold: 1h}\n"
 	p := s.proxy()

@@ -25,7 +25,7 @@ func TestGeneratedQueriesStayFresh_sqlVersions(t *testing.T) {
 	})
 }
 
-// controlSeed is the one that must show every feature and fault. Another's few queries and transactions need not.
+// controlSeed is known to generate every feature and to expose every fault. Other seeds may miss some by chance.
 const controlSeed = 1
 
 func runSeed(t *testing.T, d dialect, db *testenv.Database, seed uint64) {

@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-// blog is the tables of testdata/schema.sql.
+// blog describes the tables of testdata/schema.sql.
 var blog = []table{
 	{"authors", []column{{name: "id"}, {name: "handle", values: words}, {name: "karma", values: numbers}, {"mentor_id", numbers, "authors"}}},
 	{"sections", []column{{name: "id"}, {name: "name", values: words}}},

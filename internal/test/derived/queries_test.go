@@ -24,7 +24,8 @@ func (w *writer) alias() string {
 	return fmt.Sprint("x", w.aliases)
 }
 
-// tame is asked at each choice. A query with many oddities has every change clear its rule, and so proves nothing.
+// tame reports whether the next choice must be one that can be derived exactly. Few others are allowed, since
+// every change would then clear the query's rule, and an empty cache proves nothing.
 func (w *writer) tame() bool { return w.plain || w.IntN(5) < 3 }
 
 func (w *writer) table() string { return fmt.Sprint("t", w.IntN(4)) }
@@ -202,7 +203,7 @@ func (w *writer) condition(depth int, aliases ...string) string {
 	return w.of(w.number(aliases...)+w.of(" <> 2", " < 4", " IS NOT NULL", " IN (1, 2, 4)"), "COALESCE("+w.number(aliases...)+", 1) <> 3", "COALESCE("+pick(w.dice, aliases)+".s, 'x') <> 'y'")
 }
 
-// subquery returns what follows its FROM. It is mostly correlated.
+// subquery returns a subquery's text after FROM. Most subqueries are correlated.
 func (w *writer) subquery(depth int, outer []string) (sql string, aliases []string) {
 	sql, aliases = w.from(depth-1, w.IntN(3)/2)
 	switch n := w.IntN(8); {
@@ -211,7 +212,7 @@ func (w *writer) subquery(depth int, outer []string) (sql string, aliases []stri
 	case w.tame():
 	case n == 1:
 		return sql + w.perhapsWhere(0, aliases...), aliases
-	case n == 2: // What it says of the outer row does not hold outside it.
+	case n == 2: // A subquery's condition on the outer row does not hold outside the subquery.
 		return sql + " WHERE " + w.link(aliases[0], outer...) + w.of(" AND ", " OR ") + w.number(outer...) + " = " + w.value(), aliases
 	case n == 3:
 		return sql + " WHERE " + w.link(pick(w.dice, aliases), outer...) + " AND " + w.link(aliases[0], outer...), aliases
@@ -225,7 +226,7 @@ func (w *writer) scalar(depth int, outer ...string) string {
 	return fmt.Sprintf(w.of("(SELECT COUNT(%s) FROM %s)", "(SELECT MAX(%s) FROM %s)", "(SELECT %s FROM %s ORDER BY 1 LIMIT 1)"), value, from)
 }
 
-// with puts the common table expressions that a SELECT has used before it.
+// with prefixes a SELECT with the common table expressions that it uses.
 func (w *writer) with(sql string) string {
 	if w.ctes != nil {
 		sql = "WITH RECURSIVE " + strings.Join(w.ctes, ", ") + " " + sql

@@ -22,7 +22,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
-// query is that of one rule. Its params are among those of keyEndings.
+// query is one rule's query. Its params are among those of keyEndings.
 type query struct {
 	sql, params string
 	plain       bool  // it must be derived exactly
@@ -58,9 +58,11 @@ type scene struct {
 	// proxy loads keys, and redis shows them as they are.
 	proxy, redis redis.UniversalClient
 	ticks        int
+	canonicals   map[string]string // by value, since most results recur in every round
 }
 
-// The feed deletes keys, runs lookups and clears rules side by side, so a row of ticks has one of each to show that it has come by.
+// The feed deletes keys, runs lookups and clears rules concurrently. An insert into ticks causes one of each,
+// so its three keys are gone only when all three have reached that insert.
 const sentinels = `
   - {prefix: "tick:key:", hold: 0, invalidate_on: [{source: db, table: ticks, key: "tick:key:<n>"}]}
   - {prefix: "tick:lookup:", hold: 0, invalidate_on: [{source: db, table: ticks, key: "tick:lookup:<n>", lookup: "SELECT n FROM ticks WHERE n = :n"}]}
@@ -69,7 +71,7 @@ const sentinels = `
 func newScene(t *testing.T, d dialect, db *testenv.Database, queries []query) *scene {
 	db.Exec(t, "CREATE TABLE ticks (n int PRIMARY KEY)")
 	store := proxytest.Standalone(t)
-	s := &scene{t: t, db: db, redis: store.Direct, deriver: newSpy(d)}
+	s := &scene{t: t, db: db, redis: store.Direct, deriver: newSpy(d), canonicals: map[string]string{}}
 	config := fmt.Sprintf("%ssources: {db: {url: %q, timeout: 30s}}\nrules:", store.Config, db.URL)
 	for i, q := range queries {
 		s.rules = append(s.rules, &watched{query: q, direct: newDirect(d, db.DB, q.sql), prefix: fmt.Sprintf("r%d:", i), truth: map[string]string{}})
@@ -208,6 +210,9 @@ func (s *scene) compare(after string) {
 
 // canonical leaves out the order of the rows, and case: where a collation ignores that, MIN and DISTINCT may give either.
 func (s *scene) canonical(value string) string {
+	if known, ok := s.canonicals[value]; ok {
+		return known
+	}
 	var rows []map[string]any
 	s.must(json.Unmarshal([]byte(value), &rows))
 	var lines []string
@@ -215,5 +220,6 @@ func (s *scene) canonical(value string) string {
 		lines = append(lines, strings.ToLower(strings.TrimPrefix(fmt.Sprint(row), "map")))
 	}
 	slices.Sort(lines)
-	return strings.Join(lines, " ")
+	s.canonicals[value] = strings.Join(lines, " ")
+	return s.canonicals[value]
 }

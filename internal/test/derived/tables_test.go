@@ -27,7 +27,7 @@ var (
 	words   = []string{"'x'", "'y'", "'z'", "'X'", "NULL"}
 )
 
-// table is as much of one as changing its rows takes. Its first column is id. Names and values are SQL.
+// table describes a table well enough to generate changes to its rows. Its first column is id. Names and values are SQL.
 type table struct {
 	name    string
 	columns []column
@@ -52,7 +52,8 @@ func (t table) update(d dice, where string) string {
 	return fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s", t.name, c.name, pick(d, c.values), where)
 }
 
-// anyChange returns a transaction, which may break a constraint or change nothing. Most are small, since one change's invalidations can hide that another's are missing.
+// anyChange returns a transaction, which may break a constraint or change nothing.
+// Most are small, since one change's invalidations can hide that another's are missing.
 func anyChange(d dice, tables []table) []string {
 	t, id, other := pick(d, tables), pick(d, ids), pick(d, ids)
 	update, insert := t.update(d, "id = "+id), t.insert(d, id)
@@ -131,7 +132,7 @@ func commit(db *testenv.Database, statements ...string) bool {
 	return tx.Commit() == nil
 }
 
-// fill gives most ids a row. A row may need another first.
+// fill inserts a row for most ids. An insert can fail until the row that it refers to exists.
 func fill(d dice, db *testenv.Database, tables []table) {
 	for _, t := range tables {
 		for _, id := range ids[:4] {

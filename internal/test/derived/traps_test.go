@@ -5,8 +5,9 @@ import (
 	"strings"
 )
 
-// In a trap, the parameter's only comparison seems to tie a table and does not, or a column counts that is not selected.
-// The writer seldom makes one by chance. Each @ becomes some table, and each # some column.
+// A trap is a query that is easy to derive wrongly: its parameter seems to restrict a table's rows and does not,
+// or its result depends on a column that it does not select.
+// The generator seldom writes one by chance. Each @ becomes some table, and each # some column.
 var traps = []string{
 	"SELECT x.id, x.v, y.s FROM @ x LEFT JOIN @ y ON y.# = x.# AND y.# = :p",
 	"SELECT x.id, x.v, y.s FROM @ x LEFT JOIN @ y ON y.# = x.# AND x.# = :p",

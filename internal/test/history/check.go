@@ -31,7 +31,7 @@ func (s StaleRead) String() string {
 // Check returns the stale reads of a history, which may be in any order.
 // A read may miss a write that was acknowledged no more than allowance before it began.
 func Check(ops []Op, allowance time.Duration) (stale []StaleRead) {
-	// A write binds readers from this moment, and a read is judged at it.
+	// A write counts from its acknowledgement plus the allowance, and a read from its start.
 	moment := func(op Op) time.Duration {
 		if op.Write {
 			return op.End + allowance + 1

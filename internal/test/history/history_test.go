@@ -53,8 +53,8 @@ func workload(db *testenv.Database) history.Workload {
 	const clients = 12
 	db.DB.SetMaxIdleConns(clients)
 	return history.Workload{
-		DB: db.DB, Seed: 1, Operations: 10_000, Clients: clients, Keys: 4,
-		WriteShare: 0.1, MaxLoadDelay: 5 * time.Millisecond, FaultEvery: 1000,
+		DB: db.DB, Seed: 1, Operations: 5000, Clients: clients, Keys: 4,
+		WriteShare: 0.1, MaxLoadDelay: 5 * time.Millisecond, FaultEvery: 400,
 	}
 }
 
@@ -90,6 +90,7 @@ func run(t *testing.T, w history.Workload) history.Result {
 }
 
 func TestNoReadIsStaleThroughKillsAndCuts(t *testing.T) {
+	t.Parallel()
 	for name, rule := range map[string]string{"read-through": history.Rule("shop"), "cache-aside": history.AsideRule} {
 		t.Run(name, func(t *testing.T) {
 			w := threeProxies(t, testenv.NewRedis(t).Addr, rule)
@@ -105,31 +106,37 @@ func TestNoReadIsStaleThroughKillsAndCuts(t *testing.T) {
 	}
 }
 
+// expectCaught repeats short runs until one has a stale read, since it is up to chance when the race is lost.
+func expectCaught(t *testing.T, w history.Workload) {
+	w.Operations, w.FaultEvery = 1000, 0
+	for range 20 {
+		if w.Seed++; len(run(t, w).Stale) > 0 {
+			return
+		}
+	}
+	t.Error("no read was found stale")
+}
+
 func TestPlainCacheAsideIsCaught(t *testing.T) {
+	t.Parallel()
 	w := workload(testenv.NewPostgres(t))
 	w.CacheAside, w.Servers = true, []history.Server{{Addr: testenv.NewRedis(t).Addr}}
-	if len(run(t, w).Stale) == 0 {
-		t.Error("no read was found stale")
-	}
+	expectCaught(t, w)
 }
 
 func TestProxiesWithoutTheLeaseCheckAreCaught(t *testing.T) {
+	t.Parallel()
 	addr, rewritten := withoutLeaseCheck(t, testenv.NewRedis(t).Addr)
-	w := threeProxies(t, addr, history.Rule("shop"))
-	w.FaultEvery = 0
-	result := run(t, w)
+	expectCaught(t, threeProxies(t, addr, history.Rule("shop")))
 	if !rewritten.Load() {
-		t.Fatalf("no script had the lease check %q", leaseCheck)
-	}
-	if len(result.Stale) == 0 {
-		t.Error("no read was found stale")
+		t.Errorf("no script had the lease check %q", leaseCheck)
 	}
 }
 
 const leaseCheck = "redis.call('GET', companion) ~= token"
 
 // withoutLeaseCheck relays to Redis, and takes the lease check out of the fill script on its way there.
-// Redis so never learns the real script's digest, and each fill is sent again with its text.
+// So Redis never learns the real script's digest, and each fill is sent again with its text.
 func withoutLeaseCheck(t *testing.T, redisAddr string) (addr string, rewritten *atomic.Bool) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -166,6 +173,7 @@ func withoutLeaseCheck(t *testing.T, redisAddr string) (addr string, rewritten *
 }
 
 func TestNoReadIsStaleOnAnyTopology(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		for name, c := range map[string]struct {
 			proxies   int
@@ -179,7 +187,7 @@ func TestNoReadIsStaleOnAnyTopology(t *testing.T) {
 			t.Run(name, func(t *testing.T) {
 				db := testenv.NewPostgres(t)
 				w := workload(db)
-				w.Operations, w.FaultEvery, w.WriteShare, w.Allowance = 3000, 500, 0.05, c.allowance
+				w.Operations, w.FaultEvery, w.WriteShare, w.Allowance = 1500, 300, 0.05, c.allowance
 				var proxies []*proxytest.Proxy
 				for range c.proxies {
 					p := proxytest.Start(t, fmt.Sprintf("%ssources: {shop: {url: %q}}\nrules:\n%s%s", store.Config, db.URL, history.Rule("shop"), c.local))

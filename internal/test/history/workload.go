@@ -72,7 +72,7 @@ type Result struct {
 	Faults        int
 	Elapsed       time.Duration
 	Stale         []StaleRead
-	// Late counts the stale reads that are not in Stale, since their value's fill was not prompt, as on a machine that stalls.
+	// Late counts the stale reads that are left out of Stale because their fill took longer than promptFill, as it may on a busy machine.
 	Late int
 }
 

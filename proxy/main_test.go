@@ -1,7 +1,6 @@
 package proxy_test
 
 import (
-	"flag"
 	"os"
 	"strconv"
 	"strings"
@@ -11,13 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait for servers, so more run at once than a small machine has cores.
-	if err := flag.Set("test.parallel", "4"); err != nil {
-		panic(err)
-	}
-	os.Exit(proxytest.Main(m))
-}
+func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
 
 const ownError = "-ERR cacheproxy: *"
 

@@ -21,7 +21,8 @@ func TestTheManualsLeaderboard(t *testing.T) {
 
 func TestTheManualsUserIsEnoughForTheProxy(t *testing.T) {
 	t.Parallel()
-	store := proxytest.Standalone(t, strings.Fields("--user app on >pw ~row:* ~hash:* +@read +@write")...)
+	// When Redis is slow, the proxy opens a spare connection as the client's user, and tries it with PING.
+	store := proxytest.Standalone(t, strings.Fields("--user app on >pw ~row:* ~hash:* +@read +@write +ping")...)
 	store.OnPrimaries(t, proxytest.Block(t, "security.md", "text"))
 	store.Config = "redis: {url: 'redis://cacheproxy:PASSWORD@" + store.Primaries[0].Addr + "'}\n"
 	p := newShop(t, store, "local: 1h").proxy()

@@ -17,13 +17,7 @@ var (
 	rounds    = flag.Int("rounds", 30, "how many transactions to commit for each seed")
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait for a feed, so more run at once than there are cores.
-	if err := flag.Set("test.parallel", "4"); err != nil {
-		panic(err)
-	}
-	os.Exit(proxytest.Main(m))
-}
+func TestMain(m *testing.M) { os.Exit(proxytest.Main(m)) }
 
 // dialect is a kind of database.
 type dialect string

@@ -85,7 +85,7 @@ func StartProcess(t testing.TB, yaml string) *Process {
 	p.cmd.ExtraFiles, p.cmd.Stderr = []*os.File{socket}, newLog(t)
 	_, err = p.cmd.StdinPipe()
 	must(err)
-	must(p.cmd.Start())
+	must(testenv.Spawn(p.cmd))
 	t.Cleanup(p.Kill)
 	return p
 }

@@ -21,7 +21,8 @@ const watchdogScript = `read _; kill -$1 -$2; kill -CONT -$2; sleep 1; rm -rf "$
 // copy of every socket of this process, so that a listener closed meanwhile would stay open.
 var spawning sync.RWMutex
 
-func spawn(cmd *exec.Cmd) error {
+// Spawn is cmd.Start for a test that runs beside others, whose ports the child could otherwise keep open.
+func Spawn(cmd *exec.Cmd) error {
 	spawning.RLock()
 	defer spawning.RUnlock()
 	return cmd.Start()
@@ -102,7 +103,7 @@ func (s *server) initialize(binary string, args ...string) error {
 	var output strings.Builder
 	cmd := s.command(path, args...)
 	cmd.Stdout, cmd.Stderr = &output, &output
-	if err = spawn(cmd); err == nil {
+	if err = Spawn(cmd); err == nil {
 		err = cmd.Wait()
 	}
 	if err != nil {
@@ -157,14 +158,14 @@ func (s *server) launch() error {
 	cmd := s.command(s.binary, s.args()...)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = append(os.Environ(), "LC_ALL=C") // startOnFreePort reads the log
-	if err := spawn(cmd); err != nil {
+	if err := Spawn(cmd); err != nil {
 		return err
 	}
 	watchdog := exec.Command("sh", "-c", watchdogScript, "watchdog",
 		strconv.Itoa(int(s.killSignal)), strconv.Itoa(cmd.Process.Pid), s.dir)
 	watchdog.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of the reach of Ctrl-C
 	if _, err = watchdog.StdinPipe(); err == nil {
-		err = spawn(watchdog)
+		err = Spawn(watchdog)
 	}
 	if err != nil {
 		return errors.Join(err, cmd.Process.Kill(), cmd.Wait())

@@ -7,6 +7,7 @@ package testenv
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -66,6 +67,10 @@ func WithEnoughTime(t testing.TB, what string, first time.Duration, scenario fun
 //
 //	func TestMain(m *testing.M) { os.Exit(testenv.Main(m)) }
 func Main(m *testing.M) int {
+	// Tests mostly wait for servers, so at least four run at once, unless -parallel says otherwise.
+	if parallel := flag.Lookup("test.parallel").Value.(flag.Getter); parallel.Get().(int) < 4 {
+		_ = parallel.Set("4") // fails only on a bad number
+	}
 	code := m.Run()
 	if err := errors.Join(sharedPostgres.close(), sharedMariaDB.close()); err != nil {
 		fmt.Fprintln(os.Stderr, "testenv:", err)

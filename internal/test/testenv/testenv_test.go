@@ -92,7 +92,7 @@ func TestServersDieWithAKilledTestProcess(t *testing.T) {
 	must(t, err)
 	stdout, err := victim.StdoutPipe()
 	must(t, err)
-	must(t, spawn(victim))
+	must(t, Spawn(victim))
 	line, err := bufio.NewReader(stdout).ReadString('\n')
 	must(t, errors.Join(err, victim.Process.Kill()))
 	_ = victim.Wait()

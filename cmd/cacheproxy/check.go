@@ -15,6 +15,22 @@ type checkCommand struct {
 	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
 }
 
+func (*checkCommand) Help() string {
+	return `It changes nothing. It prints a line for the file, Redis, each source, each statement and each change feed, which starts
+with ok, warn or FAIL. It exits with 1 if the file is invalid or a line says FAIL. A serving proxy logs these three findings too:
+
+  commands  FAIL if a rule needs Redis 7, or a command that is unknown or
+            denied to the proxy's user.
+  eviction  warn if the maxmemory-policy can evict a lock or a sale.
+  format    FAIL if a key of a read-through rule already holds a Python, PHP,
+            Java or Ruby serialization; under "as: raw" that is a warn. Also
+            warn for any other format than the rule's, or if the rule has no
+            keys yet and its prefix or the keys beside it are a framework's.
+
+For format it reads up to 50 keys of each rule, from among the first million in Redis. A serving proxy searches the first 50,000,
+at its start and for a new rule. Neither can tell a framework's JSON from the rule's.`
+}
+
 func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {
 	cfg, err := policy.ReadFile(c.Config, policy.Overrides{})
 	if err != nil {

@@ -21,6 +21,26 @@ func TestVersion(t *testing.T) {
 	}
 }
 
+// The manual leaves flags, defaults, outcomes and exit codes to each command's help.
+func TestHelp(t *testing.T) {
+	for command, phrases := range map[string][]string{
+		"serve":   {"SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "--pid-file", "--log-level"},
+		"check":   {"exits with 1", "  commands  FAIL", "  eviction  warn", "  format    FAIL"},
+		"explain": {"connects to nothing", "--db"},
+		"suggest": {"exits with 1", "recomputable", "127.0.0.1:9380"},
+		"health":  {"liveness", "/readyz/redis"},
+		"inspect": {"exits with 1", "custom source"},
+		"purge":   {"exits with 1", "--dry-run"},
+		"warm":    {"exits with 1", "--rate*500"},
+		"audit":   {"exits with 1", "  same  ", "  stale  ", "  changing  ", "  unstable  ", "  failed  ", "--settle", "2s"},
+	} {
+		t.Run(command, func(t *testing.T) {
+			t.Parallel()
+			start(t, command, "--help").exits(0, phrases...)
+		})
+	}
+}
+
 func TestDemoOnce(t *testing.T) {
 	shown := []string{
 		"without the proxy  queries: 100\n",

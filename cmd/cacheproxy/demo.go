@@ -18,6 +18,11 @@ type demoCommand struct {
 	Once   bool   `help:"Exit after the demonstration."`
 }
 
+func (*demoCommand) Help() string {
+	return `It plays a stampede, a missing row and a racing update, with and without the proxy, on an embedded Redis and SQLite.
+It then goes on serving with a little traffic, so that you can try commands and open the status page.`
+}
+
 func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 	stage, err := demo.NewStage(d.Listen, d.Redis)
 	if err != nil {

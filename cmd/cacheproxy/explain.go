@@ -14,6 +14,10 @@ type explainCommand struct {
 	Key string `arg:"" help:"The key."`
 }
 
+func (*explainCommand) Help() string {
+	return `It reads only the configuration, and connects to nothing. Try it on your locks and sessions before you put a new rule in force.`
+}
+
 func (e *explainCommand) Run(out io.Writer) error {
 	cfg, err := policy.ReadFile(e.Config, policy.Overrides{})
 	if err != nil {

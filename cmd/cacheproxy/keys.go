@@ -10,10 +10,15 @@ import (
 	"github.com/cacheproxy/cacheproxy/proxy"
 )
 
+// keysHelp ends the help of each command that calls keysFlags.with.
+const keysHelp = `
+
+It connects to Redis and the sources itself, so it needs no running proxy. It cannot use a custom source.`
+
 // keysFlags are those of the commands that work on cached keys.
 type keysFlags struct {
 	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
-	DB     *uint  `name:"db" placeholder:"N" help:"The database. By default that of redis.url."`
+	DB     *uint  `name:"db" placeholder:"N" help:"The Redis database. By default that of redis.url."`
 }
 
 func (f keysFlags) database(cfg *policy.Config) int {

@@ -28,8 +28,8 @@ type cli struct {
 	Audit   auditCommand   `cmd:"" help:"Compare cached read-through keys with their source, and print those that differ."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 
-	LogLevel  slog.Level `default:"info" help:"debug, info, warn or error."`
-	LogFormat string     `default:"text" enum:"text,json" help:"text or json."`
+	LogLevel  slog.Level `default:"info" placeholder:"LEVEL" help:"debug, info, warn or error. By default info."`
+	LogFormat string     `default:"text" enum:"text,json" placeholder:"FORMAT" help:"text or json. By default text."`
 }
 
 func main() {

@@ -24,6 +24,23 @@ type serveCommand struct {
 	PIDFile string `name:"pid-file" placeholder:"FILE" help:"Where to write the ID of the serving process, which an upgrade by SIGUSR2 changes."`
 }
 
+func (*serveCommand) Help() string {
+	return `It takes these signals:
+
+  SIGHUP   Reload the configuration, with no connection dropped. A bad file
+           changes nothing. A setting that needs a restart is named in the log.
+  SIGTERM  Fail the readiness probes, serve on for drain_delay, give commands
+           in flight 10 s, and exit with 0. SIGINT does the same. A second
+           signal ends the process at once.
+  SIGUSR1  Log the names of the three hottest keys, which may be secrets.
+  SIGUSR2  Start the binary at this process's path, with the same arguments,
+           and hand it the listening sockets. This process then closes its
+           connections and exits, or serves on if the new one does not start.
+
+Logs go to standard error, and hold no passwords. It exits with 1 if the configuration is invalid or an address
+cannot be opened. Neither Redis nor any source has to be up.`
+}
+
 func (s *serveCommand) Run(ctx context.Context) error {
 	// Before anything slow: unheard, SIGHUP would end the process.
 	signals := make(chan os.Signal, 4)

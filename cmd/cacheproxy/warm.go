@@ -19,6 +19,11 @@ type warmCommand struct {
 	Rate keyRate `default:"500" placeholder:"N" help:"Keys a second, at most. By default 500."`
 }
 
+func (*warmCommand) Help() string {
+	return `It takes keys as "purge --dry-run" prints them, and leaves those that are already cached. It uses a quarter of each source's max_concurrent.
+It exits with 1 if a key could not be loaded or stored.` + keysHelp
+}
+
 func (c *warmCommand) Run(ctx context.Context, out io.Writer) error {
 	return c.with(func(_ *policy.Config, keys maintain.Keys, db int) error {
 		lines, readErr := make(chan string), make(chan error, 1)

@@ -4,6 +4,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache"
 	"github.com/cacheproxy/cacheproxy/internal/changefeed"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/keyformat"
 	"github.com/cacheproxy/cacheproxy/internal/lock"
 	"github.com/cacheproxy/cacheproxy/internal/maintain"
@@ -23,15 +24,17 @@ type parts struct {
 	cache   *cache.Cache
 	locks   *lock.Locks
 	feeds   *changefeed.Followers
+	fleet   *fleet.Fleet
 	sampler *sample.Sampler // nil without an admin address, where nobody could ask for a sample
 }
 
-func newParts(cfg *policy.Config, env feature.Env) (p parts) {
+func newParts(cfg *policy.Config, env feature.Env, options Options) (p parts) {
 	stocks, limits, locks := stock.New(env), ratelimit.New(env), lock.New(env)
 	p.cache, p.locks = cache.New(env), locks
 	p.feeds = changefeed.New(env, func() changefeed.Invalidator { return p.cache.Invalidator() })
+	p.fleet = fleet.New(env, options.Instance, options.Version)
 	p.services = []feature.Service{stocks, limits, locks, p.cache, p.cache.Upkeep(), p.feeds, maintain.NewAuditor(env, p.cache), servercheck.NewMonitor(env, locks.SetVolatile)}
-	p.services = append(p.services, maintain.NewRetractor(env, p.cache), maintain.NewReplacer(env, p.cache), keyformat.NewWatcher(env))
+	p.services = append(p.services, maintain.NewRetractor(env, p.cache), maintain.NewReplacer(env, p.cache), keyformat.NewWatcher(env), p.fleet)
 	// The cache comes after the others, since it takes any command that it does not know for a write.
 	p.features = []feature.Feature{stocks, limits, locks, p.cache.KeyLimit(), p.cache}
 	if cfg.Admin != "" {

@@ -17,7 +17,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/backend"
 	"github.com/cacheproxy/cacheproxy/internal/acl"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/server"
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/status"
@@ -58,7 +57,6 @@ type Proxy struct {
 	redis    *upstream.Redis
 	parts
 	server     *server.Server  // nil in Check
-	fleet      *fleet.Fleet    // nil in Check
 	status     *status.Monitor // nil in Check
 	causes     status.Causes
 	unregister func()
@@ -84,9 +82,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	}
 	checker := acl.New(p.redis)
 	env := feature.Env{Redis: p.redis, ACL: checker, Log: p.log, Metrics: p.metrics.Metrics}
-	p.fleet = fleet.New(env, options.Instance, options.Version)
-	p.fleet.Configure(cfg)
-	p.parts = newParts(cfg, env)
+	p.parts = newParts(cfg, env, options)
 	for _, f := range p.services {
 		f.Configure(cfg, p.current.Load().sources)
 	}
@@ -188,9 +184,6 @@ func (p *Proxy) close() {
 		}
 		for _, f := range p.services {
 			f.Close()
-		}
-		if p.fleet != nil {
-			p.fleet.Close()
 		}
 		p.sources.Close()
 		if p.redis != nil {

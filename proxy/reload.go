@@ -75,7 +75,6 @@ func (p *Proxy) apply(cfg *policy.Config) error {
 	}
 	p.sources.Activate(next.sources)
 	p.current.Store(next)
-	p.fleet.Configure(cfg)
 	for _, f := range p.services {
 		f.Configure(cfg, next.sources)
 	}

@@ -12,13 +12,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/script"
+	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
-	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -31,11 +29,8 @@ const (
 	leaveTimeout = time.Second
 )
 
-var (
-	//go:embed announce.lua
-	announceLua    string
-	announceScript = redis.NewScript(script.Clock + announceLua)
-)
+//go:embed announce.lua
+var announceLua string
 
 // Member describes one proxy.
 type Member struct {
@@ -46,12 +41,10 @@ type Member struct {
 
 // Fleet is one proxy's view of them all.
 type Fleet struct {
-	redis    *upstream.Redis
-	log      *slog.Logger
-	tasks    *feature.Tasks
-	id       string
-	start    sync.Once
-	reloaded chan struct{}
+	redis   *upstream.Redis
+	log     *slog.Logger
+	id      string
+	routine *feature.Routine
 
 	mu        sync.Mutex
 	self      Member
@@ -62,9 +55,10 @@ type Fleet struct {
 // New returns the view of a proxy. With no instance name it only keeps the metrics, and does not use Redis.
 func New(env feature.Env, instance, version string) *Fleet {
 	f := &Fleet{
-		redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(), reloaded: make(chan struct{}, 1),
+		redis: env.Redis, log: env.Log, id: rand.Text(),
 		self: Member{Instance: instance, Version: cmp.Or(version, "unknown")},
 	}
+	f.routine = feature.NewRoutine(f.round)
 	env.Metrics.Gauge("cacheproxy_build_info", "Always 1. version is the proxy's version.", "version")(f.self.Version).Set(1)
 	env.Metrics.Func("cacheproxy_config_info", "Always 1. hash is the hash of the rules in force, which should be the same on every proxy.", func(emit stats.Emit) {
 		self, _ := f.Members()
@@ -77,19 +71,26 @@ func New(env feature.Env, instance, version string) *Fleet {
 	return f
 }
 
-// Configure announces the rules in force.
-func (f *Fleet) Configure(cfg *policy.Config) {
+// Configure implements feature.Service. It announces the rules in force.
+func (f *Fleet) Configure(cfg *policy.Config, sources *source.Set) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.self.RulesHash, f.hasRules = cfg.RulesHash(), len(cfg.Rules) > 0
-	wake.Signal(f.reloaded)
 	if f.self.Instance != "" {
-		f.start.Do(func() { f.tasks.Go(f.run) })
+		f.routine.Configure(cfg, sources)
 	}
 }
 
-// Close takes this proxy off the list.
-func (f *Fleet) Close() { f.tasks.Close() }
+// Close implements feature.Service. It takes this proxy off the list.
+func (f *Fleet) Close() {
+	f.routine.Close()
+	if self, _ := f.Members(); self.Instance == "" {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), leaveTimeout)
+	defer cancel()
+	_ = f.redis.Own(0).HDel(ctx, key, f.id).Err() // If this fails, the entry expires after memberLife.
+}
 
 // Members returns this proxy, and the others whose rules differ from its own.
 func (f *Fleet) Members() (self Member, differing []Member) {
@@ -98,20 +99,12 @@ func (f *Fleet) Members() (self Member, differing []Member) {
 	return f.self, f.differing
 }
 
-func (f *Fleet) run() {
-	defer f.leave()
-	for wake.SleepUnless(f.tasks.Context(), announcePause, f.reloaded) {
-		// A relay needs no credentials of its own, and an outage is reported elsewhere.
-		if err := f.announce(f.tasks.Context()); err != nil {
-			f.log.Debug("cannot compare rules with the other proxies", "error", err)
-		}
+func (f *Fleet) round(ctx context.Context, _ *policy.Config) time.Duration {
+	// A failure is no warning: a proxy without rules needs no credentials of its own, and an outage is reported elsewhere.
+	if err := f.announce(ctx); err != nil {
+		f.log.Debug("cannot compare rules with the other proxies", "error", err)
 	}
-}
-
-func (f *Fleet) leave() {
-	ctx, cancel := context.WithTimeout(context.Background(), leaveTimeout)
-	defer cancel()
-	_ = f.redis.Own(0).HDel(ctx, key, f.id).Err() // If this fails, the entry lapses.
+	return announcePause
 }
 
 func (f *Fleet) announce(ctx context.Context) error {
@@ -119,7 +112,7 @@ func (f *Fleet) announce(ctx context.Context) error {
 	self, hasRules, known := f.self, f.hasRules, f.differing
 	f.mu.Unlock()
 	description, _ := json.Marshal(self)
-	others, err := announceScript.Run(ctx, f.redis.Own(0), []string{key}, f.id, description, memberLife.Milliseconds(), hasRules).StringSlice()
+	others, err := f.redis.Own(0).Eval(ctx, script.Clock+announceLua, []string{key}, f.id, description, memberLife.Milliseconds(), hasRules).StringSlice()
 	if err != nil {
 		return err
 	}

@@ -9,8 +9,6 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -20,13 +18,10 @@ const (
 	memberLife = 3 * announcePause
 )
 
-var (
-	//go:embed ledger.lua
-	ledgerLua    string
-	ledgerScript = redis.NewScript(ledgerLua)
+//go:embed ledger.lua
+var ledgerLua string
 
-	parameterSyntax = regexp.MustCompile(`<\w+:\w+>`)
-)
+var parameterSyntax = regexp.MustCompile(`<\w+:\w+>`)
 
 // ledger is Redis's record of the queries that have loaded one family of keys. Values lie in Redis as they are, so none tells its own.
 type ledger struct {
@@ -99,12 +94,13 @@ type standing struct {
 }
 
 func (k Keys) tell(ctx context.Context, m member, rules family, what step, owed int64) (standing, error) {
-	reply, err := ledgerScript.Run(ctx, k.redis.Own(m.db), []string{m.key},
+	reply, err := k.redis.Own(m.db).Eval(ctx, ledgerLua, []string{m.key},
 		m.digest+" "+m.proxy, memberLife.Milliseconds(), rules.longestLife().Milliseconds(), string(what), owed).Int64Slice()
 	if err != nil {
 		return standing{}, err
 	}
-	return standing{mixed: reply[0] == 1, owed: reply[1]}, nil
+	mixed, owedNow := reply[0], reply[1]
+	return standing{mixed: mixed == 1, owed: owedNow}, nil
 }
 
 // suspect has some proxy compare every entry of a rule with the source. The rule may be of an earlier configuration.

@@ -24,10 +24,8 @@ type Replacer struct {
 	redis   *upstream.Redis
 	cache   *cache.Cache
 	log     *slog.Logger
-	tasks   *feature.Tasks
 	id      string
-	start   sync.Once
-	changed chan struct{}
+	routine *feature.Routine
 
 	mu      sync.Mutex
 	pending []*Keys // each has been in force, if only for a moment, and so may have cached something
@@ -41,10 +39,9 @@ type Replacer struct {
 
 // NewReplacer returns a Replacer with no rules.
 func NewReplacer(env feature.Env, cache *cache.Cache) *Replacer {
-	return &Replacer{
-		redis: env.Redis, cache: cache, log: env.Log, tasks: feature.NewTasks(), id: rand.Text(),
-		changed: make(chan struct{}, 1), leaving: map[member]family{},
-	}
+	r := &Replacer{redis: env.Redis, cache: cache, log: env.Log, id: rand.Text(), leaving: map[member]family{}}
+	r.routine = feature.NewRoutine(r.round)
+	return r
 }
 
 // Configure implements feature.Service.
@@ -53,20 +50,20 @@ func (r *Replacer) Configure(cfg *policy.Config, sources *source.Set) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.pending = append(r.pending, &keys)
-	wake.Signal(r.changed)
-	r.start.Do(func() { r.tasks.Go(r.run) })
+	r.routine.Configure(cfg, sources)
 }
 
-// Close implements feature.Service.
-func (r *Replacer) Close() { r.tasks.Close() }
-
-func (r *Replacer) run() {
-	for pause := announcePause; wake.SleepUnless(r.tasks.Context(), pause, r.changed); {
-		r.adoptPending(r.tasks.Context())
-		if pause = announcePause; !r.announce(r.tasks.Context()) {
-			pause = retryPause
-		}
+func (r *Replacer) round(ctx context.Context, _ *policy.Config) time.Duration {
+	r.adoptPending(ctx)
+	if r.announce(ctx) {
+		return announcePause
 	}
+	return retryPause
+}
+
+// Close implements feature.Service. It tells the ledgers that this proxy no longer loads with its queries.
+func (r *Replacer) Close() {
+	r.routine.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), leaveTimeout)
 	defer cancel()
 	r.adoptPending(ctx)
@@ -92,14 +89,14 @@ func (r *Replacer) adopt(ctx context.Context, keys *Keys, members map[member]fam
 }
 
 // announce visits each ledger, and starts or stops a sweep as they say. It reports false if there is cause to come back soon.
-func (r *Replacer) announce(ctx context.Context) (calm bool) {
-	calm = true
+func (r *Replacer) announce(ctx context.Context) (stable bool) {
+	stable = true
 	visit := func(m member, rules family, what step, owed int64) (standing, error) {
 		found, err := r.keys.tell(ctx, m, rules, what, owed)
 		if err != nil { // An outage is reported elsewhere.
 			r.log.Debug("cannot tell Redis a rule's query", "rule", rules[0].Name, "error", err)
 		}
-		calm = calm && err == nil && !found.mixed
+		stable = stable && err == nil && !found.mixed
 		return found, err
 	}
 	for m, rules := range r.leaving {
@@ -124,18 +121,18 @@ func (r *Replacer) announce(ctx context.Context) (calm bool) {
 			r.endSweep(ctx)
 		}
 		if r.sweep == nil && found.owed != 0 {
-			r.startSweep(m, found.owed)
+			r.startSweep(ctx, m, found.owed)
 		}
 	}
-	return calm
+	return stable
 }
 
-func (r *Replacer) startSweep(m member, owed int64) {
-	ctx, stop := context.WithCancel(r.tasks.Context())
+func (r *Replacer) startSweep(ctx context.Context, m member, owed int64) {
+	ctx, stop := context.WithCancel(ctx)
 	s := &sweep{Keys: *r.keys, member: m, rules: r.members[m], owed: owed, witness: r.witnesses[m], stop: stop, done: make(chan struct{})}
 	r.sweep = s
 	go func() {
-		defer wake.Signal(r.changed)
+		defer r.routine.Wake()
 		defer close(s.done)
 		name := s.rules[0].Name
 		r.log.Info("comparing a rule's cached keys with its query, as they may be from another", "rule", name)

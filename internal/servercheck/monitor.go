@@ -1,17 +1,15 @@
 package servercheck
 
 import (
+	"context"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
-	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
-	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -21,62 +19,47 @@ const (
 	unreachedPause = 5 * time.Second
 )
 
-// Monitor repeats the check while the proxy serves. It logs each new finding, and keeps a metric.
-type Monitor struct {
-	redis    *upstream.Redis
-	log      *slog.Logger
-	tasks    *feature.Tasks
-	start    sync.Once
-	reloaded chan struct{}
-	config   atomic.Pointer[policy.Config]
-	servers  atomic.Pointer[[]server]
-	findings map[string]string // the last of each check, by its name; only run uses it
-
+// monitor repeats the check while the proxy serves. It logs each new finding, and keeps a metric.
+type monitor struct {
+	redis       *upstream.Redis
+	log         *slog.Logger
 	setVolatile func(bool)
+	servers     atomic.Pointer[[]server]
+
+	// Only check uses these.
+	findings map[string]string // the last finding of each check, by the check's name
+	volatile bool
 }
 
-// NewMonitor returns a Monitor that begins with its first configuration. It tells setVolatile whether a primary has a volatile policy.
-func NewMonitor(env feature.Env, setVolatile func(bool)) *Monitor {
-	m := &Monitor{setVolatile: setVolatile, redis: env.Redis, log: env.Log, tasks: feature.NewTasks(), reloaded: make(chan struct{}, 1), findings: map[string]string{}}
+// NewMonitor returns the service that repeats the check. After each, it tells setVolatile whether any
+// primary has a volatile-* eviction policy.
+func NewMonitor(env feature.Env, setVolatile func(bool)) feature.Service {
+	m := &monitor{redis: env.Redis, log: env.Log, setVolatile: setVolatile, findings: map[string]string{}}
 	m.servers.Store(&[]server{{policy: unknownPolicy}})
 	env.Metrics.Func("cacheproxy_redis_evictable", "1 if a Redis primary can evict this data, which is locks or sales. policy is its maxmemory-policy, or unknown if INFO does not give that. It is read once a minute.", m.evictable, "data", "policy")
-	return m
+	return feature.NewRoutine(m.check)
 }
 
-// Configure implements feature.Service.
-func (m *Monitor) Configure(cfg *policy.Config, _ *source.Set) {
-	m.config.Store(cfg)
-	wake.Signal(m.reloaded)
-	m.start.Do(func() { m.tasks.Go(m.run) })
-}
-
-// Close implements feature.Service.
-func (m *Monitor) Close() { m.tasks.Close() }
-
-func (m *Monitor) run() {
-	volatile := false
-	for pause := checkPause; wake.SleepUnless(m.tasks.Context(), pause, m.reloaded); {
-		cfg := m.config.Load()
-		servers := askAll(m.tasks.Context(), m.redis, cfg)
-		pause = checkPause
-		for _, s := range servers {
-			if s.unreached != nil {
-				pause = unreachedPause
-				continue
-			}
-			for _, check := range s.checks(cfg) {
-				m.report(check, cfg)
-			}
+func (m *monitor) check(ctx context.Context, cfg *policy.Config) time.Duration {
+	servers, pause := askAll(ctx, m.redis, cfg), checkPause
+	for _, s := range servers {
+		if s.unreached != nil {
+			pause = unreachedPause
+			continue
 		}
-		// A primary that does not answer is taken to have kept its policy.
-		volatile = slices.ContainsFunc(servers, func(s server) bool { return s.volatile() || volatile && s.policy == unknownPolicy })
-		m.setVolatile(volatile)
-		m.servers.Store(&servers)
+		for _, check := range s.checks(cfg) {
+			m.report(ctx, check, cfg)
+		}
 	}
+	// A primary that does not answer is taken to have kept its policy.
+	m.volatile = slices.ContainsFunc(servers, func(s server) bool { return s.volatile() || m.volatile && s.policy == unknownPolicy })
+	m.setVolatile(m.volatile)
+	m.servers.Store(&servers)
+	return pause
 }
 
 // report logs what a check has found, unless it found the same last time.
-func (m *Monitor) report(check feature.Check, cfg *policy.Config) {
+func (m *monitor) report(ctx context.Context, check feature.Check, cfg *policy.Config) {
 	// Locks and stock need no rule, so a policy that evicts them is mentioned even if there is none.
 	level, message, finding := slog.LevelInfo, "Redis may evict locks or stock", check.Warning
 	if check.Err != nil {
@@ -85,12 +68,12 @@ func (m *Monitor) report(check feature.Check, cfg *policy.Config) {
 		level = slog.LevelWarn
 	}
 	if finding != "" && finding != m.findings[check.Name] {
-		m.log.Log(m.tasks.Context(), level, message, "check", check.Name, "finding", finding)
+		m.log.Log(ctx, level, message, "check", check.Name, "finding", finding)
 	}
 	m.findings[check.Name] = finding
 }
 
-func (m *Monitor) evictable(emit stats.Emit) {
+func (m *monitor) evictable(emit stats.Emit) {
 	locks, sales := map[string]bool{}, map[string]bool{} // by policy
 	for _, s := range *m.servers.Load() {
 		locks[s.policy], sales[s.policy] = locks[s.policy] || s.evictsLocks(), sales[s.policy] || s.evictsSales()

@@ -15,6 +15,7 @@ import (
 )
 
 func TestVersion(t *testing.T) {
+	t.Parallel()
 	p := start(t, "version").exits(0)
 	if words := strings.Fields(p.stdout.String()); len(words) != 2 || words[0] != "cacheproxy" {
 		t.Errorf("it printed %q", words)
@@ -23,6 +24,7 @@ func TestVersion(t *testing.T) {
 
 // The manual leaves flags, defaults, outcomes and exit codes to each command's help.
 func TestHelp(t *testing.T) {
+	t.Parallel()
 	for command, phrases := range map[string][]string{
 		"serve":   {"SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "--pid-file", "--log-level"},
 		"check":   {"exits with 1", "  commands  FAIL", "  eviction  warn", "  format    FAIL"},
@@ -42,6 +44,7 @@ func TestHelp(t *testing.T) {
 }
 
 func TestDemoOnce(t *testing.T) {
+	t.Parallel()
 	shown := []string{
 		"without the proxy  queries: 100\n",
 		"without the proxy  queries:   5   stale reads: 50 of 50", "with the proxy     queries:  10   stale reads:  0 of 50",
@@ -50,12 +53,14 @@ func TestDemoOnce(t *testing.T) {
 		`with the proxy *"new name"`,
 	}
 	t.Run("embedded", func(t *testing.T) {
+		t.Parallel()
 		p := start(t, "demo", "--once", "--listen", "127.0.0.1:0").exits(0, shown...)
 		if left, _ := os.ReadDir(p.cmd.Dir); len(left) > 0 {
 			t.Errorf("it left %v behind", left)
 		}
 	})
 	t.Run("with a Redis", func(t *testing.T) {
+		t.Parallel()
 		server := testenv.NewRedis(t, "--requirepass", password)
 		for range 2 {
 			start(t, "demo", "--once", "--listen", "127.0.0.1:0", "--redis", server.URL()).exits(0, shown...)
@@ -78,6 +83,7 @@ func get(t *testing.T, url string) string {
 }
 
 func TestDemoKeepsThePageAliveAndItsAdviceHolds(t *testing.T) {
+	t.Parallel()
 	p := start(t, "demo", "--listen", "127.0.0.1:0")
 	printed := p.awaits(`(?s)status page is at (http://\S+).*?redis-cli -p (\d+)`)
 	page, port := printed[0], printed[1]
@@ -118,6 +124,7 @@ rules:
 const userQuery = "SELECT id, name FROM users WHERE id = :id"
 
 func TestCheck(t *testing.T) {
+	t.Parallel()
 	check := func(yaml string) *program { return start(t, "check", "--config", configFile(t, yaml)) }
 	good := shop(t, userQuery)
 	check(good).exits(0, "ok    redis", "ok    source shop", "ok    rule user:<id:int> (line 4)")
@@ -137,6 +144,7 @@ func TestCheck(t *testing.T) {
 }
 
 func TestExplain(t *testing.T) {
+	t.Parallel()
 	file := configFile(t, `sources: {shop: {url: "postgres://app:`+password+`@localhost/shop"}}
 rules:
   - {prefix: "user:", params: "<id:int>", ttl: 5m, jitter: 1m, also_invalidate: ["page:<id>"], load: {source: shop, query: "`+userQuery+`"}}
@@ -174,6 +182,7 @@ func serve(t *testing.T, yaml string) (p *program, file string, listen, admin *t
 }
 
 func TestAReloadWithNoFileSaysSo(t *testing.T) {
+	t.Parallel()
 	p := start(t, "serve", "--redis", testenv.NewRedis(t).URL(), "--listen", testenv.NewPort(t).Addr, "--admin", "off")
 	p.awaits("serving")
 	p.signal(syscall.SIGHUP).awaits("nothing was reloaded")
@@ -181,6 +190,7 @@ func TestAReloadWithNoFileSaysSo(t *testing.T) {
 }
 
 func TestServeReloadsAndStops(t *testing.T) {
+	t.Parallel()
 	yaml := shop(t, userQuery)
 	p, file, listen, admin := serve(t, yaml)
 	if row := redisCLI(t, "-p", strconv.Itoa(listen.Number), "-a", password, "--no-auth-warning", "GET", "user:42"); row != `{"id":42,"name":"Ann"}` {
@@ -206,6 +216,7 @@ func TestServeReloadsAndStops(t *testing.T) {
 }
 
 func TestOnlyASignalRevealsAHotKeyUnderNoRule(t *testing.T) {
+	t.Parallel()
 	p, _, listen, admin := serve(t, proxytest.On(testenv.NewRedis(t)))
 	conn := proxytest.Dial(t, listen.Addr)
 	var report string

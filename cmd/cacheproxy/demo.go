@@ -29,13 +29,16 @@ func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	defer stage.Close()
-	cfg := stage.Config
-	if d.Listen == "" {
-		cfg.Listen = orFreePort(cfg.Listen)
+	// A default address that is taken gives way to a free port. An address that the user chose does not.
+	open := func(address string) (net.Listener, error) {
+		listener, err := proxy.Listen(address)
+		if chosen := d.Listen != "" && address == stage.Config.Listen; err != nil && !chosen {
+			return proxy.Listen("127.0.0.1:0")
+		}
+		return listener, err
 	}
-	cfg.Admin = orFreePort(cfg.Admin)
-	// On a Redis of the user's, real proxies would warn of the demo's rules.
-	server, err := listen(cfg, d.Redis == "", proxy.Listen)
+	// On the user's own Redis the demo stays out of the fleet, or the real proxies there would warn that its rules differ.
+	server, err := listen(stage.Config, d.Redis == "", open)
 	if err != nil {
 		return err
 	}
@@ -55,13 +58,4 @@ func (d *demoCommand) Run(ctx context.Context, out io.Writer) error {
 		return nil
 	})
 	return group.Wait()
-}
-
-func orFreePort(address string) string {
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return "127.0.0.1:0"
-	}
-	_ = listener.Close()
-	return address
 }

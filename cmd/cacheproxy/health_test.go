@@ -8,6 +8,7 @@ import (
 )
 
 func TestHealthTellsALiveProxyFromAReadyOne(t *testing.T) {
+	t.Parallel()
 	redis := testenv.NewRedis(t)
 	_, _, listen, admin := serve(t, proxytest.On(redis))
 	start(t, "health", "--admin", admin.Addr, "/readyz/redis").exits(0, "redis: ok")

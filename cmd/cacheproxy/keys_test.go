@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -68,10 +69,13 @@ func TestProgressShowsOnATerminal(t *testing.T) {
 	t.Parallel()
 	file, _ := tagsFile(t, testenv.NewRedis(t))
 	binary, _ := os.Executable()
-	terminal := exec.Command(testenv.Need(t, "script"), "-qec", `printf 'tag:a\ntag:b\n' | "$BINARY" warm --config "$FILE" --db 2 --rate 1`, os.DevNull)
-	terminal.Env = append(os.Environ(), asProgram+"=1", "BINARY="+binary, "FILE="+file)
-	out, err := terminal.CombinedOutput()
-	if err != nil || !strings.Contains(string(out), "s: 1 loaded, 0 already cached, 0 with no row") || !strings.Contains(string(out), eraseLine+"warmed: ") {
-		t.Errorf("%v: %q", err, out)
-	}
+	// The input stays open, and so warm goes on running, until the file $END exists.
+	end := filepath.Join(t.TempDir(), "end")
+	const line = `(echo tag:a; until [ -e "$END" ]; do sleep 0.05; done) | "$BINARY" warm --config "$FILE" --db 2`
+	p := &program{t: t, cmd: exec.CommandContext(t.Context(), testenv.Need(t, "script"), "-qec", line, os.DevNull)}
+	p.cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0", "BINARY="+binary, "FILE="+file, "END="+end)
+	p.run()
+	p.awaits("s: 1 loaded, 0 already cached, 0 with no row")
+	write(t, end, "")
+	p.exits(0, eraseLine+"warmed: ")
 }

@@ -47,16 +47,23 @@ func startWith(t *testing.T, stdin io.Reader, args ...string) *program {
 	p := &program{t: t, cmd: exec.CommandContext(t.Context(), binary, args...)}
 	p.cmd.Dir = t.TempDir()
 	p.cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0", "TMPDIR="+p.cmd.Dir)
-	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = stdin, &p.stdout, &p.stderr
+	p.cmd.Stdin = stdin
+	p.run()
+	return p
+}
+
+// run starts the command, and shows its output if the test fails.
+func (p *program) run() {
+	p.t.Helper()
+	p.cmd.Stdout, p.cmd.Stderr = &p.stdout, &p.stderr
 	if err := p.cmd.Start(); err != nil {
-		t.Fatal(err)
+		p.t.Fatal(err)
 	}
-	t.Cleanup(func() {
-		if _ = p.cmd.Wait(); t.Failed() {
-			t.Logf("cacheproxy %v printed:\n%s", args, p.output())
+	p.t.Cleanup(func() {
+		if _ = p.cmd.Wait(); p.t.Failed() {
+			p.t.Logf("%v printed:\n%s", p.cmd.Args, p.output())
 		}
 	})
-	return p
 }
 
 func (p *program) output() string { return p.stdout.String() + p.stderr.String() }

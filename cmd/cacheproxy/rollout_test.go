@@ -23,6 +23,7 @@ import (
 )
 
 func TestDuringDrainDelayTheProxyServesButIsNotReady(t *testing.T) {
+	t.Parallel()
 	listen, admin := testenv.NewPort(t), testenv.NewPort(t)
 	file := configFile(t, "admin: off\ndrain_delay: 1h\n"+proxytest.On(testenv.NewRedis(t)))
 	p := start(t, "serve", "--config", file, "--listen", listen.Addr, "--admin", admin.Addr)
@@ -67,6 +68,7 @@ func fakeSystemd(t *testing.T) (next func() string) {
 func TestAnUpgradeUnderLoadFailsNoCall(t *testing.T) {
 	t.Run("tcp, notifying systemd", func(t *testing.T) { upgradeUnderLoad(t, "tcp", testenv.NewPort(t).Addr, fakeSystemd(t)) })
 	t.Run("unix", func(t *testing.T) {
+		t.Parallel()
 		path := filepath.Join(t.TempDir(), "s")
 		upgradeUnderLoad(t, "unix", path, nil)
 		if _, err := os.Stat(path); err == nil {

@@ -66,7 +66,7 @@ func (s *serveCommand) Run(ctx context.Context) error {
 	notifyReady()
 	slog.Info("serving", "version", currentVersion(), "pid", os.Getpid(), "listen", server.clients.Addr(), "admin", cfg.Admin,
 		"redis", policy.Redact(cfg.Redis.URL), "rules", len(cfg.Rules), "rules_hash", cfg.RulesHash())
-	go s.obey(ctx, signals, server.proxy, upgrader)
+	go s.handleSignals(ctx, signals, server.proxy, upgrader)
 
 	replaced := make(chan struct{})
 	go func() {
@@ -86,7 +86,7 @@ func (s *serveCommand) read() (*policy.Config, error) {
 	return policy.ReadFile(s.Config, policy.Overrides{Listen: s.Listen, Admin: s.Admin, RedisURL: s.Redis})
 }
 
-func (s *serveCommand) obey(ctx context.Context, signals <-chan os.Signal, p *proxy.Proxy, upgrader *tableflip.Upgrader) {
+func (s *serveCommand) handleSignals(ctx context.Context, signals <-chan os.Signal, p *proxy.Proxy, upgrader *tableflip.Upgrader) {
 	for {
 		select {
 		case <-ctx.Done():

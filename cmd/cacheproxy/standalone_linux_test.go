@@ -8,6 +8,7 @@ import (
 )
 
 func TestRootCertificatesNeedNoSystemFiles(t *testing.T) {
+	t.Parallel()
 	// A process reads the system's roots once, so this test runs again in one that finds none.
 	if os.Getenv("SSL_CERT_FILE") != os.DevNull {
 		again := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")

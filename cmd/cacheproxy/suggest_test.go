@@ -18,6 +18,7 @@ import (
 
 // The steps are those of docs/adopting.md.
 func TestAdoptingSuggestedRulesFailsNoCall(t *testing.T) {
+	t.Parallel()
 	listen, admin := testenv.NewPort(t), testenv.NewPort(t)
 	first := "redis:\n  url: " + testenv.NewRedis(t).URL()
 	file := configFile(t, first)
@@ -65,6 +66,7 @@ func TestAdoptingSuggestedRulesFailsNoCall(t *testing.T) {
 }
 
 func TestSuggestSaysWhenItHasTheWrongAddress(t *testing.T) {
+	t.Parallel()
 	_, _, listen, _ := serve(t, proxytest.On(testenv.NewRedis(t)))
 	start(t, "suggest", "--admin", listen.Addr).exits(1, "not its listen")
 	start(t, "suggest", "--admin", testenv.NewPort(t).Addr).exits(1, "no proxy answers")

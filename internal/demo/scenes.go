@@ -13,6 +13,8 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -75,8 +77,12 @@ func (s *Stage) scenes() []scene {
 
 // await returns once done reports true. It gives up in the end, so that a scene which has gone wrong still prints its figures.
 func await(ctx context.Context, done func() bool) {
-	for giveUp := time.Now().Add(slowMachine); !done() && ctx.Err() == nil && time.Now().Before(giveUp); {
-		time.Sleep(time.Millisecond)
+	ctx, cancel := context.WithTimeout(ctx, slowMachine)
+	defer cancel()
+	for range wake.Every(ctx, time.Millisecond) {
+		if done() {
+			return
+		}
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/alicebob/miniredis/v2/server"
 	"modernc.org/sqlite"
 
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -138,14 +139,11 @@ func dropScriptFlags(_ *server.Peer, command string, args ...string) (answered b
 func keepTime(ctx context.Context, embedded *miniredis.Miniredis) {
 	defer embedded.Close()
 	// A cache-aside rule times its loads by a TTL, so the steps are short.
-	for last, tick := time.Now(), time.Tick(5*time.Millisecond); ; {
-		select {
-		case now := <-tick:
-			embedded.FastForward(now.Sub(last))
-			last = now
-		case <-ctx.Done():
-			return
-		}
+	last := time.Now()
+	for range wake.Every(ctx, 5*time.Millisecond) {
+		now := time.Now()
+		embedded.FastForward(now.Sub(last))
+		last = now
 	}
 }
 

@@ -22,6 +22,7 @@ func reload(t *testing.T, p *proxytest.Proxy, yaml string) {
 }
 
 func TestProxiesWarnOfEachOthersRules(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		sees := func(p *proxytest.Proxy, yaml string, differing int) {
 			t.Helper()
@@ -58,6 +59,7 @@ func TestProxiesWarnOfEachOthersRules(t *testing.T) {
 }
 
 func TestPlainRelaysStoreNothing(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	proxytest.StartAs(t, "relay", store.Config)
 	testenv.Eventually(t, "the announcement", func() bool {

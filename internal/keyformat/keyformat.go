@@ -87,8 +87,8 @@ func (c *candidates) judge(ctx context.Context, client redis.UniversalClient) (f
 	}
 
 	none := fmt.Sprintf("none of its keys was found, and the rule will store %s (as: %v)", storedAs[shape], shape)
-	if doubt := c.doubt(ctx, client); doubt != "" {
-		check.Warning = none + ", but " + doubt + advice
+	if sign := c.signOfFramework(ctx, client); sign != "" {
+		check.Warning = none + ", but " + sign + advice
 	} else if c.refusal != nil {
 		check.Warning = fmt.Sprintf("%s. They cannot be listed (%v), so make sure that the application expects that", none, c.refusal)
 	} else {
@@ -101,7 +101,7 @@ func (c *candidates) judge(ctx context.Context, client redis.UniversalClient) (f
 var djangoPrefix = regexp.MustCompile(`^:\d+:`)
 
 // doubt returns a reason to think that a framework reads the keys of a rule that has none yet, or nothing.
-func (c *candidates) doubt(ctx context.Context, client redis.UniversalClient) string {
+func (c *candidates) signOfFramework(ctx context.Context, client redis.UniversalClient) string {
 	for _, key := range c.neighbours {
 		held, err := formatOf(ctx, client, key)
 		if err != nil {

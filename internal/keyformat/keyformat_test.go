@@ -63,6 +63,7 @@ func awaitLog(t *testing.T, p *proxytest.Proxy, pattern string) {
 }
 
 func TestEachFormatIsToldFromTheRules(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	for _, c := range []struct{ as, command, value, want string }{
 		{"json", "SET", pickle, "FAIL*a Python pickle*"},
@@ -95,6 +96,7 @@ func TestEachFormatIsToldFromTheRules(t *testing.T) {
 }
 
 func TestOnePickleAmongLoadedKeysIsNamedByCheckAndAtTheStart(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		yaml := store.Config + rule(t, ":1:user:", "json")
 		for id := range 20 {
@@ -109,6 +111,7 @@ func TestOnePickleAmongLoadedKeysIsNamedByCheckAndAtTheStart(t *testing.T) {
 }
 
 func TestARuleWithNoKeysIsJudgedByItsNeighbours(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	finds(t, store.Config+rule(t, ":1:user:", "json"), "warn*its prefix is Django's*invalidate_on*")
 	yaml := store.Config + rule(t, "shop:1:user:", "json")
@@ -119,6 +122,7 @@ func TestARuleWithNoKeysIsJudgedByItsNeighbours(t *testing.T) {
 }
 
 func TestTheLookIsBoundedAndFindsFewKeysAmongMany(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	do(t, store, "EVAL", "for i = 1, 150000 do redis.call('SET', 'other:' .. i, '') end return 1", 0)
 	do(t, store, "SET", "app:user:3", pickle)
@@ -131,6 +135,7 @@ func TestTheLookIsBoundedAndFindsFewKeysAmongMany(t *testing.T) {
 }
 
 func TestAConfinedUser(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml := fmt.Sprintf("redis: {url: 'redis://own:pw@%s'}\n", store.Primaries[0].Addr) + rule(t, "app:user:", "json")
 	store.OnPrimaries(t, "ACL SETUSER own on >pw ~app:user:* ~__cp:* +@all -@admin -getrange")
@@ -148,6 +153,7 @@ func TestAConfinedUser(t *testing.T) {
 }
 
 func TestAReloadLooksAtNewRulesOnly(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	do(t, store, "MSET", "user:1", pickle, "order:1", pickle)
 	first := store.Config + rule(t, "user:", "json")

@@ -3,7 +3,6 @@ package maintain
 import (
 	"context"
 	"log/slog"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/source"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
@@ -48,7 +48,7 @@ func (a *Auditor) Configure(cfg *policy.Config, sources *source.Set) {
 			a.audits(rule.Name, string(outcome))
 		}
 		a.tasks.Go(func() {
-			for walk := newWalk(keys, rule); sleepUntil(ctx, time.Now().Add(rule.Audit)) == nil; {
+			for walk := newWalk(keys, rule); wake.Sleep(ctx, rule.Audit); {
 				if result := auditNext(ctx, walk); result.Outcome != "" && ctx.Err() == nil {
 					a.count(rule, result)
 				}

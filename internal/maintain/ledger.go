@@ -87,24 +87,24 @@ const (
 	leave   step = "leave"
 )
 
-// standing is what a ledger answers.
-type standing struct {
+// ledgerState is what a ledger answers.
+type ledgerState struct {
 	mixed bool  // a proxy is loading with another query
 	owed  int64 // names the sweep that is this member's to do, or is 0
 }
 
-func (k Keys) tell(ctx context.Context, m member, rules family, what step, owed int64) (standing, error) {
+func (k Keys) tell(ctx context.Context, m member, rules family, what step, owed int64) (ledgerState, error) {
 	reply, err := k.redis.Own(m.db).Eval(ctx, ledgerLua, []string{m.key},
 		m.digest+" "+m.proxy, memberLife.Milliseconds(), rules.longestLife().Milliseconds(), string(what), owed).Int64Slice()
 	if err != nil {
-		return standing{}, err
+		return ledgerState{}, err
 	}
 	mixed, owedNow := reply[0], reply[1]
-	return standing{mixed: mixed == 1, owed: owedNow}, nil
+	return ledgerState{mixed: mixed == 1, owed: owedNow}, nil
 }
 
 // suspect has some proxy compare every entry of a rule with the source. The rule may be of an earlier configuration.
-func (k Keys) suspect(ctx context.Context, rule *policy.Rule) error {
+func (k Keys) requestSweep(ctx context.Context, rule *policy.Rule) error {
 	for m, rules := range k.members(rand.Text()) {
 		if m.ledger == ledgerOf(rule) {
 			_, err := k.tell(ctx, m, rules, suspect, 0)

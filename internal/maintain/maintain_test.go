@@ -81,6 +81,7 @@ func warm(rate int, names ...string) func(maintain.Keys, func(maintain.Result)) 
 }
 
 func TestWarmAuditRepairAndPurge(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		db := testenv.NewSQLite(t)
 		yaml := store.Config + shop(t, db, "true", "")
@@ -128,6 +129,7 @@ func TestWarmAuditRepairAndPurge(t *testing.T) {
 }
 
 func TestPurgeVoidsARunningLoad(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	probe := db.Probe(t)
 	yaml := proxytest.Standalone(t).Config + shop(t, db, probe.SQL, "")
@@ -148,6 +150,7 @@ func TestPurgeVoidsARunningLoad(t *testing.T) {
 }
 
 func TestWarmAndAuditUseBatchesAndKeepTheirPace(t *testing.T) {
+	t.Parallel()
 	db := testenv.NewPostgres(t)
 	probe := db.Probe(t)
 	yaml := proxytest.Standalone(t).Config + fmt.Sprintf(`sources: {shop: {url: %q, timeout: 1m}}
@@ -180,6 +183,7 @@ rules:
 }
 
 func TestAnAuditReportsNoKeyThatWasOnlyBeingChanged(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml := store.Config + "sources: {app: {custom: true}}\nrules: [{prefix: 'k:', params: '<name:text>', ttl: 1h, load: {source: app}}]"
 	queries := map[string]*atomic.Int64{}
@@ -214,6 +218,7 @@ func TestAnAuditReportsNoKeyThatWasOnlyBeingChanged(t *testing.T) {
 }
 
 func TestTheSettingAuditCatchesADelThatBypassedTheProxy(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		t.Parallel()
 		db := testenv.NewPostgres(t)
@@ -246,6 +251,7 @@ func TestTheSettingAuditCatchesADelThatBypassedTheProxy(t *testing.T) {
 }
 
 func TestAFleetAuditsOneKeyInEachPeriod(t *testing.T) {
+	t.Parallel()
 	const period = 50 * time.Millisecond
 	yaml := proxytest.Standalone(t).Config + shop(t, testenv.NewSQLite(t), "true", "audit: "+period.String())
 	began := time.Now()
@@ -265,6 +271,7 @@ func TestAFleetAuditsOneKeyInEachPeriod(t *testing.T) {
 }
 
 func TestTheSettingAuditWastesNoTurnOnKeysThatHaveGone(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	var keys []string
 	for i := range 100 {
@@ -286,6 +293,7 @@ func TestTheSettingAuditWastesNoTurnOnKeysThatHaveGone(t *testing.T) {
 }
 
 func TestInspectShowsACacheAsideReaderThatMayStillFill(t *testing.T) {
+	t.Parallel()
 	yaml := proxytest.Standalone(t).Config + "rules: [{prefix: 'page:', hold: 1m}]"
 	conn := proxytest.Start(t, yaml).Dial()
 	expect(t, yaml, outcomes{}, func(k maintain.Keys, _ func(maintain.Result)) error {
@@ -304,6 +312,7 @@ func TestInspectShowsACacheAsideReaderThatMayStillFill(t *testing.T) {
 }
 
 func TestWarmFailsOnlyAKeyThatRedisRefuses(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml := store.Config + "sources: {app: {custom: true}}\nrules: [{prefix: 'k:', params: '<n:int>', ttl: 1h, load: {source: app}}]"
 	var writer *proxytest.Conn

@@ -21,10 +21,10 @@ type pacer struct {
 }
 
 // newPacer lets single queries take one in so many of their source's turns.
-func (k Keys) newPacer(rate, oneIn int) *pacer {
+func (k Keys) newPacer(rate, divisor int) *pacer {
 	p := &pacer{rate: rate, turns: map[string]chan struct{}{}}
 	for name, source := range k.config.Sources {
-		p.turns[name] = make(chan struct{}, max(source.MaxConcurrent/oneIn, 1))
+		p.turns[name] = make(chan struct{}, max(source.MaxConcurrent/divisor, 1))
 	}
 	return p
 }

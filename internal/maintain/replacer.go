@@ -34,7 +34,7 @@ type Replacer struct {
 	keys             *Keys
 	members, leaving map[member]family
 	sweep            *sweep // nil unless one is running; a proxy runs one at a time
-	witnesses        map[member]*job
+	workingKeys      map[member]*job
 }
 
 // NewReplacer returns a Replacer with no rules.
@@ -85,13 +85,13 @@ func (r *Replacer) adopt(ctx context.Context, keys *Keys, members map[member]fam
 	r.endSweep(ctx)
 	maps.Copy(r.leaving, r.members)
 	maps.DeleteFunc(r.leaving, func(m member, _ family) bool { return members[m] != nil })
-	r.keys, r.members, r.witnesses = keys, members, map[member]*job{}
+	r.keys, r.members, r.workingKeys = keys, members, map[member]*job{}
 }
 
 // announce visits each ledger, and starts or stops a sweep as they say. It reports false if there is cause to come back soon.
 func (r *Replacer) announce(ctx context.Context) (stable bool) {
 	stable = true
-	visit := func(m member, rules family, what step, owed int64) (standing, error) {
+	visit := func(m member, rules family, what step, owed int64) (ledgerState, error) {
 		found, err := r.keys.tell(ctx, m, rules, what, owed)
 		if err != nil { // An outage is reported elsewhere.
 			r.log.Debug("cannot tell Redis a rule's query", "rule", rules[0].Name, "error", err)
@@ -129,7 +129,7 @@ func (r *Replacer) announce(ctx context.Context) (stable bool) {
 
 func (r *Replacer) startSweep(ctx context.Context, m member, owed int64) {
 	ctx, stop := context.WithCancel(ctx)
-	s := &sweep{Keys: *r.keys, member: m, rules: r.members[m], owed: owed, witness: r.witnesses[m], stop: stop, done: make(chan struct{})}
+	s := &sweep{Keys: *r.keys, member: m, rules: r.members[m], owed: owed, workingKey: r.workingKeys[m], stop: stop, done: make(chan struct{})}
 	r.sweep = s
 	go func() {
 		defer r.routine.Wake()
@@ -152,7 +152,7 @@ func (r *Replacer) endSweep(ctx context.Context) {
 	}
 	s.stop()
 	<-s.done
-	r.witnesses[s.member], r.sweep = s.witness, nil
+	r.workingKeys[s.member], r.sweep = s.workingKey, nil
 	if s.complete {
 		_, _ = s.tell(ctx, s.member, s.rules, settle, s.owed) // If this fails, the sweep is done again.
 	}

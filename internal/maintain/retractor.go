@@ -54,16 +54,16 @@ func (r *Retractor) run(ctx context.Context, sources *source.Set) {
 			return
 		}
 		for some := range slices.Chunk(outdated.Keys, keysPerRetraction) {
-			r.insist(func(k *Keys) error { return k.retract(ctx, some) })
+			r.retry(func(k *Keys) error { return k.retract(ctx, some) })
 		}
 		for _, rule := range outdated.Rules {
-			r.insist(func(k *Keys) error { return k.suspect(ctx, rule) })
+			r.retry(func(k *Keys) error { return k.requestSweep(ctx, rule) })
 		}
 	}
 }
 
-// insist tries, by the rules then in force, until it succeeds or the service closes.
-func (r *Retractor) insist(try func(*Keys) error) {
+// retry tries, by the rules then in force, until it succeeds or the service closes.
+func (r *Retractor) retry(try func(*Keys) error) {
 	for r.tasks.Context().Err() == nil {
 		err := try(r.current.Load())
 		if err == nil {

@@ -10,9 +10,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// A sweep takes sweepRate keys a second at most, and one in sweepShare of the source's turns. Readers load
+// A sweep takes sweepRate keys a second at most, and one in sweepTurnsDivisor of the source's turns. Readers load
 // again no more keys than it has invalidated, so a slow source slows both.
-const sweepRate, sweepShare = 500, 4
+const sweepRate, sweepTurnsDivisor = 500, 4
 
 // sweep is one pass over a family's entries, which invalidates those that the query in force does not give.
 type sweep struct {
@@ -23,14 +23,14 @@ type sweep struct {
 	stop   context.CancelFunc
 	done   chan struct{}
 
-	witness     *job // a key for which the query has given a row, or nil
+	workingKey  *job // a key for which the query has given a row, or nil
 	invalidated int
 	complete    bool
 	failure     error // of a key that has been left as it was
 }
 
 func (s *sweep) run(ctx context.Context) error {
-	pace, db := s.newPacer(sweepRate, sweepShare), s.member.db
+	pace, db := s.newPacer(sweepRate, sweepTurnsDivisor), s.member.db
 	var prefixes []string
 	for _, rule := range s.rules {
 		prefixes = append(prefixes, rule.Prefix)
@@ -96,13 +96,13 @@ func (s *sweep) invalidate(ctx context.Context, burst []*job) error {
 			fallthrough
 		case Same:
 			if hasRow(j) {
-				s.witness = j
+				s.workingKey = j
 			}
 		default:
 		}
 	}
-	if failed != nil && s.witness != nil {
-		_, failure = s.Query(ctx, s.witness.rule, s.witness.Key)
+	if failed != nil && s.workingKey != nil {
+		_, failure = s.Query(ctx, s.workingKey.rule, s.workingKey.Key)
 	}
 	if failure != nil {
 		s.failure = failure

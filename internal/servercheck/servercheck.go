@@ -160,14 +160,15 @@ func lacking(rule *policy.Rule, replies [][]byte) string {
 		cause, _, _ := strings.Cut(string(resp.Text(reply)), ", with args") // The rest quotes the script.
 		return "EVAL (" + cause + ")"
 	}
+	hasACLCheck, hasExpiryOptions, unusable := answers[0], answers[1], answers[2:]
 	var names, parts []string
-	for _, name := range answers[2:] {
+	for _, name := range unusable {
 		names = append(names, string(resp.Text(name)))
 	}
-	if has, _ := resp.Int(answers[0]); has == 0 && checksACL(rule) {
+	if has, _ := resp.Int(hasACLCheck); has == 0 && checksACL(rule) {
 		parts = append(parts, "Redis 7's redis.acl_check_cmd")
 	}
-	if has, _ := resp.Int(answers[1]); has == 0 && rule.Kind.Caches() {
+	if has, _ := resp.Int(hasExpiryOptions); has == 0 && rule.Kind.Caches() {
 		parts = append(parts, "Redis 7's options of PEXPIRE")
 	}
 	if names != nil {

@@ -56,6 +56,7 @@ func awaitLog(t *testing.T, p *proxytest.Proxy, pattern string) {
 }
 
 func TestTheManualsUserHasAllThatEveryRuleNeeds_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	store.OnPrimaries(t, "ACL SETUSER own on >pw ~* &__cp:* +@all -@admin")
 	own := fmt.Sprintf("redis: {url: 'redis://own:pw@%s'}", store.Primaries[0].Addr)
@@ -68,6 +69,7 @@ func TestTheManualsUserHasAllThatEveryRuleNeeds_redisVersions(t *testing.T) {
 }
 
 func TestAMissingCommandIsNamedWithTheRulesThatNeedIt_redisVersions(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, "--rename-command", "PEXPIRETIME", "")
 	const lacks = " needs PEXPIRETIME (unknown, or denied to the proxy's user)"
 	want(t, findings(t, store.Config+rules(t), "commands"), "FAIL commands: rule user:"+lacks+"; rule lock:*"+lacks+"; rule stock:*"+lacks)
@@ -92,6 +94,7 @@ func TestEveryPrimaryIsChecked(t *testing.T) {
 }
 
 func TestAPolicyThatCanEvictALockOrASaleIsNamedWithoutConfig_redisVersions(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct {
 		maxmemory, policy, finding string
 		locks, sales               int
@@ -124,6 +127,7 @@ func awaitPolicy(t *testing.T, p *proxytest.Proxy, name string) {
 }
 
 func TestAChangedPolicyIsNoticedAndEachFindingIsLoggedOnce(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t, "--rename-command", "PEXPIRETIME", "", "--maxmemory", "1gb")
 	yaml := store.Config + "rules: [{prefix: k, lock: {}}]"
 	p := proxytest.Start(t, yaml)
@@ -142,6 +146,7 @@ func TestAChangedPolicyIsNoticedAndEachFindingIsLoggedOnce(t *testing.T) {
 }
 
 func TestABusyRedisIsNotSaidToLackAnything(t *testing.T) {
+	t.Parallel()
 	store := proxytest.Standalone(t)
 	yaml := store.Config + "rules: [{prefix: k, lock: {}}]"
 	p := proxytest.Start(t, yaml)

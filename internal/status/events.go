@@ -10,8 +10,8 @@ import (
 
 const (
 	keptEvents = 200
-	// relapse is how soon a problem must come back to go on in the same event.
-	relapse = time.Minute
+	// sameEventWithin is how soon a problem must come back to go on in the same event.
+	sameEventWithin = time.Minute
 )
 
 // Event is a problem from its start to its end, or something that happened at one moment. Times are in Unix milliseconds.
@@ -40,12 +40,12 @@ func (e *events) note(title string, start, end time.Time) {
 func (e *events) follow(now time.Time, problems []Problem, hotKeys func() []sample.HotKey) {
 	for i, event := range *e {
 		if event.End == 0 && !slices.ContainsFunc(problems, func(p Problem) bool { return p.id == event.problem.id }) {
-			(*e)[i].End, (*e)[i].Recovered = max(event.Start, cmp.Or(event.problem.last, now).UnixMilli()), event.problem.lingers <= calm
+			(*e)[i].End, (*e)[i].Recovered = max(event.Start, cmp.Or(event.problem.last, now).UnixMilli()), event.problem.lingers <= recoveredAfter
 		}
 	}
 	for _, p := range problems {
 		i := slices.IndexFunc(*e, func(event Event) bool {
-			return event.problem.id == p.id && (event.End == 0 || !p.Effect && now.Sub(time.UnixMilli(event.End)) < relapse)
+			return event.problem.id == p.id && (event.End == 0 || !p.Effect && now.Sub(time.UnixMilli(event.End)) < sameEventWithin)
 		})
 		if i < 0 && p.Effect {
 			continue

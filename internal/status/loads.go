@@ -29,7 +29,7 @@ func (m *Monitor) failingLoads() (found []Problem) {
 		grew, recent := h.grewAt("load_errors_total", rule.Name), h.last(step).of(rule.Name)
 		p := Problem{id: loadsID(rule), Subject: "rule " + rule.Name, follows: []string{redisCheck, "source " + rule.Load.Source.Name}}
 		switch {
-		case now.Sub(grew) < calm:
+		case now.Sub(grew) < recoveredAfter:
 			p.Title, p.Detail = "A few loads of "+rule.Name+" fail", howMany(h, "load_errors_total", rule.Name, time.Minute)
 			if p.Critical = recent.count("load_errors_total") > 0.05*recent.count("loads_total"); p.Critical {
 				p.Title = "Loads of " + rule.Name + " fail"
@@ -42,7 +42,7 @@ func (m *Monitor) failingLoads() (found []Problem) {
 			continue
 		}
 		if !lasts {
-			p.last, p.lingers = grew, calm
+			p.last, p.lingers = grew, recoveredAfter
 		}
 		if failure != nil && (lasts || now.Sub(failure.Time) < time.Minute) {
 			p.Cause, p.Key = fmt.Sprintf("%.500s", failure.Err), strconv.Quote(failure.Key)

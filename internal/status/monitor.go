@@ -57,13 +57,13 @@ type Monitor struct {
 	tasks   *feature.Tasks
 	start   sync.Once
 
-	mu       sync.Mutex
-	history  history
-	problems []Problem
-	lasted   map[string]time.Time // by a recent problem's ID, the latest time at which it may have held
-	refused  map[string]bool      // the rules whose source does not accept their query
-	events   events
-	looked   time.Time
+	mu        sync.Mutex
+	history   history
+	problems  []Problem
+	lasted    map[string]time.Time // by a recent problem's ID, the latest time at which it may have held
+	refused   map[string]bool      // the rules whose source does not accept their query
+	events    events
+	refreshed time.Time
 	// pingedSources is whether the last look included the sources.
 	pingedSources bool
 }
@@ -92,7 +92,7 @@ func (m *Monitor) Close() { m.tasks.Close() }
 func (m *Monitor) run() {
 	for wait := step; wake.Sleep(m.tasks.Context(), wait); {
 		m.mu.Lock()
-		m.look(false)
+		m.refresh(false)
 		wait = time.Until(m.history.points[len(m.history.points)-1].time.Add(step))
 		m.mu.Unlock()
 	}
@@ -110,40 +110,35 @@ func (m *Monitor) record() {
 }
 
 // look brings the history, the problems and the events up to date. The caller holds mu.
-func (m *Monitor) look(watched bool) {
+func (m *Monitor) refresh(pageIsOpen bool) {
 	before := m.history.now
 	m.record()
 	since := period{&m.history, before, m.history.now, []string{""}}
 	m.noteChanges(since)
 
 	// While nobody watches and nothing is wrong, an idle database is left alone.
-	pingSources := watched || len(m.problems) > 0 || since.of(m.history.subjects("load_errors_total")...).count("load_errors_total") > 0
+	pingSources := pageIsOpen || len(m.problems) > 0 || since.of(m.history.subjects("load_errors_total")...).count("load_errors_total") > 0
 	checks := m.check(pingSources)
 	if pingSources {
 		m.retryQueries(checks)
 	}
 	m.problems = m.findProblems(checks)
 	m.events.follow(m.history.now.time, m.problems, sync.OnceValue(func() []sample.HotKey { return m.hotKeys(hotKeysOfEvent) }))
-	m.looked, m.pingedSources = time.Now(), pingSources
+	m.refreshed, m.pingedSources = time.Now(), pingSources
 }
 
 func (m *Monitor) check(pingSources bool) []feature.Check {
 	ctx, cancel := context.WithTimeout(m.tasks.Context(), checkTimeout)
 	defer cancel()
-	writes := make(chan []feature.Check, 1)
-	go func() {
-		// A primary that is silent must be reported before the wait below ends.
-		ctx, cancel := context.WithTimeout(ctx, checkTimeout*9/10)
-		defer cancel()
-		writes <- m.proxy.Writes(ctx)
-	}()
+	// The probe gives up a little sooner than the wait for it, so that it has time to report a silent primary.
+	probing, stop := context.WithTimeout(ctx, checkTimeout*9/10)
+	defer stop()
+	var failedWrites []feature.Check
+	var probe sync.WaitGroup
+	probe.Go(func() { failedWrites, _ = wake.Await(ctx, func() []feature.Check { return m.proxy.Writes(probing) }) })
 	checks := m.proxy.Health(ctx, pingSources)
-	select {
-	case failed := <-writes:
-		checks = append(checks, failed...)
-	case <-time.After(time.Until(m.history.now.time.Add(checkTimeout))):
-	}
-	return checks
+	probe.Wait()
+	return append(checks, failedWrites...)
 }
 
 func (m *Monitor) noteChanges(since period) {

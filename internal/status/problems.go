@@ -12,8 +12,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 )
 
-// calm is how long failures must have stopped for an outage to be over. It is below step, so one look that finds none is enough.
-const calm = 4 * time.Second
+// recoveredAfter is how long failures must have stopped for an outage to be over. It is below step, so one look that finds none is enough.
+const recoveredAfter = 4 * time.Second
 
 // Problem is something that is wrong now.
 type Problem struct {

@@ -51,8 +51,8 @@ type Server struct {
 func (m *Monitor) Report(charted []string) Report {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if time.Since(m.looked) > freshFor || !m.pingedSources {
-		m.look(true)
+	if time.Since(m.refreshed) > freshFor || !m.pingedSources {
+		m.refresh(true)
 	}
 	cfg, h := m.proxy.Config(), &m.history
 	r := Report{

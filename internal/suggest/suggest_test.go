@@ -110,6 +110,7 @@ func (s suggestion) says(phrases ...string) {
 }
 
 func TestWithNothingToGainThereAreOnlyComments(t *testing.T) {
+	t.Parallel()
 	app := start(t, "")
 	app.suggest().says("No key without a rule has been seen")
 	app.each("GET lone:#", "SETEX lone:# 60 v", "GET lone:#")
@@ -122,6 +123,7 @@ func TestWithNothingToGainThereAreOnlyComments(t *testing.T) {
 }
 
 func TestStampedesGetARule(t *testing.T) {
+	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		app := startOn(t, store.Config)
 		app.stampedes("report:#")
@@ -137,6 +139,7 @@ func TestStampedesGetARule(t *testing.T) {
 }
 
 func TestWhatSpeaksAgainstRecomputableIsNamed(t *testing.T) {
+	t.Parallel()
 	for sign, commands := range map[string][]string{
 		"writes that answer no miss": {"SET app:beside:# code EX 600"},
 		"EXPIRE after a hit":         {"GET app:beside:#", "SET app:beside:# v", "EXPIRE app:beside:# 60", "GET app:beside:#", "EXPIRE app:beside:# 60"},
@@ -161,6 +164,7 @@ func TestWhatSpeaksAgainstRecomputableIsNamed(t *testing.T) {
 }
 
 func TestTheFillsOfEachLibraryAreSeen(t *testing.T) {
+	t.Parallel()
 	for name, commands := range map[string][]string{
 		"Django":        {"GET :1:x#", "SET :1:x# v NX EX 60"},
 		"Spring":        {"GET books::x#", "SET books::x# v"},
@@ -183,6 +187,7 @@ func TestTheFillsOfEachLibraryAreSeen(t *testing.T) {
 }
 
 func TestANewRuleTakesNoKeyFromOneInForce(t *testing.T) {
+	t.Parallel()
 	const existing = `rules:
   - {prefix: "page:", hold: 0}
   - {prefix: "skip:", bypass: true}
@@ -202,6 +207,7 @@ func TestANewRuleTakesNoKeyFromOneInForce(t *testing.T) {
 }
 
 func TestNoKeyReachesTheFile(t *testing.T) {
+	t.Parallel()
 	app := start(t, "")
 	app.stampedes("page:#")
 	app.each("GET token:hunter", "SET page:swordfish owner NX")
@@ -227,6 +233,7 @@ func TestNoKeyReachesTheFile(t *testing.T) {
 }
 
 func TestWithAdminOffNothingIsSampled(t *testing.T) {
+	t.Parallel()
 	if _, text := start(t, "admin: off\n").proxy.Get("/suggest"); !strings.Contains(text, "samples nothing") {
 		t.Error(text)
 	}

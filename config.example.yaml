@@ -6,7 +6,7 @@ listen: 127.0.0.1:6380      # where clients connect; or unix:/path
 admin: 127.0.0.1:9380       # the status page, /metrics, /healthz and /readyz; or off
 protected_mode: true        # refuse other hosts while Redis asks for no password
 drain_delay: 0              # go on serving this long after SIGTERM, for a load balancer
-local_memory: 256MB         # for the copies of all rules with local
+local_memory: 256MB         # for the in-memory copies of all rules that set local
 
 # TLS towards clients. Relative paths start from this file's folder.
 # tls:
@@ -19,7 +19,7 @@ redis:
   # clients still authenticate as themselves.
   url: redis://127.0.0.1:6379
   # password_file: /run/secrets/redis   # in place of a password in the URL; read for each new connection
-  # timeout: 4s             # Redis silent this long is an error. Unset: a minute, and seconds for a dead host
+  # timeout: 4s             # fail after this much silence from Redis. Unset: a minute, or seconds for a dead host
   # With one of these, url gives only credentials, TLS and the database.
   # sentinel: {master: mymaster, addrs: ["127.0.0.1:26379"]}
   # cluster: {addrs: ["127.0.0.1:7000"]}
@@ -97,12 +97,12 @@ rules:
   - prefix: "page:"
     # hold: 3s              # the longest wait for another reader's fill; the default is 200ms
     # max_loads: 8          # over all proxies, at most this many loads run at once; it needs hold
-    # recomputable: true    # no sessions, locks or counters here: drop stale fills, and turn on the next three
+    # recomputable: true    # no sessions, locks or counters here: drop stale fills, and turn on the next three settings
     # jitter: 20%           # only ever shortens a TTL
     # refresh_ahead: 2s     # one reader refills a hot key this long before it expires
     # nx_is_fill: true      # only if no locks live here: SET NX is then a fill
-    # ttl: 1h               # for fills that bring none
-    # late_fill_ttl: 1s     # the life of a fill that may be older than a delete, and was not dropped
+    # ttl: 1h               # for fills that set no TTL
+    # late_fill_ttl: 1s     # the TTL of a fill that may be older than a delete, if it is not dropped
 
   # An exception inside a shorter prefix: the application keeps these itself.
   - prefix: "price:0:"

@@ -16,8 +16,11 @@ import (
 
 const loggedHotKeys = 3
 
-// Admin returns the handler for the admin address: the status page, metrics, health and suggested rules.
-// Hot keys and suggestions need a configuration whose admin is not off. The page's history begins with the first call.
+// Admin returns the handler for the admin address: the status page, metrics, health and suggested rules. Hot keys and suggestions need
+// a configuration whose admin is not off.
+//
+// The first call starts the page's history, for which the proxy checks Redis every 5 seconds. A program that never calls Admin does
+// not pay for that.
 func (p *Proxy) Admin() http.Handler {
 	p.status.Start()
 	runtime := prometheus.NewRegistry()
@@ -56,7 +59,7 @@ func (p *Proxy) newMonitor() *status.Monitor {
 	})
 }
 
-// prepare goes by the rule's name, since a reload may have replaced the rule meanwhile.
+// prepare has a rule's source check its query. It finds the rule by name, since a reload may have replaced the rule meanwhile.
 func (p *Proxy) prepare(ctx context.Context, name string) error {
 	g := p.current.Load()
 	for _, rule := range g.config.Rules {

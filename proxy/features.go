@@ -25,7 +25,7 @@ type parts struct {
 	locks   *lock.Locks
 	feeds   *changefeed.Followers
 	fleet   *fleet.Fleet
-	sampler *sample.Sampler // nil without an admin address, where nobody could ask for a sample
+	sampler *sample.Sampler // nil without an admin address, since nobody could then see the sample
 }
 
 func newParts(cfg *policy.Config, env feature.Env, options Options) (p parts) {
@@ -35,7 +35,7 @@ func newParts(cfg *policy.Config, env feature.Env, options Options) (p parts) {
 	p.fleet = fleet.New(env, options.Instance, options.Version)
 	p.services = []feature.Service{stocks, limits, locks, p.cache, p.cache.Upkeep(), p.feeds, maintain.NewAuditor(env, p.cache), servercheck.NewMonitor(env, locks.SetVolatile)}
 	p.services = append(p.services, maintain.NewRetractor(env, p.cache), maintain.NewReplacer(env, p.cache), keyformat.NewWatcher(env), p.fleet)
-	// The cache comes after the others, since it takes any command that it does not know for a write.
+	// The cache comes after the added commands, since it treats any command that it does not know as a write.
 	p.features = []feature.Feature{stocks, limits, locks, p.cache.KeyLimit(), p.cache}
 	if cfg.Admin != "" {
 		p.sampler = sample.New()

@@ -19,7 +19,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Finding is the state of one thing that the proxy depends on. Err is nil if it works, and never holds a password.
+// Finding is the state of one thing that the proxy depends on. Err is nil if that thing works, and never holds a password.
 type Finding = feature.Check
 
 // Check tries what cfg needs without serving it or changing anything: its
@@ -89,7 +89,7 @@ func (p *Proxy) relaying(ctx context.Context) []Finding {
 	if p.draining.Load() {
 		return []Finding{{Name: "proxy", Err: errDraining}}
 	}
-	// A Cluster is asked under its own timeout, which is longer than a probe waits.
+	// The ping of a Cluster ignores ctx, and its own timeout is longer than a probe waits.
 	failure, err := wake.Await(ctx, func() error { return p.redis.Ping(ctx, len(p.config().Rules) > 0) })
 	if err != nil {
 		failure = fmt.Errorf("no answer: %w", err)
@@ -97,7 +97,7 @@ func (p *Proxy) relaying(ctx context.Context) []Finding {
 	return []Finding{{Name: "redis", Err: failure}}
 }
 
-// health reaches Redis and, if asked, every source, side by side.
+// health checks Redis, the change feeds and, if withSources, every source. Redis's finding comes first.
 func (p *Proxy) health(ctx context.Context, withSources bool) []Finding {
 	if p.isClosed() {
 		return p.relaying(ctx)

@@ -62,9 +62,9 @@ type Proxy struct {
 	unregister func()
 	sources    *source.Registry
 
-	started   *policy.Config // has the settings that need a restart
+	started   *policy.Config // as at the start: the settings that need a restart keep these values
 	current   atomic.Pointer[generation]
-	reloading sync.Mutex // also keeps close apart from Reload
+	reloading sync.Mutex // held by Reload and by close
 	closeOnce sync.Once
 	draining  atomic.Bool
 }
@@ -101,7 +101,7 @@ func New(cfg *policy.Config, options Options) (*Proxy, error) {
 	return p, nil
 }
 
-// connect returns a proxy that has everything but its features.
+// connect returns a proxy that has its Redis and its sources, but no services and no server. That is enough for Check and Maintain.
 func connect(cfg *policy.Config, options Options) (_ *Proxy, err error) {
 	p := &Proxy{
 		registry: prometheus.NewRegistry(),
@@ -176,7 +176,7 @@ func (p *Proxy) close() {
 			p.unregister()
 		}
 		if p.redis != nil {
-			// The features' last commands must not wait out a silent Redis.
+			// Services send Redis their last commands as they close. If Redis is silent, this cuts them off after one timeout in all.
 			defer time.AfterFunc(p.redis.Timeout(), p.redis.Close).Stop()
 		}
 		if p.status != nil {

@@ -9,7 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// generation is the part of a configuration that Reload replaces. It never changes.
+// generation is the part of a proxy that Reload replaces. A generation is never modified once it is in force.
 type generation struct {
 	config  *policy.Config
 	sources *source.Set

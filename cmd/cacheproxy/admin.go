@@ -20,7 +20,7 @@ type adminFlag struct {
 func (a adminFlag) get(ctx context.Context, path string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	// The status page's address, as a browser shows it, will do too.
+	// --admin may also be a URL, as copied from a browser that shows the status page.
 	base := strings.TrimRight(a.Admin, "/")
 	if !strings.Contains(base, "://") {
 		base = "http://" + base

@@ -15,7 +15,7 @@ const keysHelp = `
 
 It connects to Redis and the sources itself, so it needs no running proxy. It cannot use a custom source.`
 
-// keysFlags are those of the commands that work on cached keys.
+// keysFlags are the flags of the commands that work on cached keys.
 type keysFlags struct {
 	Config string `short:"c" required:"" placeholder:"FILE" help:"The configuration."`
 	DB     *uint  `name:"db" placeholder:"N" help:"The Redis database. By default that of redis.url."`
@@ -28,6 +28,7 @@ func (f keysFlags) database(cfg *policy.Config) int {
 	return cfg.Redis.DB
 }
 
+// with reads the configuration, connects to Redis and the sources, and runs work.
 func (f keysFlags) with(work func(cfg *policy.Config, keys maintain.Keys, db int) error) error {
 	cfg, err := policy.ReadFile(f.Config, policy.Overrides{})
 	if err != nil {

@@ -55,7 +55,7 @@ func main() {
 	}
 }
 
-// redisLog takes go-redis's own remarks. The proxy reports the errors that matter itself.
+// redisLog sends go-redis's log to the debug level. The proxy itself reports the errors that matter.
 type redisLog struct{}
 
 func (redisLog) Printf(ctx context.Context, format string, args ...any) {

@@ -42,7 +42,7 @@ cannot be opened. Neither Redis nor any source has to be up.`
 }
 
 func (s *serveCommand) Run(ctx context.Context) error {
-	// Before anything slow: unheard, SIGHUP would end the process.
+	// These signals are caught before any slow step, since by default SIGHUP ends the process.
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGHUP, syscall.SIGUSR2)
 	defer signal.Stop(signals)
@@ -76,7 +76,7 @@ func (s *serveCommand) Run(ctx context.Context) error {
 		}
 	}()
 	err = server.run(ctx, replaced)
-	// This removes a Unix socket's file, unless a new process has taken it over.
+	// Stopping the upgrader removes a Unix socket's file, unless a new process has taken the socket over.
 	upgrader.Stop()
 	<-upgrader.Exit()
 	return err
@@ -118,8 +118,8 @@ func inherit(upgrader *tableflip.Upgrader, address string) (net.Listener, error)
 	return upgrader.ListenWithCallback(network, name, func(_, _ string) (net.Listener, error) { return proxy.Listen(address) })
 }
 
-// spareOneCore keeps Go's scheduler off the machine's last core, unless GOMAXPROCS says otherwise.
-// Redis or the application usually runs beside the proxy, and threads that compete with it for a core cost more than they do.
+// spareOneCore runs one scheduler thread fewer than the machine has cores, unless GOMAXPROCS is set. Redis or the application usually
+// runs beside the proxy, and a thread that competes with them for a core slows both down.
 func spareOneCore() {
 	if cores := runtime.NumCPU(); os.Getenv("GOMAXPROCS") == "" && cores > 1 && runtime.GOMAXPROCS(0) == cores {
 		runtime.GOMAXPROCS(cores - 1)

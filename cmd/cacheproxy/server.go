@@ -31,8 +31,8 @@ type server struct {
 	clients, admin net.Listener // admin is nil when it is turned off
 }
 
-// listen opens the addresses of cfg with open, which takes them in the form of the setting listen.
-// With inFleet, the proxy lists itself in Redis.
+// listen opens the addresses of cfg with open, which takes host:port or unix:/path, and makes the proxy. With inFleet, the proxy lists
+// itself in Redis, so that it and the other proxies there compare their rules.
 func listen(cfg *policy.Config, inFleet bool, open func(address string) (net.Listener, error)) (_ *server, err error) {
 	s := &server{}
 	defer func() {
@@ -89,7 +89,8 @@ func (s *server) run(ctx context.Context, replaced <-chan struct{}) error {
 			web.SetKeepAlivesEnabled(false)
 			slog.Info("handed over to the new process")
 			time.Sleep(handoverDelay)
-			_ = web.Close() // No probe may hear from this process that the proxy is not ready.
+			_ = web.Close() // Otherwise a probe on an open connection would hear from this process that the proxy is not ready.
+			// Open connections are not handed over. They are served for drain_delay in all, and then closed.
 			time.Sleep(s.proxy.Drain() - handoverDelay)
 		}
 		drain, cancel := context.WithTimeout(context.Background(), drainTimeout)

@@ -9,7 +9,8 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 )
 
-// notifyReady also makes this the service's main process, so that the one that it replaces may exit.
+// notifyReady tells systemd that this process serves and is now the service's main process. After an upgrade, the old process can then
+// exit without ending the service.
 func notifyReady() {
 	notify(fmt.Sprintf("MAINPID=%d\nSTATUS=Serving, version %s\n%s", os.Getpid(), currentVersion(), daemon.SdNotifyReady))
 }

@@ -50,7 +50,7 @@ func (t *tally) showProgress() {
 	}
 }
 
-// add counts a result, and prints lines about it. They must be safe for a terminal.
+// add counts a result, and prints lines about it. The caller must have escaped any control characters in lines.
 func (t *tally) add(result maintain.Result, lines ...string) {
 	if result.Err != nil {
 		lines = append(lines, fmt.Sprintf("failed    %s: %s", maintain.Printable(result.Key), maintain.Printable(result.Err.Error())))
@@ -74,7 +74,7 @@ func (t *tally) summary() string {
 	return strings.Join(parts, ", ")
 }
 
-// finish prints the counts after a heading, and returns the command's error. Any key with a bad outcome makes one.
+// finish prints the counts after a heading, and returns the command's error: err, or else an error if any key had a bad outcome.
 func (t *tally) finish(ctx context.Context, err error, heading string, bad ...maintain.Outcome) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -27,7 +27,7 @@ It exits with 1 if a key could not be loaded or stored.` + keysHelp
 func (c *warmCommand) Run(ctx context.Context, out io.Writer) error {
 	return c.with(func(_ *policy.Config, keys maintain.Keys, db int) error {
 		lines, readErr := make(chan string), make(chan error, 1)
-		// A read of standard input cannot be interrupted, so nothing waits for this.
+		// A read of standard input cannot be interrupted, so after an interrupt nothing waits for this goroutine.
 		go func() {
 			defer close(lines)
 			readErr <- readKeys(os.Stdin, lines)
@@ -41,11 +41,11 @@ func (c *warmCommand) Run(ctx context.Context, out io.Writer) error {
 	})
 }
 
-// readKeys takes a key in quotes as the other commands print it.
+// readKeys sends one key for each line. A line may be in Go's quotes, which is how the other commands print an unusual key.
 func readKeys(in io.Reader, keys chan<- string) error {
 	lines := bufio.NewScanner(in)
 	for lines.Scan() {
-		key := strings.TrimPrefix(lines.Text(), "\uFEFF") // Windows begins a file so
+		key := strings.TrimPrefix(lines.Text(), "\uFEFF") // Windows tools start a file with a byte order mark.
 		if unquoted, err := strconv.Unquote(key); err == nil && key[0] == '"' {
 			key = unquoted
 		}

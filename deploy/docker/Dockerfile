@@ -1,4 +1,4 @@
-# deploy/image lays out the folder root: the static binary, config.yaml and an empty /tmp.
+# deploy/image prepares the folder "root" with the static binary, config.yaml and an empty /tmp.
 FROM scratch
 COPY root /
 ENV PATH=/usr/local/bin

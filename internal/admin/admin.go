@@ -1,4 +1,4 @@
-// Package admin serves what there is to know about a running proxy over HTTP. It changes nothing.
+// Package admin serves the admin address over HTTP: the status page, metrics, probes and suggested rules. It changes nothing.
 package admin
 
 import (

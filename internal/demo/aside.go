@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	// The scenes of an unchanged application use users of their own: one for the stampede, and the next ones for the updates.
+	// The cache-aside scenes use their own user IDs: stampedeUser for the stampede, and the following IDs for the updates.
 	stampedeUser = 10
 	updates      = 5
-	readsAfter   = 10 // each update
+	readsAfter   = 10 // reads after each update
 )
 
 // performAside runs the very same cache-aside code on Redis alone and through the proxy.
@@ -53,8 +53,8 @@ func (s *Stage) performAside(ctx context.Context, out io.Writer, direct, proxied
 	return nil
 }
 
-// stampedeOfWorkers gives each reader an open connection of its own, as a web server's workers have.
-// No query ends before the readers have met, as on a machine that is not busy.
+// stampedeOfWorkers gives each reader its own open connection, as a web server's workers have. The queries are held back until every
+// reader has begun one, or until the proxy has a reader waiting. So the readers overlap even on a busy machine.
 func stampedeOfWorkers(ctx context.Context, app application, client, direct *redis.Client) error {
 	workers := make([]application, crowd)
 	for i := range workers {

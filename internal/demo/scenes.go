@@ -61,7 +61,7 @@ func (a application) read(ctx context.Context, id int) (string, error) {
 	return string(encoded), a.redis.Set(ctx, a.key(id), encoded, 5*time.Minute).Err()
 }
 
-// scene returns what the last read gave.
+// scene is one comparison of the demo. play returns the value that its last read gave.
 type scene struct {
 	title string
 	play  func(context.Context, application) (string, error)
@@ -86,7 +86,7 @@ func await(ctx context.Context, done func() bool) {
 	}
 }
 
-// duringQueries starts readers, and runs meanwhile once so many queries have begun and before any has ended.
+// duringQueries starts the readers, waits until begun queries have started, and calls meanwhile before any query can end.
 func duringQueries(ctx context.Context, readers int, read func(i int) error, begun int64, meanwhile func() error) error {
 	gate.Lock()
 	begun += queries.Load()

@@ -26,7 +26,7 @@ const (
 	products  = 300
 	queryTime = 50 * time.Millisecond
 
-	// slow() is what counts: the database calls it once for each query, from the proxy or not.
+	// The SQL function slow() delays and counts each query, whether the proxy or the application sent it.
 	userQuery = "SELECT id, name, email FROM users WHERE id = (SELECT slow(:id))"
 
 	asidePrefix = "demo:profile:"
@@ -126,8 +126,8 @@ func NewStage(listen, redisURL string) (_ *Stage, err error) {
 	return s, nil
 }
 
-// dropScriptFlags makes a comment of a script's first line if that has Redis 7's flags, which the embedded Redis cannot parse.
-// They only say what a script may do on a Redis that is full or read-only.
+// dropScriptFlags turns a script's "#!lua flags=..." line into a comment, since the embedded Redis cannot parse that line. The flags
+// only say what a script may do on a Redis that is full or read-only.
 func dropScriptFlags(_ *server.Peer, command string, args ...string) (answered bool) {
 	if command == "EVAL" && len(args) > 0 && strings.HasPrefix(args[0], "#!") {
 		args[0] = "--" + args[0]
@@ -135,7 +135,7 @@ func dropScriptFlags(_ *server.Peer, command string, args ...string) (answered b
 	return false
 }
 
-// keepTime moves the embedded Redis's TTLs, which stand still by themselves.
+// keepTime advances the embedded Redis's clock, since its TTLs do not run down by themselves.
 func keepTime(ctx context.Context, embedded *miniredis.Miniredis) {
 	defer embedded.Close()
 	// A cache-aside rule times its loads by a TTL, so the steps are short.

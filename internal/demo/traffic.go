@@ -20,8 +20,8 @@ const (
 	pause = 150 * time.Millisecond
 )
 
-// keepBusy plays a shop's visitors until ctx ends. They leave the keys demo:user:<id> to whoever
-// runs the demo, and all that they store expires within a minute.
+// keepBusy simulates a shop's visitors until ctx ends. They do not touch demo:user:<id>, which the user is invited to try, and every
+// key that they store expires within a minute.
 func (s *Stage) keepBusy(ctx context.Context, proxy net.Addr) {
 	client := s.client(proxy)
 	defer client.Close()
@@ -30,7 +30,7 @@ func (s *Stage) keepBusy(ctx context.Context, proxy net.Addr) {
 		group.Go(func() {
 			popular := rand.NewZipf(rand.New(rand.NewPCG(rand.Uint64(), 0)), 1.3, 2, products-1)
 			for wake.Sleep(ctx, rand.N(2*pause)) {
-				// A failure shows on the status page, which is what the traffic is for.
+				// Errors are ignored: this traffic is there to fill the status page, which shows them.
 				client.Get(ctx, "demo:product:"+strconv.FormatUint(1+popular.Uint64(), 10))
 				switch rand.N(4) {
 				case 0:

@@ -1,4 +1,7 @@
-// Package fleet tells the proxies on one Redis of each other, so that each can warn when their rules differ.
+// Package fleet lists the proxies on one Redis, so that each can warn when their rules differ. That matters because a write through a
+// proxy that lacks a rule does not stop another proxy's running load from storing the old row.
+//
+// Proxies never talk to each other. Each one writes its description to a hash in Redis, and reads the others' from there.
 package fleet
 
 import (
@@ -39,7 +42,7 @@ type Member struct {
 	RulesHash string `json:"rulesHash"`
 }
 
-// Fleet is one proxy's view of them all.
+// Fleet is what one proxy knows of the other proxies on its Redis.
 type Fleet struct {
 	redis   *upstream.Redis
 	log     *slog.Logger
@@ -52,7 +55,7 @@ type Fleet struct {
 	differing []Member
 }
 
-// New returns the view of a proxy. With no instance name it only keeps the metrics, and does not use Redis.
+// New returns one proxy's Fleet. With no instance name it only keeps the metrics, and does not use Redis.
 func New(env feature.Env, instance, version string) *Fleet {
 	f := &Fleet{
 		redis: env.Redis, log: env.Log, id: rand.Text(),

@@ -14,10 +14,10 @@ import (
 // headBytes is enough of a string to tell its format.
 const headBytes = 64
 
-// format names what a key holds, and has nothing of the value.
+// format names the kind of value that a key holds. It contains no part of the value, so it is safe to log.
 type format string
 
-// These are what a rule can store.
+// These are the formats that a rule can store.
 const (
 	jsonObject  format = "a JSON object"
 	jsonArray   format = "a JSON array"
@@ -41,7 +41,8 @@ var serializations = map[format]*regexp.Regexp{
 
 func (f format) serialized() bool { return serializations[f] != nil }
 
-// fits reports whether a reader of the shape can read the format. A raw reader is not taken to decode a serialization.
+// fits reports whether an application that expects the given shape can read this format. Under raw, JSON fits too, but a framework's
+// serialization does not.
 func (f format) fits(shape policy.Shape) bool {
 	return f == storedAs[shape] || shape == policy.Raw && (f == jsonObject || f == jsonArray)
 }

@@ -1,5 +1,6 @@
-// Package keyformat notices that the keys of a read-through rule are already cached in another format than the rule's,
-// as they are when a framework serializes them. Its look is bounded, changes nothing, and shows no value.
+// Package keyformat notices that the keys of a read-through rule are already cached in another format than the rule's, as they are
+// when a framework serializes them. It reads a bounded number of keys, changes nothing, and shows no value. It cannot tell a
+// framework's JSON from the rule's.
 package keyformat
 
 import (
@@ -17,7 +18,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// A SCAN goes through about a thousand keys. A start gets fewer than a check, since a whole fleet may start at once.
+// One SCAN goes through about a thousand keys. A starting proxy makes fewer SCANs than the check command, since a whole fleet may
+// start at once.
 const scansOfCheck, scansOfStart = 1000, 50
 
 const advice = ". An application cannot read what the proxy loads unless it expects that format. " +
@@ -57,8 +59,8 @@ func look(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, rules 
 	return checks, nil
 }
 
-// judge fails a rule only for a serialization that it cannot have stored itself. Another difference may be
-// what the rule's former `as` has left, which the proxy replaces, and under raw the source may hold serialized values.
+// judge fails a rule only if a key holds a serialization that the rule cannot have stored itself. Any other mismatch is a warning: it
+// may be left from the rule's former `as`, which the proxy replaces, and under raw the source itself may hold serialized values.
 func (c *candidates) judge(ctx context.Context, client redis.UniversalClient) (feature.Check, error) {
 	check, shape := feature.Check{Name: "format of " + c.rule.Name}, c.rule.Load.As
 	seen := 0
@@ -100,12 +102,12 @@ func (c *candidates) judge(ctx context.Context, client redis.UniversalClient) (f
 // djangoPrefix is how Django's keys start unless KEY_PREFIX is set.
 var djangoPrefix = regexp.MustCompile(`^:\d+:`)
 
-// doubt returns a reason to think that a framework reads the keys of a rule that has none yet, or nothing.
+// signOfFramework returns a reason to think that a framework will read the keys of a rule that has none yet, or "".
 func (c *candidates) signOfFramework(ctx context.Context, client redis.UniversalClient) string {
-	for _, key := range c.neighbours {
+	for _, key := range c.neighbors {
 		held, err := formatOf(ctx, client, key)
 		if err != nil {
-			break // A user that is confined to the rule's keys is denied them all.
+			break // A user that is confined to the rule's keys is denied every neighbor.
 		}
 		if held.serialized() {
 			return fmt.Sprintf("another key under %q holds %s", namespace(c.rule.Prefix)+"*", held)

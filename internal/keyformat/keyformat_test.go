@@ -110,7 +110,7 @@ func TestOnePickleAmongLoadedKeysIsNamedByCheckAndAtTheStart(t *testing.T) {
 	})
 }
 
-func TestARuleWithNoKeysIsJudgedByItsNeighbours(t *testing.T) {
+func TestARuleWithNoKeysIsJudgedByItsNeighbors(t *testing.T) {
 	t.Parallel()
 	store := proxytest.Standalone(t)
 	finds(t, store.Config+rule(t, ":1:user:", "json"), "warn*its prefix is Django's*invalidate_on*")

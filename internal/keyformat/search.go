@@ -14,16 +14,16 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// keysOfRule is how many of a rule's keys are looked at, and how many of its neighbours.
+// keysOfRule is the most keys of a rule that are read, and also the most of its neighbors.
 const keysOfRule = 50
 
 // candidates are the keys that may show what format the readers of a rule's keys expect.
 type candidates struct {
 	rule *policy.Rule
 	own  []string
-	// neighbours fall under no read-through rule, and are in the rule's namespace. Their names may be secrets.
-	neighbours []string
-	refusal    error // of SCAN
+	// neighbors are keys in the rule's namespace that fall under no read-through rule. Their names may be secrets.
+	neighbors []string
+	refusal   error // Redis's error, if it denies or lacks SCAN
 }
 
 // namespace is a prefix without its last part, such as Django's :1: for :1:user:.
@@ -33,7 +33,7 @@ func namespace(prefix string) string {
 
 var errEnough = errors.New("the search has gone far enough")
 
-// search finds candidates for rules of one database, with about so many SCANs on all primaries together.
+// search finds candidates for rules that share one database. It stops after about scans SCANs, counted over all primaries.
 func search(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, rules []*policy.Rule, scans int) ([]*candidates, error) {
 	var all []*candidates
 	var namespaces []string
@@ -47,12 +47,12 @@ func search(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, rule
 		defer mu.Unlock()
 		for _, name := range names {
 			under := cfg.Match(db, []byte(name))
-			neighbour := (under == nil || under.Kind != policy.ReadThrough) && !strings.HasPrefix(name, policy.ReservedPrefix)
+			neighbor := (under == nil || under.Kind != policy.ReadThrough) && !strings.HasPrefix(name, policy.ReservedPrefix)
 			for i, c := range all {
 				if under == c.rule && len(c.own) < keysOfRule {
 					c.own = append(c.own, name)
-				} else if neighbour && len(c.neighbours) < keysOfRule && strings.HasPrefix(name, namespaces[i]) {
-					c.neighbours = append(c.neighbours, name)
+				} else if neighbor && len(c.neighbors) < keysOfRule && strings.HasPrefix(name, namespaces[i]) {
+					c.neighbors = append(c.neighbors, name)
 				}
 			}
 		}
@@ -77,7 +77,8 @@ func search(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, rule
 
 var parameter = regexp.MustCompile(`<\w+:\w+>`)
 
-// firstKeys returns the rule's keys for the ids from 1 on. They stand in for those that a search has not reached.
+// firstKeys guesses a rule's keys, by putting 1, 2, 3 and so on for its parameters. They are tried when SCAN is refused, or has
+// stopped before it found any.
 func firstKeys(cfg *policy.Config, rule *policy.Rule) (keys []string) {
 	for id := 1; id <= keysOfRule; id++ {
 		key := rule.Prefix + parameter.ReplaceAllString(rule.Params.String(), strconv.Itoa(id))

@@ -11,19 +11,19 @@ import (
 )
 
 const (
-	// DefaultSettle is how long a delete may take to follow its change of the row.
+	// DefaultSettle is how long the delete of a key may lag behind the change of its row.
 	DefaultSettle = 2 * time.Second
 	// unstableAfter is how many different answers in a row make a key Unstable.
 	unstableAfter = 3
-	// maxSuspects bounds the keys that wait for a second look.
+	// maxSuspects bounds the keys that differed once, and wait to be compared again.
 	maxSuspects = 5000
 )
 
 // AuditOptions say how to audit.
 type AuditOptions struct {
-	Rate   int           // keys a second, second looks included
+	Rate   int           // keys a second, repeated comparisons included
 	Settle time.Duration // how long a difference must last
-	Repair bool          // invalidate the stale keys, with their dependents
+	Repair bool          // invalidate the stale keys, and their also_invalidate
 }
 
 // Audit compares the values and negative entries of the read-through keys that match a Redis glob with their sources.
@@ -32,13 +32,13 @@ func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptio
 		return errors.New("no key of a read-through rule in this database can match the pattern, and only those have a query to compare with")
 	}
 	pace := k.newPacer(options.Rate, 1)
-	var suspects []*job // in the order of their next look
+	var suspects []*job // in the order in which they are due
 	compare := func(jobs []*job) error {
 		err := pace.each(ctx, jobs, func(j *job) { k.compare(ctx, j, options) }, report)
 		suspects = append(suspects, slices.DeleteFunc(jobs, func(j *job) bool { return j.Outcome != "" })...)
 		return err
 	}
-	// recheck takes the suspects whose time has come, and waits for others until no more than limit are left.
+	// recheck compares again the suspects that are due. If more than limit suspects remain, it waits for those too.
 	recheck := func(limit int) error {
 		for {
 			n, now := 0, time.Now()
@@ -85,15 +85,15 @@ func (k Keys) Audit(ctx context.Context, db int, glob string, options AuditOptio
 	return recheck(0)
 }
 
-// compare takes one look at a key. It leaves the job with no outcome if another is needed.
+// compare compares a key's entry with its source once. It leaves the job with no outcome if it must be compared again.
 //
-// One difference proves nothing, since every change has a moment when there is one:
+// One difference proves nothing, since there is one for a moment during every change:
 //
 //  1. the application commits a new row;
 //  2. the audit reads the old entry, and the new row;
 //  3. the application, or the change feed, deletes the key.
 //
-// So a key is stale only if, after the settling time, the source still gives that row and the entry is still the very same.
+// So a key is stale only if, after the settling time, the source still gives that row and the entry has not been rewritten.
 func (k Keys) compare(ctx context.Context, j *job, options AuditOptions) {
 	first := j.answers == 0
 	if first && !k.readEntry(ctx, j) {
@@ -126,7 +126,8 @@ func (k Keys) compare(ctx context.Context, j *job, options AuditOptions) {
 	}
 }
 
-// readEntry reports whether the key has an entry, and the same as at any earlier look. If not, the job has its outcome.
+// readEntry reads a key's entry into the job. It reports whether there is one, and that it has not changed since any earlier read. If
+// it reports false, it has set the job's outcome.
 func (k Keys) readEntry(ctx context.Context, j *job) bool {
 	entry, err := k.Inspect(ctx, j.rule.DB, j.Key)
 	switch {

@@ -60,7 +60,8 @@ func (a *Auditor) Configure(cfg *policy.Config, sources *source.Set) {
 // Close implements feature.Service.
 func (a *Auditor) Close() { a.tasks.Close() }
 
-// auditNext gives no outcome if another proxy has had this period's turn, or if no key is found.
+// auditNext audits the next key of a rule. The proxies take turns by SET NX on one key that lives for a period, so the whole fleet
+// audits one key in each period. The result has no outcome if another proxy has had this turn, or if no key is found.
 func auditNext(ctx context.Context, w *walk) Result {
 	k, rule := w.keys, w.rule
 	j := &job{rule: rule}
@@ -78,7 +79,7 @@ func auditNext(ctx context.Context, w *walk) Result {
 	return j.Result
 }
 
-// count names no key in the log, since it may be a secret.
+// count counts and logs a result. It leaves the key out of the log, since a key may be a secret.
 func (a *Auditor) count(rule *policy.Rule, result Result) {
 	a.audits(rule.Name, string(result.Outcome)).Inc()
 	switch {

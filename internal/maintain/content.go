@@ -14,10 +14,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// shownBytes is as much of a value as is kept to show it.
+// shownBytes is how much of a value is kept for display.
 const shownBytes = 1000
 
-// Content stands for a value of any size.
+// Content is a summary of a value of any size: enough to show it, and to compare it with another.
 type Content struct {
 	Text   string // its start, safe for a terminal
 	digest [sha256.Size]byte
@@ -28,7 +28,7 @@ var noRow = Content{Text: "no row"}
 // Equal reports whether two values are the same. The order of fields and the spelling of JSON do not count.
 func (c Content) Equal(other Content) bool { return c.digest == other.digest }
 
-// Printable returns text as it is if that cannot mislead a terminal or a reader, and else in Go's quotes.
+// Printable returns text unchanged if it is safe and unambiguous on a terminal, and otherwise in Go's quotes.
 func Printable(text string) string {
 	// A lone byte that is not UTF-8 reads as the replacement character.
 	unsafe := func(r rune) bool { return !strconv.IsPrint(r) || r == '\uFFFD' }
@@ -38,7 +38,7 @@ func Printable(text string) string {
 	return text
 }
 
-// contentOf takes the shape that the value has. It leaves the value as it is, since loads may share it.
+// contentOf summarizes a value of the given shape. It does not modify the value, since other loads may share it.
 func contentOf(shape policy.Shape, value backend.Value) Content {
 	var elements []string
 	switch shape {
@@ -75,7 +75,7 @@ func summarize(kind string, shown, compared []byte) Content {
 	return c
 }
 
-// canonicalJSON lets a row that the application has written in its own spelling equal the source's.
+// canonicalJSON normalizes spacing and the order of fields, so that a row which the application wrote itself can equal the source's.
 func canonicalJSON(text []byte) []byte {
 	var value any
 	decoder := json.NewDecoder(bytes.NewReader(text))

@@ -22,8 +22,9 @@ type Entry struct {
 	HasValue, Negative bool
 	Loading            bool          // a proxy holds the key's lease, or a cache-aside reader has had a nil that it may still fill
 	Content            Content       // of the value or the negative entry
-	Life               time.Duration // that either has left; below 0 if it does not expire
-	deadline           int64
+	Life               time.Duration // the remaining TTL of the value or the negative entry; below 0 if it does not expire
+	// deadline is the expiry in Unix milliseconds. A change shows that the entry was rewritten, even with the same value.
+	deadline int64
 }
 
 // Inspect reads a key's entry, and changes nothing.
@@ -95,7 +96,7 @@ func readContent(ctx context.Context, client redis.UniversalClient, rule *policy
 
 // Query returns what the source of a read-through rule gives for a key, and stores nothing.
 func (k Keys) Query(ctx context.Context, rule *policy.Rule, key string) (Content, error) {
-	// Maintain has a copy of the caller's rules.
+	// The caller's rule may belong to the configuration that proxy.Maintain has copied, and loaders are found by the copy's rules.
 	rule = k.config.Rules[rule.Index]
 	value, err := k.sources.Loader(rule).Load(ctx, backend.Request{Key: key, Args: rule.Args([]byte(key))})
 	if errors.Is(err, backend.ErrNotFound) {

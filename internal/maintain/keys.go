@@ -1,5 +1,8 @@
-// Package maintain is an operator's work on cached keys: inspecting, purging, warming and auditing them.
-// Loading and deleting are the cache's own, so its promises hold beside live traffic.
+// Package maintain keeps cached keys in line with their source, outside the path of a request. It has the operator's commands
+// (inspect, purge, warm and audit), and the services that audit keys, and that invalidate what a former query or a former primary has
+// cached.
+//
+// It loads and deletes through package cache, so the cache's guarantees hold beside live traffic.
 package maintain
 
 import (
@@ -14,7 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Keys is the cached keys of one configuration.
+// Keys works on the cached keys of one configuration.
 type Keys struct {
 	redis   *upstream.Redis
 	cache   *cache.Cache
@@ -59,7 +62,7 @@ type Result struct {
 	Cached, Source Content // of a Stale or Unstable key
 }
 
-// Purge invalidates the keys of cache rules that match a Redis glob, with their dependents. A dry run only reports them.
+// Purge invalidates the keys of cache rules that match a Redis glob, and their also_invalidate. A dry run only reports the keys.
 func (k Keys) Purge(ctx context.Context, db int, glob string, dryRun bool, report func(Result)) error {
 	if !k.canMatch(db, glob, policy.Kind.Caches) {
 		return errors.New("no key of a cache rule in this database can match the pattern")
@@ -91,7 +94,8 @@ func (k Keys) matching(ctx context.Context, db int, glob string, page func(keys 
 	})
 }
 
-// canMatch keeps a slip in the pattern or the database from passing for an empty cache.
+// canMatch reports whether the glob can match a key of a wanted kind of rule. Without this check, a mistyped pattern or database would
+// look like an empty cache.
 func (k Keys) canMatch(db int, glob string, wanted func(policy.Kind) bool) bool {
 	start := command.GlobPrefix(glob)
 	for _, rule := range k.config.Rules {

@@ -23,28 +23,31 @@ var ledgerLua string
 
 var parameterSyntax = regexp.MustCompile(`<\w+:\w+>`)
 
-// ledger is Redis's record of the queries that have loaded one family of keys. Values lie in Redis as they are, so none tells its own.
+// ledger is a hash in Redis that records which query each proxy uses for one family of keys, and whether a sweep is owed. It is needed
+// because a cached value is stored bare, with nothing that says which query loaded it.
 type ledger struct {
 	db  int
 	key string
 }
 
-// ledgerOf leaves out the names and types of the parameters, which may change along with the query.
+// ledgerOf returns a rule's ledger. Its name leaves out the names and types of the rule's parameters, since those may change along
+// with the query.
 func ledgerOf(rule *policy.Rule) ledger {
 	sum := sha256.Sum256([]byte(rule.Prefix + parameterSyntax.ReplaceAllString(rule.Params.String(), "<>")))
 	return ledger{rule.DB, fmt.Sprintf("%squeries:%x", policy.ReservedPrefix, sum[:8])}
 }
 
-// member is one proxy's place in a ledger, with one query.
+// member is one proxy's entry in a ledger. digest is the hash of the query that the proxy loads with.
 type member struct {
 	ledger
 	digest, proxy string
 }
 
-// family is the rules that share a ledger. Mostly it is one.
+// family is the rules that share a ledger. Usually there is only one.
 type family []*policy.Rule
 
-// members returns the family of each ledger that the configuration has a query for.
+// members returns this proxy's entry in each ledger, with the rules that the entry stands for. A custom loader has no query to hash,
+// and so no ledger.
 func (k Keys) members(proxy string) map[member]family {
 	families := map[ledger]family{}
 	for _, rule := range k.config.Rules {
@@ -54,7 +57,9 @@ func (k Keys) members(proxy string) map[member]family {
 	}
 	members := map[member]family{}
 	for l, rules := range families {
-		// Only what decides a value goes into the digest. A batch_query must give what the query does.
+		// The digest covers only what decides a value: params, the query, `as` and the source's name. A batch_query must give what the
+		// query does, so it is left out. So are the source's URL and the values of ${NAME}, which may be secrets and may differ
+		// between proxies. A change of those, or of a view, therefore starts no sweep.
 		deciding := *k.config
 		deciding.Rules = nil
 		for _, rule := range rules {
@@ -67,7 +72,8 @@ func (k Keys) members(proxy string) map[member]family {
 	return members
 }
 
-// longestLife also covers the loads until a proxy next announces itself.
+// longestLife is how long an entry of these rules may stay cached, including one that is loaded just before the proxy's entry in the
+// ledger expires.
 func (f family) longestLife() (life time.Duration) {
 	for _, rule := range f {
 		_, longest := rule.TTLRange()
@@ -76,21 +82,21 @@ func (f family) longestLife() (life time.Duration) {
 	return life + memberLife
 }
 
-// step is what a member tells its ledger. All but leave also say that it is loading with its query.
+// step is what a member tells its ledger. Every step but leave also renews the member's entry.
 type step string
 
 const (
 	stay    step = "stay"
-	claim   step = "claim"   // it has time to sweep
-	settle  step = "settle"  // it has swept
+	claim   step = "claim"   // the member is free to run a sweep
+	settle  step = "settle"  // the member has completed its sweep
 	suspect step = "suspect" // a sweep is owed although no query has changed
 	leave   step = "leave"
 )
 
-// ledgerState is what a ledger answers.
+// ledgerState is a ledger's answer to a step.
 type ledgerState struct {
 	mixed bool  // a proxy is loading with another query
-	owed  int64 // names the sweep that is this member's to do, or is 0
+	owed  int64 // identifies the sweep that this member must run, or is 0
 }
 
 func (k Keys) tell(ctx context.Context, m member, rules family, what step, owed int64) (ledgerState, error) {
@@ -103,7 +109,8 @@ func (k Keys) tell(ctx context.Context, m member, rules family, what step, owed 
 	return ledgerState{mixed: mixed == 1, owed: owedNow}, nil
 }
 
-// suspect has some proxy compare every entry of a rule with the source. The rule may be of an earlier configuration.
+// requestSweep makes one proxy of the fleet compare every entry of a rule with the source. The rule may belong to an earlier
+// configuration.
 func (k Keys) requestSweep(ctx context.Context, rule *policy.Rule) error {
 	for m, rules := range k.members(rand.Text()) {
 		if m.ledger == ledgerOf(rule) {

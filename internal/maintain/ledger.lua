@@ -11,6 +11,8 @@ local function digestOf(field)
   return string.match(field, '^(%x+) ')
 end
 
+-- Setting an expiry and reading it back gives Redis's time without the TIME command. A proxy that leaves keeps its field, at 0, so
+-- that a proxy with another query finds it expired and knows that a sweep is owed.
 redis.call('HSET', ledger, own, 0)
 local ends = redis.call('PEXPIRETIME', ledger)
 redis.call('PEXPIRE', ledger, entryLife)
@@ -22,7 +24,7 @@ if step == 'leave' then
 end
 redis.call('HSET', ledger, own, string.format('%d', now + life))
 
--- A sweep that is running outlasts the ledger's eviction.
+-- If Redis has evicted the ledger, a proxy that is sweeping restores "owed" from its own copy.
 local swept = tonumber(ARGV[5])
 local owed = tonumber(redis.call('HGET', ledger, 'owed')) or swept
 local mixed, owesMore = false, step == 'suspect'

@@ -81,7 +81,6 @@ func warm(rate int, names ...string) func(maintain.Keys, func(maintain.Result)) 
 }
 
 func TestWarmAuditRepairAndPurge(t *testing.T) {
-	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		db := testenv.NewSQLite(t)
 		yaml := store.Config + shop(t, db, "true", "")
@@ -218,7 +217,6 @@ func TestAnAuditReportsNoKeyThatWasOnlyBeingChanged(t *testing.T) {
 }
 
 func TestTheSettingAuditCatchesADelThatBypassedTheProxy(t *testing.T) {
-	t.Parallel()
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
 		t.Parallel()
 		db := testenv.NewPostgres(t)

@@ -13,14 +13,15 @@ import (
 // maxBurst is the most keys that one batch_query takes.
 const maxBurst = 256
 
-// pacer lets so many keys a second through, in bursts of a tenth of a second, which a batch_query can answer at once.
+// pacer limits work to rate keys a second. It releases them in bursts of a tenth of a second's worth, so that one batch query can
+// answer a burst.
 type pacer struct {
 	rate  int
 	next  time.Time
 	turns map[string]chan struct{} // by source
 }
 
-// newPacer lets single queries take one in so many of their source's turns.
+// newPacer returns a pacer whose single-key queries use at most max_concurrent/divisor of each source's turns.
 func (k Keys) newPacer(rate, divisor int) *pacer {
 	p := &pacer{rate: rate, turns: map[string]chan struct{}{}}
 	for name, source := range k.config.Sources {
@@ -64,14 +65,14 @@ func (p *pacer) each(ctx context.Context, jobs []*job, work func(*job), report f
 	return nil
 }
 
-// job is one key on its way to a result.
+// job is the work on one key, and its result so far.
 type job struct {
 	Result
 	rule *policy.Rule // nil unless the key is read-through
 
 	// For an audit.
 	entry   Entry
-	answers int // different ones that the source has given
+	answers int // how many different answers the source has given in a row
 	recheck time.Time
 }
 

@@ -18,8 +18,11 @@ import (
 
 const leaveTimeout = time.Second
 
-// Replacer is the service that rids the cache of what a rule's former query has loaded. One proxy does that for
-// the fleet, once none loads with that query any more. It must be configured and closed after the cache.
+// Replacer is the service that invalidates what a rule's former query has cached. Each proxy announces its queries in the ledgers.
+// Once no proxy loads with the former query, one of them sweeps the rule's keys for the whole fleet. Until that sweep ends, readers
+// may get either form.
+//
+// It must be configured and closed after the cache.
 type Replacer struct {
 	redis   *upstream.Redis
 	cache   *cache.Cache
@@ -28,9 +31,9 @@ type Replacer struct {
 	routine *feature.Routine
 
 	mu      sync.Mutex
-	pending []*Keys // each has been in force, if only for a moment, and so may have cached something
+	pending []*Keys // configurations not yet adopted; none may be skipped, since each may have cached something
 
-	// These belong to run.
+	// Only round uses these, and Close after the last round.
 	keys             *Keys
 	members, leaving map[member]family
 	sweep            *sweep // nil unless one is running; a proxy runs one at a time
@@ -68,7 +71,7 @@ func (r *Replacer) Close() {
 	defer cancel()
 	r.adoptPending(ctx)
 	r.adopt(ctx, r.keys, nil)
-	r.announce(ctx) // If this fails, the proxy's fields lapse.
+	r.announce(ctx) // If this fails, the proxy's entries expire after memberLife.
 }
 
 func (r *Replacer) adoptPending(ctx context.Context) {
@@ -81,6 +84,7 @@ func (r *Replacer) adoptPending(ctx context.Context) {
 	}
 }
 
+// adopt makes members the proxy's entries in the ledgers. Its other entries move to leaving, until announce has withdrawn them.
 func (r *Replacer) adopt(ctx context.Context, keys *Keys, members map[member]family) {
 	r.endSweep(ctx)
 	maps.Copy(r.leaving, r.members)
@@ -88,7 +92,8 @@ func (r *Replacer) adopt(ctx context.Context, keys *Keys, members map[member]fam
 	r.keys, r.members, r.workingKeys = keys, members, map[member]*job{}
 }
 
-// announce visits each ledger, and starts or stops a sweep as they say. It reports false if there is cause to come back soon.
+// announce reports to each ledger, and starts or stops a sweep as the ledgers say. It returns false if the next round should come
+// soon, because Redis failed or some proxy still loads with another query.
 func (r *Replacer) announce(ctx context.Context) (stable bool) {
 	stable = true
 	visit := func(m member, rules family, what step, owed int64) (ledgerState, error) {
@@ -107,7 +112,7 @@ func (r *Replacer) announce(ctx context.Context) (stable bool) {
 	if r.sweep != nil && wake.Happened(r.sweep.done) {
 		r.endSweep(ctx)
 	}
-	for m, rules := range r.members { // in any order, so that a sweep which keeps failing starves no other
+	for m, rules := range r.members { // A map's order is random, so a sweep that keeps failing cannot starve the others.
 		if r.sweep != nil && r.sweep.member != m {
 			_, _ = visit(m, rules, stay, 0)
 			continue

@@ -62,7 +62,7 @@ func (r *Retractor) run(ctx context.Context, sources *source.Set) {
 	}
 }
 
-// retry tries, by the rules then in force, until it succeeds or the service closes.
+// retry calls try with the configuration then in force, until try succeeds or the service closes.
 func (r *Retractor) retry(try func(*Keys) error) {
 	for r.tasks.Context().Err() == nil {
 		err := try(r.current.Load())
@@ -74,7 +74,7 @@ func (r *Retractor) retry(try func(*Keys) error) {
 	}
 }
 
-// retract passes over a key that a reload has taken out of its read-through rule.
+// retract invalidates the keys. It skips any that a reload has taken out of its read-through rule.
 func (k Keys) retract(ctx context.Context, loaded []source.LoadedKey) error {
 	byDB := map[int][]string{}
 	for _, one := range loaded {

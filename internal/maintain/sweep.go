@@ -10,11 +10,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// A sweep takes sweepRate keys a second at most, and one in sweepTurnsDivisor of the source's turns. Readers load
-// again no more keys than it has invalidated, so a slow source slows both.
+// A sweep compares at most sweepRate keys a second, with a quarter of the source's max_concurrent. Readers reload only the keys that
+// the sweep has invalidated, so on a slow source their extra loads slow down with the sweep.
 const sweepRate, sweepTurnsDivisor = 500, 4
 
-// sweep is one pass over a family's entries, which invalidates those that the query in force does not give.
+// sweep is one pass over a family's entries. It invalidates those that differ from what the query in force gives.
 type sweep struct {
 	Keys
 	member member
@@ -23,10 +23,10 @@ type sweep struct {
 	stop   context.CancelFunc
 	done   chan struct{}
 
-	workingKey  *job // a key for which the query has given a row, or nil
+	workingKey  *job // the last key for which the query gave a row, or nil
 	invalidated int
 	complete    bool
-	failure     error // of a key that has been left as it was
+	failure     error // the error of a key that could not be compared, and was left cached
 }
 
 func (s *sweep) run(ctx context.Context) error {
@@ -57,7 +57,8 @@ func (s *sweep) run(ctx context.Context) error {
 	return err
 }
 
-// judge needs no second look, unlike an audit: to invalidate a key that was only changing costs one load.
+// judge compares a key with its source. Unlike an audit it does so only once, since invalidating a key that was merely being changed
+// costs only one load.
 func (s *sweep) judge(ctx context.Context, j *job) {
 	if !s.readEntry(ctx, j) {
 		return
@@ -73,7 +74,8 @@ func (s *sweep) judge(ctx context.Context, j *job) {
 	}
 }
 
-// hasRow is false for an answer that a query can give even if it fails on every row.
+// hasRow reports whether the source gave a row. An empty answer does not show that a query works, since a query that fails on every
+// row still gives one.
 func hasRow(j *job) bool {
 	none := noRow
 	if j.rule.Load.As == policy.Rows {
@@ -82,8 +84,8 @@ func hasRow(j *job) bool {
 	return !j.Source.Equal(none)
 }
 
-// invalidate takes a key that has failed only if the query still gives a row for another.
-// A mistake in the new query, or a source that is down, must not empty the cache.
+// invalidate deletes a burst's stale keys. It also deletes those whose query failed, but only if the query still gives a row for
+// workingKey: a mistake in the new query, or a source that is down, must not empty the cache.
 func (s *sweep) invalidate(ctx context.Context, burst []*job) error {
 	var stale, failed []string
 	var failure error

@@ -13,12 +13,13 @@ import (
 )
 
 const (
-	// scanCount is how many keys Redis looks at for one SCAN, and scansPerTurn bounds the search for a rule that has few.
+	// scanCount is the COUNT of each SCAN. scansPerTurn bounds one turn's search, for a rule that has few keys in a large database.
 	scanCount    = 500
 	scansPerTurn = 10
 )
 
-// walk goes round and round the values and negative entries of a rule, a key at a time. It holds no connection in between.
+// walk yields the keys of a rule's values and negative entries one at a time, and starts again when it reaches the end. Between calls
+// it keeps only SCAN cursors, and no connection.
 type walk struct {
 	keys Keys
 	rule *policy.Rule
@@ -38,7 +39,7 @@ func newWalk(keys Keys, rule *policy.Rule) *walk {
 	return &walk{keys: keys, rule: rule, glob: store.GlobFor([]string{rule.Prefix}), cursors: map[scan]uint64{}}
 }
 
-// next passes over keys that have gone since they were found. One SCAN lasts for hundreds of turns, which can be longer than the rule's ttl.
+// next returns the next key that still exists. One SCAN finds keys for hundreds of turns, so some may have expired since.
 func (w *walk) next(ctx context.Context) (key string, found bool, _ error) {
 	for scans := 0; ; scans++ {
 		for len(w.pending) > 0 {
@@ -53,7 +54,7 @@ func (w *walk) next(ctx context.Context) (key string, found bool, _ error) {
 		if err := w.keys.redis.EachPrimary(ctx, w.rule.DB, w.advance); err != nil {
 			return "", false, err
 		}
-		// Every proxy starts at the same place, and should not audit the same keys.
+		// Every proxy's SCAN starts at the same place, so without a shuffle they would all audit the same keys.
 		rand.Shuffle(len(w.pending), func(i, j int) { w.pending[i], w.pending[j] = w.pending[j], w.pending[i] })
 	}
 }

@@ -20,7 +20,7 @@ type absences struct {
 	open  int // the misses in all of them
 }
 
-// absence is a key's misses from when it went missing, and its first fill.
+// absence is the misses of one key since it went missing, and the time of its first fill.
 type absence struct {
 	misses   []openMiss // those with no fill yet, the oldest first
 	filledAt time.Time
@@ -30,7 +30,7 @@ type absence struct {
 type openMiss struct {
 	client  client
 	at      time.Time
-	readers float64 // that it stands for
+	readers float64 // how many reads this sampled miss stands for
 }
 
 // missed reports false if there is no room for the miss.
@@ -55,11 +55,12 @@ func (all *absences) missed(e *event) bool {
 
 // fill is a write that answers a miss.
 type fill struct {
-	repeated bool          // another came first
+	repeated bool          // another fill of the key came first
 	took     time.Duration // from the miss to the write
 }
 
-// written pairs a write with a miss on its own connection, or else on one that is still open, as another of a pool is.
+// written pairs a write with the miss that it answers. It prefers a miss on the same connection. Otherwise it takes one on any
+// connection that is still open, since a client with a pool may read on one connection and write on another.
 func (all *absences) written(e *event) (_ fill, isFill bool) {
 	a := all.byKey[e.key]
 	if a == nil {
@@ -81,7 +82,8 @@ func (all *absences) written(e *event) (_ fill, isFill bool) {
 		a.filledAt, a.took = e.at, took
 		return fill{took: took}, true
 	}
-	// A caller that has read twice leaves a miss open, and an update much later must not pass for a slow load.
+	// A caller that reads twice leaves one miss open, which a much later update would answer. Capping the time at that of the first
+	// load keeps such an update from counting as a slow load.
 	return fill{repeated: true, took: min(took, a.took)}, true
 }
 

@@ -53,10 +53,10 @@ func (h hotKeys) hottest() []key {
 
 // HotKey is one of the keys that get the most commands.
 type HotKey struct {
-	// Name is the key's own if its rule says that it is a cache. Any other key may be a secret, and has its Shape here.
+	// Name is the key itself if its rule says that the key is a cache. Any other key may be a secret, so Name is then its shape.
 	Name string  `json:"name"`
 	DB   int     `json:"db"`
-	Rule string  `json:"rule"` // that rule, or empty
+	Rule string  `json:"rule"` // the name of the key's rule, or empty if Name is a shape
 	Rate float64 `json:"rate"` // commands a second, over about the last five
 }
 
@@ -83,7 +83,7 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 			if shapes == nil {
 				shapes = s.keys.shapes(names...)
 			}
-			// The rule's prefix is no secret, and says more than a shape that has too few keys to have learned it.
+			// With few keys, the shape may hide even the rule's prefix. That prefix is no secret, so the rule's name is shown instead.
 			if h.Name = string(shapes[k.name]); rule != nil && rule.Kind.Caches() && !strings.HasPrefix(h.Name, rule.Prefix) {
 				h.Name = rule.Name
 			}
@@ -93,7 +93,7 @@ func (s *Sampler) Hot(cfg *policy.Config, n int) (hot []HotKey) {
 	return hot
 }
 
-// isCache is false for a bare prefix, which may cover sessions and codes too.
+// isCache reports whether a rule declares its keys to be a cache. A bare prefix does not: it may cover sessions and codes too.
 func isCache(cfg *policy.Config, rule *policy.Rule) bool {
 	return rule.Kind == policy.ReadThrough || rule.Kind == policy.CacheAside && (rule.Recomputable || cfg.Invalidates(rule))
 }

@@ -49,7 +49,8 @@ func (s *Sampler) observeKeys(c feature.Client, cmd *feature.Command, rate *samp
 	}
 }
 
-// Handle follows keys. It sends a followed key's reads itself, to see their replies, and so goes after the other features.
+// Handle observes the commands on followed keys. It relays such a key's reads itself, in order to see their replies, so it must come
+// after every other feature.
 func (s *Sampler) Handle(c feature.Client, cmd *feature.Command) bool {
 	if len(cmd.Args) < 2 {
 		return false
@@ -67,7 +68,8 @@ func (s *Sampler) Handle(c feature.Client, cmd *feature.Command) bool {
 	return false
 }
 
-// follows reports whether a command on a key is observed. It then stands for scale keys, and for repeats commands on each.
+// follows reports whether a command on a key is in the sample. If so, the key stands for scale keys, and the command stands for
+// repeats commands on each of them.
 func (s *Sampler) follows(name []byte, perKey *[1024]samplingRate) (scale, repeats float64, ok bool) {
 	hash := feature.KeyOf(name)
 	if scale, ok = s.followed.admits(uint64(hash) ^ s.seed.Load()); !ok {
@@ -83,7 +85,7 @@ func (s *Sampler) follows(name []byte, perKey *[1024]samplingRate) (scale, repea
 	return scale, repeats, true
 }
 
-// rateOf ignores the hash's lowest bit, which is always set.
+// rateOf picks a key's sampling rate by its hash. It ignores the lowest bit, which feature.KeyOf always sets.
 func rateOf(rates *[1024]samplingRate, hash feature.Key) *samplingRate {
 	return &rates[int(uint32(hash)>>1)%len(rates)]
 }

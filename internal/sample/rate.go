@@ -16,8 +16,8 @@ type samplingRate struct {
 // maxShift admits one number in a billion.
 const maxShift = 30
 
-// admits reports whether draw is in the sample, where it stands for scale draws.
-// It only loads a value that seldom changes, since every command calls it.
+// admits reports whether draw is in the sample, where it stands for scale draws. Every command calls it, so it does no more than one
+// atomic load of a value that seldom changes.
 func (r *samplingRate) admits(draw uint64) (scale float64, ok bool) {
 	shift := r.shift.Load()
 	if draw>>(64-shift) != 0 {
@@ -36,7 +36,8 @@ func (r *samplingRate) spend(budget int32) bool {
 	return true
 }
 
-// endSecond doubles the rate after a quiet second. It goes no faster, or each burst after a pause would be sampled in full at first.
+// endSecond doubles the rate after a quiet second. It does not reset the rate outright, since the start of every burst after a pause
+// would then be sampled in full.
 func (r *samplingRate) endSecond(budget int32, now time.Time) {
 	if spent, shift := r.spent.Swap(0), r.shift.Load(); shift > 0 && spent <= budget/4 {
 		r.raisedAt.Store(now.UnixNano())
@@ -44,7 +45,8 @@ func (r *samplingRate) endSecond(budget int32, now time.Time) {
 	}
 }
 
-// steady reports whether all that is admitted now has been admitted for a whole fillWindow.
+// steady reports whether the rate has not risen for a whole fillWindow. If so, the miss behind any fill that is sampled now was
+// sampled too.
 func (r *samplingRate) steady(now time.Time) bool {
 	return now.UnixNano()-r.raisedAt.Load() > int64(fillWindow)
 }

@@ -16,15 +16,15 @@ import (
 )
 
 const (
-	// Each sampling rate is halved when it has admitted so many observations in a second.
+	// A sampling rate is halved when it has admitted its budget of observations within one second.
 	commandBudget  = 250
 	followedBudget = 1000
 	oneKeyBudget   = 128
 
 	maxPending = 1 << 15
-	// maxName is as much of a key's name as is kept.
+	// maxName is how many bytes of a key's name are kept.
 	maxName = 256
-	// rotation is how often other keys are chosen, so that no key stays unseen for ever.
+	// rotation is how often a different set of keys is followed, so that no key stays unseen forever.
 	rotation = time.Minute
 )
 
@@ -37,11 +37,12 @@ type Sampler struct {
 	commands, nonCacheWrites samplingRate
 	followed                 samplingRate
 	seed                     atomic.Uint64 // is mixed into each key's hash, to choose the keys that are followed
-	// A followed key's reads and writes are sampled again, at the rates that its hash selects, so that a hot key stays cheap.
+	// A followed key's reads and writes are sampled a second time, at a rate that the key's hash selects from these. That keeps the
+	// cost of one hot key low.
 	reads, writes [1024]samplingRate
 	partial       atomic.Bool // something that Report would count has gone unseen
 
-	// pendingMu is apart from mu, so that clients and upstream readers never wait for more than an append.
+	// pendingMu is separate from mu, so that clients and upstream readers never wait for more than an append.
 	pendingMu sync.Mutex
 	pending   []event
 
@@ -130,7 +131,7 @@ type eventKind uint8
 const (
 	// From the commands that are drawn at random.
 	used   eventKind = iota // any command
-	marked                  // one that is a Sign
+	marked                  // a write that is a Sign
 	// From the keys that are followed.
 	hit
 	miss
@@ -151,6 +152,7 @@ type event struct {
 	scale, repeats float64
 
 	sign Sign // of a marked event
-	// unaskedIsSign is set for a write that is no Sign by itself, if any miss before it would have been observed.
+	// unaskedIsSign says that this write counts as an UnaskedWrite if it answers no miss. It is false if the write is already another
+	// Sign, or if the sample may have skipped its miss.
 	unaskedIsSign bool
 }

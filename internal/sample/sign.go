@@ -8,10 +8,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// Sign is a kind of write that a plain cache does not need. It proves nothing: only the user knows what a key is for.
+// Sign is a kind of write that a plain cache does not need, and so a hint that a key is a session, lock or counter. It proves nothing:
+// only the user knows what a key is for.
 type Sign uint8
 
-// The signs. The first two take a key's history to see, and the others only the command.
+// The signs. The first two depend on a key's earlier commands, and the others only on the command itself.
 const (
 	UnaskedWrite Sign = iota // a value that answers no miss
 	Renewal                  // an EXPIRE that follows a hit
@@ -27,7 +28,8 @@ func storesEntry(spec *command.Spec) bool {
 	return spec.Op() == command.SetFields || spec.Op() == command.Replace && spec.Type == command.String
 }
 
-// ifAbsent looks for the word NX before it has SET's options parsed, since that allocates and most SETs have none.
+// ifAbsent reports whether a write stores only if the key is absent. Parsing SET's options allocates, so it first checks that one
+// argument is NX.
 func ifAbsent(cmd *feature.Command) bool {
 	isNX := func(arg []byte) bool { return resp.Is(arg, "nx") }
 	return (cmd.Spec.Name != "set" || slices.ContainsFunc(cmd.Args, isNX)) && cmd.Spec.IfAbsent(cmd.Args)
@@ -48,5 +50,5 @@ func signOf(cmd *feature.Command) (Sign, bool) {
 	return OtherWrite, true
 }
 
-// cacheDeletes leaves out GETDEL, which redeems one-time codes.
+// cacheDeletes are the deletes that a plain cache sends. GETDEL is left out, since it is used to redeem one-time codes.
 var cacheDeletes = []string{"del", "unlink", "hdel"}

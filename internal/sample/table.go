@@ -14,11 +14,12 @@ const (
 	keptOfShape = 2 * shape.ManyKeys
 )
 
-// keyTable counts by key and not by shape, so that traffic from before a shape was learned still counts for it.
+// keyTable holds the counts of each sampled key. They are grouped by shape only for a report, so that traffic from before a shape was
+// learned still counts for that shape.
 type keyTable struct {
 	records  map[key]*record
 	absences absences
-	dropped  bool // a miss or a shape has found no room
+	dropped  bool // a miss or a family of keys was left out for lack of room
 }
 
 type record struct {
@@ -80,7 +81,7 @@ func (t *keyTable) written(r *record, e *event, weight float64) {
 	}
 }
 
-// shapes learns the shapes of the table's keys, together with more.
+// shapes learns the shapes of the table's keys and of the keys in more.
 func (t *keyTable) shapes(more ...string) shape.Shapes {
 	all := make(shape.Shapes, len(t.records))
 	for k := range t.records {

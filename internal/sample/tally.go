@@ -12,7 +12,7 @@ type Tally struct {
 	Fills    float64 // writes that answered a miss
 	// Repeats counts the fills that another fill overtook. Each is a load that a rule would have saved.
 	Repeats float64
-	Wasted  LoadTimes // by the Repeats
+	Wasted  LoadTimes // the time that the Repeats took
 	Signs   [signs]float64
 }
 
@@ -39,7 +39,7 @@ func (c *loadClass) add(other loadClass) {
 	c.spent, c.longest = c.spent+other.spent, max(c.longest, other.longest)
 }
 
-// Add counts loads that each took so long.
+// Add counts a number of loads, each of which lasted for took.
 func (l *LoadTimes) Add(took time.Duration, loads float64) {
 	class := min(bits.Len64(uint64(took.Milliseconds())), len(l)-1)
 	l[class].add(loadClass{time.Duration(loads * float64(took)), took})
@@ -53,7 +53,8 @@ func (l *LoadTimes) Total() (total time.Duration) {
 	return total
 }
 
-// Within returns the time of one of the loads, such that this share of all the time, or more, went to loads that took no longer.
+// Within returns a percentile of the load times, weighted by time: at least share of the total went to loads that took no longer than
+// the result.
 func (l *LoadTimes) Within(share float64) (longest time.Duration) {
 	left := time.Duration(share * float64(l.Total()))
 	for _, class := range l {

@@ -13,7 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Redis announces no change of its settings, so it is asked again after these pauses.
+// Redis announces no change of its settings, so the check is repeated: after checkPause, or sooner if a primary did not answer.
 const (
 	checkPause     = time.Minute
 	unreachedPause = 5 * time.Second
@@ -58,7 +58,7 @@ func (m *monitor) check(ctx context.Context, cfg *policy.Config) time.Duration {
 	return pause
 }
 
-// report logs what a check has found, unless it found the same last time.
+// report logs a check's finding, unless the previous round had the same finding.
 func (m *monitor) report(ctx context.Context, check feature.Check, cfg *policy.Config) {
 	// Locks and stock need no rule, so a policy that evicts them is mentioned even if there is none.
 	level, message, finding := slog.LevelInfo, "Redis may evict locks or stock", check.Warning

@@ -12,7 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// needs returns the commands, beside EVAL, without which a rule does not work. Each needs an example in package acl.
+// needs returns the commands, other than EVAL, without which a rule does not work. acl.Example must know each of them.
 func needs(cfg *policy.Config, rule *policy.Rule) (commands []string) {
 	add := func(when bool, names string) {
 		if when {

@@ -24,7 +24,7 @@ var probeLua string
 // probeKey is named in the probe, since ElastiCache Serverless refuses a script with no key. It is never written.
 const probeKey = policy.ReservedPrefix + "check"
 
-// unknownPolicy stands for the eviction policy of a server that has not told it.
+// unknownPolicy stands for the eviction policy of a server whose INFO does not give one.
 const unknownPolicy = "unknown"
 
 // server is what one primary has said.
@@ -38,7 +38,8 @@ type server struct {
 
 func (s server) volatile() bool { return strings.HasPrefix(s.policy, "volatile-") }
 
-// A lock of SET NX has an expiry. A pinned one has none, and nor have stock, its orders and its sales.
+// A volatile-* policy evicts only keys that have an expiry, as a lock taken with SET NX does. Pinned locks, stock, orders and sales
+// have no expiry, so only an allkeys-* policy evicts them.
 func (s server) evictsLocks() bool { return s.evictsSales() || !s.unlimited && s.volatile() }
 func (s server) evictsSales() bool { return !s.unlimited && strings.HasPrefix(s.policy, "allkeys-") }
 
@@ -132,7 +133,8 @@ func ask(ctx context.Context, redis *upstream.Redis, cfg *policy.Config, node st
 	return s
 }
 
-// do also fails if the server is for now in no state to answer.
+// do runs commands. It also returns an error if the server is busy with a script or loading its data, since such a reply says nothing
+// about what the server supports.
 func do(conn *upstream.Conn, commands ...[]byte) ([][]byte, error) {
 	replies, err := conn.Do(commands...)
 	if failure := resp.FirstError(replies); resp.HasCode(failure, "BUSY ") || resp.HasCode(failure, "LOADING ") {

@@ -9,14 +9,14 @@ import (
 	"time"
 )
 
-// Causes remembers the latest error that was logged with each message, for each rule. The metrics say that
-// something fails, and this says why. The log holds no passwords, so neither does this. The zero value is ready to use.
+// Causes remembers the latest error that was logged with each message, for each rule. The metrics show that something fails, and
+// Causes supplies the reason. The log holds no passwords, so neither does Causes. The zero value is ready to use.
 type Causes struct {
 	mu      sync.Mutex
 	byTopic map[topic]cause
 }
 
-// topic has no rule if it concerns the proxy as a whole.
+// topic is a log message and the rule that it is about. rule is empty if the message concerns the whole proxy.
 type topic struct{ rule, message string }
 
 type cause struct {
@@ -50,7 +50,7 @@ func (c *Causes) note(record slog.Record) {
 	c.byTopic[topic{rule, record.Message}] = cause{record.Time, text}
 }
 
-// latest returns the last error of a rule whose message has these words, or nothing.
+// latest returns the last error that was logged for a rule with a message that contains words, or "".
 func (c *Causes) latest(rule, words string) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -8,19 +8,21 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cache/aside"
 )
 
-// condition finds a problem in the metrics. Each alert of deploy/alerts.yaml has one, which does not wait as the alert does.
+// condition describes how to find one kind of problem in the metrics. It mirrors an alert of deploy/alerts.yaml, but holds at once,
+// without the alert's `for` delay.
 type condition struct {
 	alert    string
 	critical bool
 	about    string // what the metric's subjects are: rule, source, feed, redis, or nothing
 	title    string // NAME stands for the subject
-	// With lingers, metric is a counter that must have grown within that time. Without, it is a gauge that must be above 0.
+	// If lingers is set, metric is a counter, and the condition holds for that long after the counter has grown. Otherwise metric is a
+	// gauge, and the condition holds while the gauge is above 0.
 	metric  string
 	lingers time.Duration
 	logged  string // a word in the message of the log line that has the cause
 	advice  string
 	follows []string // as in Problem
-	// refine, unless nil, adds to the problem what the metric cannot say, and reports whether it is one.
+	// refine, unless nil, adds details that the metric lacks. It returns false if there is no problem after all.
 	refine func(m *Monitor, subject string, p *Problem) bool
 }
 
@@ -78,7 +80,7 @@ func howMany(h *history, counter, subject string, length time.Duration) string {
 	return fmt.Sprintf("%s in the last %.0f min.", whole(h.last(length).of(subject).count(counter)), length.Minutes())
 }
 
-// A load that is turned down fails under its rule, whose problem has the cause.
+// followsItsRules marks rejected loads as an effect of the failing loads of the source's rules, whose problem shows the cause.
 func followsItsRules(m *Monitor, source string, p *Problem) bool {
 	for _, rule := range m.proxy.Config().Rules {
 		if rule.Load != nil && rule.Load.Source.Name == source {
@@ -92,7 +94,8 @@ func lagsFar(m *Monitor, source string, _ *Problem) bool {
 	return m.history.last(0).of(source).gauge("feed_lag_seconds") > 30
 }
 
-// A reload starts the shapes' tallies anew, so it also ends the problem until a load outlasts the new hold.
+// namesAHold advises a hold that fits the slowest shared load. A reload resets the shapes' tallies, so it also ends the problem until
+// a load outlasts the new hold.
 func namesAHold(m *Monitor, name string, p *Problem) bool {
 	var all aside.Tally
 	for _, rule := range m.proxy.Config().Rules {

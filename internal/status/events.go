@@ -10,7 +10,7 @@ import (
 
 const (
 	keptEvents = 200
-	// sameEventWithin is how soon a problem must come back to go on in the same event.
+	// A problem that comes back within sameEventWithin continues its earlier event.
 	sameEventWithin = time.Minute
 )
 
@@ -29,7 +29,7 @@ type Event struct {
 	problem Problem // as it was last found
 }
 
-// events is those of the last hour, the oldest first.
+// events holds the events of the last hour, the oldest first.
 type events []Event
 
 func (e *events) note(title string, start, end time.Time) {
@@ -61,7 +61,8 @@ func (e *events) follow(now time.Time, problems []Problem, hotKeys func() []samp
 	e.trim(now)
 }
 
-// update keeps an event's worst title, and its first cause since it began or came back: later ones tend to be effects of that.
+// update keeps an event's most severe title. It also keeps the first cause since the event began or came back, since later errors tend
+// to be effects of the first.
 func (event *Event) update(p Problem) {
 	if p.Critical && event.Severity != "critical" {
 		event.Title, event.Severity = p.Title, "critical"
@@ -75,7 +76,7 @@ func (event *Event) update(p Problem) {
 func (e *events) trim(now time.Time) {
 	excess := len(*e) - keptEvents
 	*e = slices.DeleteFunc(*e, func(event Event) bool {
-		// An event that lasts is kept in any case: it would only begin again.
+		// An ongoing event is always kept, since the next refresh would only open it again.
 		if event.End == 0 || excess <= 0 && event.End >= now.Add(-kept).UnixMilli() {
 			return false
 		}

@@ -7,7 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// number is null in JSON if there was nothing to compute it from.
+// number is a figure that is NaN, and null in JSON, if there was nothing to compute it from.
 type number float64
 
 func (n number) MarshalJSON() ([]byte, error) {

@@ -13,11 +13,11 @@ const (
 	// step is the time between two points of the history, and kept is how far back it goes.
 	step = 5 * time.Second
 	kept = time.Hour
-	// longestStep is the most that two points may be apart for anything to be known of the time between them.
+	// If two points are more than longestStep apart, the proxy did not run in between, and the charts show a gap.
 	longestStep = 3 * step
 )
 
-// series names a figure. metric lacks cacheproxy_, and subject is a rule, a source or a limit.
+// series identifies one time series. metric is the name without "cacheproxy_", and subject is a rule, a source or a limit.
 type series struct{ metric, subject, outcome string }
 
 // point is every series' value at one moment, indexed by history.columns. A series that began later has no value in it.
@@ -31,7 +31,7 @@ type history struct {
 	columns map[series]int
 	points  []point
 	now     point
-	grew    map[series]time.Time // the latest record at which each was higher than at the one before
+	grew    map[series]time.Time // when each series was last seen to have grown
 }
 
 func (h *history) record(at time.Time, families []*model.MetricFamily) {
@@ -62,7 +62,7 @@ func (h *history) record(at time.Time, families []*model.MetricFamily) {
 			h.grew[s] = at
 		}
 	}
-	// The look that is due after one step can come a little early, and must still add a point.
+	// The refresh that is due after one step can come a little early, and must still add a point.
 	if n := len(h.points); n == 0 || at.Sub(h.points[n-1].time) >= step*9/10 {
 		h.points = slices.DeleteFunc(append(h.points, h.now), func(p point) bool { return at.Sub(p.time) > kept })
 	}
@@ -90,7 +90,7 @@ func (h *history) grewAt(counter, subject string) time.Time {
 	return h.grew[series{metric, subject, outcome}]
 }
 
-// subjects returns those that a metric has, in order.
+// subjects returns the rules, sources or limits that a metric has series for, sorted.
 func (h *history) subjects(metric string) (subjects []string) {
 	for s := range h.columns {
 		if s.metric == metric {
@@ -101,7 +101,7 @@ func (h *history) subjects(metric string) (subjects []string) {
 	return slices.Compact(subjects)
 }
 
-// last returns the period that ends now and is about that long, or as long as the history is.
+// last returns the period of about the given length that ends now, or the whole history if that is shorter.
 func (h *history) last(length time.Duration) period {
 	later := sort.Search(len(h.points), func(i int) bool { return h.now.time.Sub(h.points[i].time) < length })
 	return period{history: h, from: h.points[max(later-1, 0)], to: h.now, subjects: []string{""}}

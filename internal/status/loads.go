@@ -54,8 +54,11 @@ func (m *Monitor) failingLoads() (found []Problem) {
 	return found
 }
 
-// retryQueries has the sources check the query of each rule whose last load failed, since a quiet rule may not load again for long.
-// A query that was refused and is now accepted counts as a load that works. One that was accepted all along proves nothing.
+// retryQueries has the source prepare the query of each rule whose last load failed. A quiet rule may not load again for a long time,
+// and its problem would stay on the page until then.
+//
+// If a query that the source refused is now accepted, the problem ends. If the source accepted the query all along, the load failed
+// for another reason, and the problem stays.
 func (m *Monitor) retryQueries(checks []feature.Check) {
 	ctx, cancel := context.WithTimeout(m.tasks.Context(), prepareTimeout)
 	defer cancel()

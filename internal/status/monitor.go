@@ -21,7 +21,7 @@ import (
 const (
 	// checkTimeout is longer than that of /readyz, since a false alarm would stay among the events for an hour.
 	checkTimeout = 2 * time.Second
-	// freshFor is how long one look is reused, so that many open pages cause no more checks than one.
+	// freshFor is how long one refresh is reused, so that many open pages cause no more checks than one.
 	freshFor       = 500 * time.Millisecond
 	shownHotKeys   = 10
 	hotKeysOfEvent = 3
@@ -50,7 +50,7 @@ type Cache interface {
 	LastLoad(*policy.Rule) *stats.LastLoad
 }
 
-// Monitor looks at a proxy at each step, and whenever it is asked for a report.
+// Monitor records a proxy's metrics and checks its health: at each step, and whenever it is asked for a report.
 type Monitor struct {
 	proxy   Proxy
 	started time.Time
@@ -64,7 +64,7 @@ type Monitor struct {
 	refused   map[string]bool      // the rules whose source does not accept their query
 	events    events
 	refreshed time.Time
-	// pingedSources is whether the last look included the sources.
+	// pingedSources says whether the last refresh checked the sources.
 	pingedSources bool
 }
 
@@ -86,7 +86,7 @@ func (m *Monitor) Start() {
 	})
 }
 
-// Close ends it.
+// Close stops the Monitor.
 func (m *Monitor) Close() { m.tasks.Close() }
 
 func (m *Monitor) run() {
@@ -101,7 +101,7 @@ func (m *Monitor) run() {
 func (m *Monitor) record() {
 	// Gather returns what it could get along with any error.
 	families, _ := m.proxy.Metrics.Gather()
-	// A machine that sleeps stops the monotonic clock, and the charts are on the wall clock.
+	// Round(0) drops the monotonic clock, which stops while a machine sleeps. The charts show wall-clock time.
 	now := time.Now().Round(0)
 	if before := m.history.now.time; now.Before(before) {
 		m.history.points = slices.DeleteFunc(m.history.points, func(p point) bool { return p.time.After(now) })
@@ -109,7 +109,7 @@ func (m *Monitor) record() {
 	m.history.record(now, families)
 }
 
-// look brings the history, the problems and the events up to date. The caller holds mu.
+// refresh brings the history, the problems and the events up to date. The caller holds mu.
 func (m *Monitor) refresh(pageIsOpen bool) {
 	before := m.history.now
 	m.record()

@@ -12,7 +12,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 )
 
-// recoveredAfter is how long failures must have stopped for an outage to be over. It is below step, so one look that finds none is enough.
+// An outage is over once failures have stopped for recoveredAfter. That is less than step, so one refresh that finds no new failure
+// ends it.
 const recoveredAfter = 4 * time.Second
 
 // Problem is something that is wrong now.
@@ -23,17 +24,18 @@ type Problem struct {
 	Detail   string `json:"detail"`
 	Cause    string `json:"cause"`
 	Key      string `json:"key,omitempty"` // whose load failed
-	// Effect says that another problem explains this one. It then shows only beside its subject, and is no event.
+	// Effect says that another problem explains this one. An effect is shown only beside its subject, and opens no event.
 	Effect bool `json:"effect,omitempty"`
 
-	id      string   // stays the same for as long as it lasts
+	id      string   // stays the same while the problem lasts
 	follows []string // the IDs, or their first words, of the problems that would explain it
-	// A problem that is found in a counter last happened at last, and is shown for lingers after that. Any other has neither.
+	// last and lingers are set only for a problem that is found in a counter. The counter grew at last, and the problem is shown for
+	// lingers after that.
 	last    time.Time
 	lingers time.Duration
 }
 
-// failedCheck words a check that has an error.
+// failedCheck turns a check that has an error into a problem.
 func failedCheck(check feature.Check) Problem {
 	problem := Problem{id: check.Name, Title: check.Name + " fails", Critical: true, Subject: check.Name, Cause: check.Err.Error()}
 	switch kind, name, _ := strings.Cut(check.Name, " "); kind {
@@ -63,7 +65,8 @@ func differingRules(others []fleet.Member) Problem {
 	}
 }
 
-// findProblems puts the critical ones first, and among those a failed check before what it may have caused.
+// findProblems returns what is wrong now. Critical problems come first, and failed checks come before the problems that they may have
+// caused.
 func (m *Monitor) findProblems(checks []feature.Check) (problems []Problem) {
 	for _, check := range checks {
 		if check.Err != nil {
@@ -82,11 +85,12 @@ func (m *Monitor) findProblems(checks []feature.Check) (problems []Problem) {
 	return append(critical, slices.DeleteFunc(problems, func(p Problem) bool { return p.Critical })...)
 }
 
-// markEffects finds the problems that another explains. Failures may trail their cause by a step, as while a breaker is open.
+// markEffects sets Effect on the problems that another explains. An effect may outlast its cause by a step, as while a circuit breaker
+// is still open.
 func (m *Monitor) markEffects(problems []Problem) {
 	now := m.history.now.time
 	maps.DeleteFunc(m.lasted, func(_ string, until time.Time) bool { return now.Sub(until) > time.Minute })
-	// One that the previous look found may have lasted until just now.
+	// A problem that the previous refresh found may have lasted until just now.
 	for _, p := range slices.Concat(m.problems, problems) {
 		m.lasted[p.id] = now
 	}

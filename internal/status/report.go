@@ -68,7 +68,7 @@ func (m *Monitor) Report(charted []string) Report {
 		}
 		r.Rules = append(r.Rules, row)
 	}
-	// These include the rules that a reload has removed.
+	// The totals include the rules that a reload has removed.
 	caches := h.subjects("misses_total")
 	r.Period, r.Totals = number(hour.seconds()), figures(hour.of(caches...), cacheTotals)
 	r.Charts = append(h.charts(relayCharts, ""), h.charts(cacheCharts, caches...)...)

@@ -22,7 +22,8 @@ type Shape struct {
 	Advice  Remark   `json:"advice"`
 }
 
-// shapeRows returns those that need a change first, then those that save the most, and one row for all beyond shownShapes.
+// shapeRows returns a row for each shape: first those that need a change, then those that save the most loads. The shapes beyond
+// shownShapes share one last row.
 func shapeRows(rule *policy.Rule, tallies map[string]aside.Tally) (rows []Shape) {
 	names := slices.SortedFunc(maps.Keys(tallies), func(x, y string) int {
 		a, b := tallies[x], tallies[y]
@@ -87,8 +88,8 @@ func longerHold(load time.Duration) Remark {
 	return Remark{text, fmt.Sprint("hold: ", aside.EnoughHold(load)), change}
 }
 
-// ownRule returns a rule with no holds for one shape. It is empty if that would also take in another of names, or
-// if the shape's keys would lose something that their rule does for them.
+// ownRule returns the YAML of a rule that turns holds off for one shape. It returns "" if that rule's prefix would also cover another
+// of names, or if the shape's keys would lose a setting of their present rule.
 func ownRule(rule *policy.Rule, name string, names []string) string {
 	prefix, _, _ := strings.Cut(name, "*")
 	takesOthers := slices.ContainsFunc(names, func(other string) bool { return other != name && strings.HasPrefix(other, prefix) })

@@ -21,7 +21,8 @@ const (
 	primaryCheck = "primary"
 )
 
-// writeProbe writes nothing. But its first line declares that it may, so Redis refuses it whenever it would refuse a write.
+// writeProbe is a script that writes nothing. A "#!lua" line without the flag no-writes declares that a script may write, so Redis
+// refuses the probe whenever it would refuse a write.
 const writeProbe = "#!lua\nreturn 1"
 
 var refusals = map[string]string{

@@ -19,7 +19,7 @@ const (
 	minShare = 0.02
 	// A rule's hold is for the loads that make up heldShare of its wasted time, so that one stall does not decide it.
 	heldShare = 0.9
-	// usualHold is that of a rule which sets none.
+	// usualHold is the default of the setting hold.
 	usualHold = 200 * time.Millisecond
 )
 
@@ -39,7 +39,7 @@ func Rules(report sample.Report, cfg *policy.Config) string {
 	return text(report, &all, rules, cfg)
 }
 
-// scope is the keys that a rule asks for.
+// scope is the keys that a rule covers.
 type scope struct {
 	db     int
 	prefix string
@@ -52,7 +52,8 @@ type rule struct {
 	families []*sample.Family
 }
 
-// scopeOf never goes beyond the prefix of a rule in force. A longer prefix would take keys from that rule, and an equal one that comes later takes none.
+// scopeOf returns the scope of a new rule for a family. If a rule in force has a shorter prefix of the same keys, it uses that prefix.
+// A longer prefix would take keys away from the rule in force, whereas an equal prefix later in the list takes none.
 func scopeOf(f *sample.Family, cfg *policy.Config) scope {
 	s := scope{f.DB, f.Shape.Prefix()}
 	for _, old := range cfg.Rules {
@@ -93,7 +94,7 @@ func group(families []sample.Family, place func(*sample.Family) (scope, bool)) [
 	})
 }
 
-// loadTime is what the loads that matter take at most.
+// loadTime is the longest load time of the rule's keys, apart from outliers.
 func (r *rule) loadTime() time.Duration { return r.Wasted.Within(heldShare) }
 
 // most returns the family with the highest count, and the sum of the counts.

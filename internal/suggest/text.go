@@ -11,7 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// signWords say what was seen, and what else than a cache sends that.
+// signWords describe each sign, and what other than a cache would send it.
 var signWords = [...]string{
 	sample.UnaskedWrite:  "writes that answer no miss, as of an update, a session or a code",
 	sample.Renewal:       "EXPIRE after a hit, as of a session",
@@ -21,8 +21,8 @@ var signWords = [...]string{
 	sample.OtherWrite:    "writes that no cache needs, as of a queue or a lock",
 }
 
-// text returns the file. It can be appended to one that has no rules, even if that does not end with a line break.
-// Prefixes and shapes are its only text from clients, and are quoted in comments too.
+// text returns the proposed YAML. It starts with a line break, so that it can be appended to any file that has no rules. Prefixes and
+// shapes are the only parts that come from clients. They are quoted, in comments too, so a key cannot inject YAML.
 func text(report sample.Report, all *sample.Tally, rules []*rule, cfg *policy.Config) string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "\n# In %s, %.0f of %.0f loads repeated another, and took %s.",
@@ -78,7 +78,7 @@ func (r *rule) remark(b *strings.Builder, words string, count func(*sample.Famil
 	}
 }
 
-// duration writes 5m for 5m0s, and leaves out digits that say little.
+// duration rounds d for reading, and writes 5m for 5m0s.
 func duration(d time.Duration) string {
 	switch {
 	case d >= time.Minute:

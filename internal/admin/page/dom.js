@@ -1,4 +1,4 @@
-// Builds elements, and puts them on the page without disturbing the reader. Text only ever goes in as text.
+// Builds elements, and updates the page in place so that selections and open rows survive. Text is never parsed as HTML.
 
 // Children are nodes or strings. Those that are false or empty are left out.
 export function box(tag, className, ...children) {
@@ -38,7 +38,8 @@ function update(node, next) {
   return node;
 }
 
-// Moving or removing a node would drop the selection in it, so a list with a selection keeps its order and that row.
+// Moving or removing a node would clear a text selection in it. So while a row is selected, its list keeps its order and keeps that
+// row.
 function updateChildren(parent, children) {
   const old = byKey(parent.childNodes);
   const wanted = [...byKey(children)].map(([key, next]) => (old.has(key) ? update(old.get(key), next) : next));

@@ -26,7 +26,7 @@ export function bar(share) {
   return node;
 }
 
-// unbroken splits points into runs, at each one that has no value.
+// unbroken splits points into runs, and leaves a gap at each point that has no value.
 function unbroken(points) {
   const runs = [[]];
   points.forEach((point) => (point.value === null ? runs.push([]) : runs.at(-1).push(point)));

@@ -1,4 +1,4 @@
-// Polls status.json and shows it. The proxy keeps the history; the page adds only what it saw of earlier processes.
+// Polls status.json and shows it. The proxy keeps the history. The page adds only what it saw before the proxy restarted.
 import { box, keyed, show } from './dom.js';
 import { bar, chart, clock, format, period } from './draw.js';
 
@@ -22,7 +22,7 @@ const age = () => Date.now() - received;
 const pointsOf = ({ values }) => status.times.map((time, i) => ({ time, value: values[i] }));
 const allPointsOf = (drawn) => [...(earlier.points.get(drawn.title) ?? []), ...pointsOf(drawn)];
 
-// While the proxy is away the clock runs on, so the gap shows as it grows.
+// While the proxy does not answer, the charts' time axis keeps moving, so that the gap is seen to grow.
 function chartSpan() {
   const to = status.time + (answering ? 0 : age());
   const first = allPointsOf(status.charts[0])[0]?.time ?? to;
@@ -97,7 +97,7 @@ function eventRow(event) {
     hot && box('p', 'detail', `Hot then: ${hot}`)));
 }
 
-// Those that last come first, and otherwise the latest.
+// Ongoing events come first, and then the others from the newest to the oldest.
 function showEvents() {
   const events = [...earlier.events, ...status.events].reverse().sort((a, b) => (b.end === 0) - (a.end === 0));
   show('events', ...folded(events.map(eventRow), shownEvents, 'list'), events.length === 0 && box('p', 'empty', 'Nothing has happened.'));

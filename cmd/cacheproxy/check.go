@@ -17,7 +17,9 @@ type checkCommand struct {
 
 func (*checkCommand) Help() string {
 	return `It changes nothing. It prints a line for the file, Redis, each source, each statement and each change feed, which starts
-with ok, warn or FAIL. It exits with 1 if the file is invalid or a line says FAIL. A serving proxy logs these three findings too:
+with ok, warn or FAIL.
+
+It exits with 1 if the file is invalid or a line says FAIL. A serving proxy logs these three findings too:
 
   commands  FAIL if a rule needs Redis 7, or a command that is unknown or
             denied to the proxy's user.

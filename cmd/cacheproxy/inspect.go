@@ -18,7 +18,9 @@ type inspectCommand struct {
 
 func (*inspectCommand) Help() string {
 	return `It shows the key's rule, its entry, the entry's remaining life and whether a load is running. For a read-through key it also runs
-the query, and says whether the answer differs from the entry. It exits with 1 if Redis or the query fails, but not for a difference.` + keysHelp
+the query, and says whether the answer differs from the entry.
+
+It exits with 1 if Redis or the query fails, but not for a difference.` + keysHelp
 }
 
 func (c *inspectCommand) Run(ctx context.Context, out io.Writer) error {

@@ -37,7 +37,9 @@ func (*serveCommand) Help() string {
            and hand it the listening sockets. This process then closes its
            connections and exits, or serves on if the new one does not start.
 
-Logs go to standard error, and hold no passwords. It exits with 1 if the configuration is invalid or an address
+Logs go to standard error, and hold no passwords.
+
+It exits with 1 if the configuration is invalid or an address
 cannot be opened. Neither Redis nor any source has to be up.`
 }
 

@@ -21,6 +21,7 @@ type warmCommand struct {
 
 func (*warmCommand) Help() string {
 	return `It takes keys as "purge --dry-run" prints them, and leaves those that are already cached. It uses a quarter of each source's max_concurrent.
+
 It exits with 1 if a key could not be loaded or stored.` + keysHelp
 }
 

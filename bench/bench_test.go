@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
@@ -26,52 +28,78 @@ func buildProxy(t *testing.T) string {
 	return binary
 }
 
-func TestQuickRelayAsideStampedeAndBaseline(t *testing.T) {
+// Each suite runs one workload at its smallest size. The test asks only for what holds however slow the machine is.
+func TestEverySuiteRuns(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("the benchmark needs Linux")
 	}
 	testenv.Need(t, "redis-benchmark")
 	testenv.Need(t, "postgres")
-	redis, charts := testenv.NewRedis(t), t.TempDir()
+	binary, redis, charts := buildProxy(t), testenv.NewRedis(t), t.TempDir()
 	if err := redis.Client().Set(t.Context(), "theirs", "kept", 0).Err(); err != nil {
 		t.Fatal(err)
 	}
+	workloads := map[string]struct{ only, want string }{
+		"relay":        {"^GET, 1 client$", "|  | another |"},
+		"miss":         {"^cache-aside$", "| cache-aside: rate against direct |"},
+		"write":        {"^DEL, recomputable$", "| DEL, recomputable: rate against direct |"},
+		"stampede":     {"one proxy", "one proxy: queries |"},
+		"incident":     {"", "| a flush: read-through, queries |"},
+		"invalidation": {"fresh read, PostgreSQL", "| commit to fresh read, PostgreSQL | 50 |"},
+		"memory":       {"MB, read-through", "read-through: peak memory |"},
+		"sale":         {"one command", "STOCK.TAKE against the Lua decrement |"},
+		"baseline":     {"relayed GET, pipeline 16", "| CPU per request, against the baseline |"},
+	}
+	// The suites mostly wait for their servers to start, so more run side by side than t.Parallel allows on a small machine.
+	var running sync.WaitGroup
+	for _, s := range suites {
+		running.Go(func() {
+			t.Run(s.name, func(t *testing.T) {
+				workload, listed := workloads[s.name]
+				if !listed {
+					t.Fatal("this test has no workload for the suite")
+				}
+				report := runQuickly(t, s.name, "--only", workload.only, "--binary", binary, "--baseline", binary,
+					"--redis", redis.Addr, "--compare", "another="+redis.Addr, "--out", charts)
+				if !strings.Contains(report, workload.want) {
+					t.Errorf("the report lacks %q:\n%s", workload.want, report)
+				}
+				if s.name == "incident" {
+					checkXML(t, filepath.Join(charts, "incident.svg"))
+				}
+			})
+		})
+	}
+	running.Wait()
+	if keys := redis.Client().Keys(t.Context(), "*").Val(); !slices.Equal(keys, []string{"theirs"}) {
+		t.Errorf("the given Redis is left with %d keys, not just its own", len(keys))
+	}
+}
+
+func runQuickly(t *testing.T, args ...string) (report string) {
 	var o options
-	binary := buildProxy(t)
-	_, err := newParser(&o).Parse([]string{"relay", "aside", "stampede", "baseline", "--quick", "--only", "^GET$|load of 0.5 s, on pools|three proxies|relayed GET, pipeline 1$",
-		"--redis", redis.Addr, "--compare", "a<b=" + redis.Addr, "--out", charts, "--binary", binary, "--baseline", binary})
-	if err != nil {
+	if _, err := newParser(&o).Parse(append(args, "--quick")); err != nil {
 		t.Fatal(err)
 	}
 	var out strings.Builder
 	if err := run(t.Context(), o, &out, t.Output()); err != nil {
 		t.Fatalf("%v\n%s", err, &out)
 	}
+	return out.String()
+}
 
-	for _, want := range []string{"| GET | direct |", "| noise |", "| cacheproxy |", "| a<b |", "| GET: allocations per command |",
-		"| relayed GET, pipeline 1 |",
-		"| a load of 0.5 s, on pools (recomputable): errors | 0 | at most 0 | met |", "| stampede on three proxies: queries | 1 | 1 | met |"} {
-		if !strings.Contains(out.String(), want) {
-			t.Errorf("the report lacks %q:\n%s", want, &out)
-		}
+func checkXML(t *testing.T, path string) {
+	text, err := os.ReadFile(path)
+	if err == nil {
+		err = xml.Unmarshal(text, new(struct{}))
 	}
-	if strings.Contains(out.String(), "SET") {
-		t.Errorf("--only let another workload run:\n%s", &out)
-	}
-	if keys := redis.Client().Keys(t.Context(), "*").Val(); len(keys) != 1 || keys[0] != "theirs" {
-		t.Errorf("the given Redis is left with %d keys, not just its own", len(keys))
-	}
-	svg, err := os.ReadFile(filepath.Join(charts, "relay.svg"))
 	if err != nil {
-		t.Fatal(err)
-	}
-	if err := xml.Unmarshal(svg, new(struct{})); err != nil {
-		t.Errorf("the chart is not XML: %v", err)
+		t.Error(err)
 	}
 }
 
 func TestWrongFlagsAreRefused(t *testing.T) {
-	for _, args := range []string{"rely", "--only=(", "--rounds=-1", "--targets=envoy", "--compare=direct=x"} {
+	for _, args := range []string{"rely", "--only=(", "--rounds=0", "--compare=direct=x"} {
 		if _, err := newParser(new(options)).Parse([]string{args}); err == nil {
 			t.Errorf("%s was accepted", args)
 		}
@@ -80,8 +108,9 @@ func TestWrongFlagsAreRefused(t *testing.T) {
 
 func TestAFailureIsReportedAndTheRunGoesOn(t *testing.T) {
 	var out strings.Builder
-	l := &lab{scope: scope{ctx: t.Context()}, options: &options{}, report: &report{out: &out, log: t.Output()}}
+	l := &lab{scope: scope{ctx: t.Context()}, options: &options{Only: regexp.MustCompile("broken|lacking|slow")}, report: &report{out: &out, log: t.Output()}}
 	closed := false
+	l.workload("not chosen", func(*lab) error { return os.ErrInvalid })
 	l.workload("broken", func(l *lab) error {
 		l.onClose(func() { closed = true })
 		return os.ErrInvalid
@@ -91,15 +120,15 @@ func TestAFailureIsReportedAndTheRunGoesOn(t *testing.T) {
 		return err
 	})
 	l.workload("slow", func(l *lab) error {
-		l.atLeast("rate", 0.89, 0.9, ratio)
-		l.under("nothing measured", median(nil), 1, ratio)
+		l.atLeast("rate", spreadOf([]float64{0.95, 0.89, 0.8}), 0.9, ratio)
+		l.under("nothing measured", spreadOf(nil), 1, ratio)
 		return nil
 	})
 	l.endSuite()
 	if err := l.finish(); err == nil || err.Error() != "1 of 3 workloads failed" || !closed {
 		t.Errorf("the run ended with %v; the failed workload was cleaned up: %v", err, closed)
 	}
-	for _, want := range []string{"Failed: broken", "apt-get install its-package", "| rate | 0.89 | at least 0.90 | **missed** |", "Goals met: 0 of 2"} {
+	for _, want := range []string{"Failed: broken", "apt-get install its-package", "| slow: rate | 0.89 (0.80–0.95) | at least 0.90 | **missed** |", "Goals met: 0 of 2"} {
 		if !strings.Contains(out.String(), want) {
 			t.Errorf("the report lacks %q:\n%s", want, &out)
 		}

@@ -14,12 +14,15 @@ import (
 
 const chartWidth, plotTop = 860.0, 70.0
 
-// palette stays distinct under the common kinds of colour blindness.
-var palette = []string{"#999999", "#e69f00", "#009e73", "#0072b2", "#cc79a7", "#d55e00", "#56b4e9"}
+// palette stays distinct under the common kinds of color blindness.
+var palette = []string{"#999999", "#e69f00", "#009e73", "#0072b2", "#cc79a7"}
 
-func colour(series int) string { return palette[series%len(palette)] }
+func color(series int) string { return palette[series%len(palette)] }
 
-// canvas is an SVG under way.
+// point is a value at a time, in seconds.
+type point struct{ at, value float64 }
+
+// canvas is an SVG that is being drawn.
 type canvas struct{ strings.Builder }
 
 func newCanvas(title string, height float64, legend []string) *canvas {
@@ -29,7 +32,7 @@ func newCanvas(title string, height float64, legend []string) *canvas {
 	fmt.Fprintf(c, `<text x="16" y="26" font-size="15" font-weight="bold">%s</text>`+"\n", html.EscapeString(title))
 	x := 16.0
 	for i, name := range legend {
-		c.rect(x, 41, 11, 11, colour(i))
+		c.rect(x, 41, 11, 11, color(i))
 		c.text(x+16, 51, "start", name)
 		x += 36 + 7*float64(len(name))
 	}
@@ -63,53 +66,6 @@ func ticks(highest float64) []float64 {
 		values = append(values, math.Round(float64(len(values))*step*1e6)/1e6)
 	}
 	return values
-}
-
-// barChart draws each side's rate as a ratio to the first side's, with a whisker for the range.
-func barChart(title string, races []standings) string {
-	const left, right, bar, gap = 240.0, chartWidth - 50, 13.0, 12.0
-	var legend []string
-	highest, bottom := 1.0, plotTop
-	for _, race := range races {
-		for _, side := range race.sides[1:] {
-			if !slices.Contains(legend, side) {
-				legend = append(legend, side)
-			}
-			highest = max(highest, race.ratio(rate, side, race.sides[0]).high)
-			bottom += bar
-		}
-		bottom += gap
-	}
-	c, scale := newCanvas(title, bottom+30, legend), ticks(highest)
-	x := func(value float64) float64 { return left + (right-left)*value/scale[len(scale)-1] }
-	for _, tick := range scale {
-		c.rect(x(tick), plotTop, 1, bottom-plotTop, "#e4e4e4")
-		c.text(x(tick), bottom+16, "middle", humanize.Commaf(tick))
-	}
-	c.rect(x(1), plotTop, 1, bottom-plotTop, "#999999")
-	y := plotTop + gap/2
-	for _, race := range races {
-		c.text(left-8, y+bar*float64(len(race.sides)-1)/2+4, "end", race.workload)
-		for _, side := range race.sides[1:] {
-			r := race.ratio(rate, side, race.sides[0])
-			c.rect(left, y, x(r.median)-left, bar-2, colour(slices.Index(legend, side)))
-			c.rect(x(r.low), y+bar/2-1.5, x(r.high)-x(r.low), 1, "black")
-			c.text(x(r.high)+5, y+bar-3, "start", ratio(r.median))
-			y += bar
-		}
-		y += gap
-	}
-	return c.finish()
-}
-
-// lineChart draws each timeline's rate over time.
-func lineChart(title string, lines ...*timeline) string {
-	var legend []string
-	var rates [][]point
-	for _, line := range lines {
-		legend, rates = append(legend, line.name), append(rates, line.rates())
-	}
-	return panelChart(title, legend, panel{lines: rates})
 }
 
 // panel has a line for each entry of its chart's legend.
@@ -148,7 +104,7 @@ func (c *canvas) plot(top, bottom float64, lines [][]point) {
 		c.text(left-8, y(tick)+4, "end", humanize.Commaf(tick))
 	}
 	for i, line := range lines {
-		fmt.Fprintf(c, `<polyline fill="none" stroke="%s" stroke-width="2" points="`, colour(i))
+		fmt.Fprintf(c, `<polyline fill="none" stroke="%s" stroke-width="2" points="`, color(i))
 		for _, p := range line {
 			fmt.Fprintf(c, "%.1f,%.1f ", x(p.at), y(p.value))
 		}

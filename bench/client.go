@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -48,20 +49,6 @@ func (s *scope) dialMany(count int, addrs ...string) (clients []*client, err err
 
 func (c *client) queue(args ...string) { c.out = resp.AppendCommand(c.out, args...) }
 
-func (c *client) flush() error {
-	err := c.write(c.out)
-	c.out = c.out[:0]
-	return err
-}
-
-func (c *client) write(commands []byte) error {
-	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
-		return err
-	}
-	_, err := c.socket.Write(commands)
-	return err
-}
-
 // receive returns the next reply, which is valid until the next call.
 func (c *client) receive() ([]byte, error) {
 	for {
@@ -89,20 +76,16 @@ func (c *client) receive() ([]byte, error) {
 	}
 }
 
-// receiveLast reads count replies, and returns the last.
-func (c *client) receiveLast(count int) (reply []byte, err error) {
-	for ; count > 0 && err == nil; count-- {
+// exchange sends the count commands that are queued, and returns the last reply.
+func (c *client) exchange(count int) (reply []byte, err error) {
+	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
+		return nil, err
+	}
+	_, err = c.socket.Write(c.out)
+	for c.out = c.out[:0]; count > 0 && err == nil; count-- {
 		reply, err = c.receive()
 	}
 	return reply, err
-}
-
-// exchange sends the count commands that are queued, and returns the last reply.
-func (c *client) exchange(count int) ([]byte, error) {
-	if err := c.flush(); err != nil {
-		return nil, err
-	}
-	return c.receiveLast(count)
 }
 
 func (c *client) do(args ...string) ([]byte, error) {
@@ -132,9 +115,25 @@ func (c *client) expect(want int64, args ...string) error {
 	return err
 }
 
-// untilSeen reads key, with a pause between reads, until it holds version, and returns how long that took.
-func (c *client) untilSeen(key string, version int64, pause time.Duration) (time.Duration, error) {
-	for began := time.Now(); ; time.Sleep(pause) {
+// cached is an application's cache-aside code for a number. Under a read-through rule it never gets a nil, and so never loads.
+func (c *client) cached(key string, load func() (int64, error)) (int64, error) {
+	reply, err := c.do("GET", key)
+	if err != nil {
+		return 0, err
+	}
+	if !resp.IsNull(reply) {
+		return strconv.ParseInt(string(resp.Text(reply)), 10, 64)
+	}
+	value, err := load()
+	if err == nil {
+		_, err = c.do("SET", key, strconv.FormatInt(value, 10), "EX", "3600")
+	}
+	return value, err
+}
+
+// untilSeen reads key every millisecond until it holds version, and returns how long that took.
+func (c *client) untilSeen(key string, version int64) (time.Duration, error) {
+	for began := time.Now(); ; time.Sleep(time.Millisecond) {
 		got, err := c.number("GET", key)
 		if err != nil || got == version {
 			return time.Since(began), err

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -12,7 +11,7 @@ import (
 const (
 	// patience bounds each wait for a server, so that a hang becomes a failure.
 	patience = time.Minute
-	// workloadLimit bounds a workload that is not made longer by a flag.
+	// workloadLimit bounds a workload, unless the flags make it longer.
 	workloadLimit = 6 * time.Minute
 	quickRunTime  = 50 * time.Millisecond
 
@@ -36,7 +35,7 @@ func (l *lab) prepare() (err error) {
 		return err
 	}
 	l.onClose(func() { _ = os.RemoveAll(l.dir) })
-	l.RunTime = sized(l, l.RunTime, quickRunTime)
+	l.Rounds, l.RunTime = sized(l, l.Rounds, 1), sized(l, l.RunTime, quickRunTime)
 	if l.Binary == "" {
 		l.progress("building cacheproxy")
 		l.Binary = filepath.Join(l.dir, "cacheproxy")
@@ -56,10 +55,11 @@ func (l *lab) workload(name string, measure func(*lab) error) {
 		return
 	}
 	l.beginWorkload(name)
-	// Ten sides are more than any comparison has.
-	ctx, cancel := context.WithTimeout(l.ctx, max(workloadLimit, 10*l.RunTime*time.Duration(l.rounds(manyRounds))))
+	// No comparison has more than ten sides, so a long --run-time or many --rounds still fit.
+	ctx, cancel := context.WithTimeout(l.ctx, max(workloadLimit, 10*l.RunTime*time.Duration(l.Rounds)))
 	defer cancel()
-	inner := l.child(ctx, name)
+	inner := l.child(ctx)
+	inner.name = name
 	defer inner.close()
 	if err := measure(inner); err != nil && l.ctx.Err() == nil {
 		var missing missingProgram
@@ -76,8 +76,8 @@ func (l *lab) workload(name string, measure func(*lab) error) {
 }
 
 // child returns a lab that has started nothing yet.
-func (l *lab) child(ctx context.Context, name string) *lab {
-	return &lab{options: l.options, report: l.report, scope: scope{ctx: ctx, dir: l.dir}, name: name}
+func (l *lab) child(ctx context.Context) *lab {
+	return &lab{options: l.options, report: l.report, scope: scope{ctx: ctx, dir: l.dir}}
 }
 
 // sized chooses between a full size and that of --quick.
@@ -87,5 +87,3 @@ func sized[T int | time.Duration](l *lab, full, quick T) T {
 	}
 	return full
 }
-
-func (l *lab) rounds(usual int) int { return cmp.Or(l.Rounds, sized(l, usual, 1)) }

@@ -39,7 +39,7 @@ func describeMachine(l *lab) error {
 		find       func() (string, error)
 	}{
 		{"Redis", "--version", findRedis}, {"redis-benchmark", "--version", findBenchmark}, {"PostgreSQL", "--version", findPostgres},
-		{"twemproxy", "--version", findTwemproxy}, {"HAProxy", "-v", findHAProxy},
+		{"MariaDB", "--version", findMariaDB}, {"twemproxy", "--version", findTwemproxy}, {"HAProxy", "-v", findHAProxy},
 	} {
 		if path, err := program.find(); err == nil {
 			text, err := output(command(l.ctx, path, program.flag))
@@ -53,9 +53,9 @@ func describeMachine(l *lab) error {
 	l.paragraph("# Benchmark")
 	l.paragraph("%d cores of %s (%s) and %.0f GB, shared by clients, proxies and servers. Linux %s. %s.", runtime.NumCPU(),
 		cpus[0].ModelName, runtime.GOARCH, float64(*ram.MemTotalBytes)/(1<<30), kernel[0], strings.Join(versions, ", "))
-	l.paragraph("Compared sides take turns of %v, in an order that changes each round. Figures are medians over the rounds, and a ratio is the "+
-		"median of the rounds' own ratios, with the lowest and highest in brackets. The side `%s` repeats the first, to show what chance does. "+
-		"CPU time and memory are those of the side's proxy or, if it has none, of Redis.", l.RunTime, noise)
+	l.paragraph("Compared sides take turns of %v in each of %d rounds, in changing order. A figure is the median, with the lowest and highest in brackets; "+
+		"one without brackets was measured once or did not vary. Ratios are taken round by round. The side `%s` repeats the first, to show what chance does. "+
+		"Unless a workload says otherwise, there are %d clients, %d-byte values and no pipelining.", l.RunTime, l.Rounds, noise, crowd, usualSize)
 	if l.Quick {
 		l.paragraph("**This is a quick run, at sizes too small for its figures and goals to mean anything.**")
 	}

@@ -26,52 +26,37 @@ type suite struct {
 
 var suites = []suite{
 	{"relay", relaySuite},
-	{"hits", hitsSuite},
 	{"miss", missSuite},
-	{"cold", coldSuite},
 	{"write", writeSuite},
-	{"incident", incidentSuite},
-	{"aside", asideSuite},
 	{"stampede", stampedeSuite},
-	{"table", tableSuite},
-	{"scale", scaleSuite},
-	{"protect", protectSuite},
+	{"incident", incidentSuite},
 	{"invalidation", invalidationSuite},
-	{"group", groupSuite},
+	{"memory", memorySuite},
 	{"sale", saleSuite},
-	{"board", boardSuite},
-	{"cluster", clusterSuite},
-	{"sampling", samplingSuite},
 	{"baseline", baselineSuite},
 }
 
 type options struct {
 	Suites   []string          `arg:"" optional:"" name:"suite" enum:"${suites}" help:"Any of ${suites}. By default all."`
-	Quick    bool              `help:"Use the smallest sizes, to see that everything works. The figures mean nothing."`
-	Rounds   int               `placeholder:"N" help:"Rounds of each comparison. By default 3 to 15, by its importance."`
-	RunTime  time.Duration     `default:"600ms" help:"The length of one side's run in one round."`
+	Quick    bool              `help:"Use one short round and the smallest sizes, to see that everything works. The figures mean nothing."`
+	Rounds   int               `default:"7" help:"The rounds of each comparison of rates."`
+	RunTime  time.Duration     `default:"500ms" help:"The length of one side's turn in one round."`
 	Only     *regexp.Regexp    `placeholder:"REGEXP" help:"Run only the workloads whose names match."`
-	Targets  []string          `placeholder:"NAME" help:"What the relay suite compares with direct Redis: noise, twemproxy, haproxy, cacheproxy, or a name from --compare. By default all."`
-	Compare  map[string]string `placeholder:"NAME=ADDR" help:"A further address for the relay suite, but for its TLS workloads. Keys under ${prefix} are written and deleted there."`
-	Redis    string            `placeholder:"ADDR" help:"The Redis for the relay suite, but for its TLS workloads, so that a compared proxy can front it too. Keys under ${prefix} are written and deleted there; nothing is flushed."`
+	Compare  map[string]string `placeholder:"NAME=ADDR" help:"Another proxy for the relay suite to measure beside twemproxy and HAProxy. Keys under ${prefix} are written and deleted there."`
+	Redis    string            `placeholder:"ADDR" help:"The Redis for that comparison, so that the other proxy can front it too. Keys under ${prefix} are written and deleted there; nothing is flushed."`
 	Binary   string            `type:"existingfile" placeholder:"FILE" help:"The cacheproxy to measure. By default it is built from this checkout."`
-	Baseline string            `type:"existingfile" placeholder:"FILE" help:"Another cacheproxy, such as the last release, whose CPU time the suite baseline compares with this one's, and whose lone miss the suite miss does."`
-	Out      string            `type:"path" placeholder:"DIR" help:"Where the charts go. By default a new temporary folder."`
+	Baseline string            `type:"existingfile" placeholder:"FILE" help:"Another cacheproxy, such as the last release. The baseline suite runs only with this, and compares their CPU time."`
+	Out      string            `type:"path" placeholder:"DIR" help:"Where the incident suite's chart goes. By default a new temporary folder."`
 }
 
 // Validate is called by kong.
 func (o *options) Validate() error {
-	if o.Rounds < 0 || o.RunTime <= 0 {
+	if o.Rounds <= 0 || o.RunTime <= 0 {
 		return errors.New("--rounds and --run-time must be positive")
 	}
 	for name := range o.Compare {
-		if name == direct || slices.Contains(builtInTargets, name) {
+		if slices.Contains([]string{direct, noise, twemproxy, haproxy, cacheproxy}, name) {
 			return fmt.Errorf("--compare: the name %s is taken", name)
-		}
-	}
-	for _, name := range o.Targets {
-		if _, given := o.Compare[name]; !given && name != direct && !slices.Contains(builtInTargets, name) {
-			return fmt.Errorf("--targets: %s is none of %s, nor a name from --compare", name, strings.Join(builtInTargets, ", "))
 		}
 	}
 	return nil
@@ -92,7 +77,7 @@ func main() {
 	parser := newParser(&o)
 	_, err := parser.Parse(os.Args[1:])
 	parser.FatalIfErrorf(err)
-	logging.Disable() // go-redis remarks on every server that is killed on purpose
+	logging.Disable() // go-redis would log each server that is killed on purpose.
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err = run(ctx, o, os.Stdout, os.Stderr)

@@ -9,7 +9,7 @@ func TestParseBenchmark(t *testing.T) {
 	const head = "WARNING: Could not fetch server CONFIG\n" +
 		`"test","rps","avg_latency_ms","min_latency_ms","p50_latency_ms","p95_latency_ms","p99_latency_ms","max_latency_ms"` + "\n"
 	got, err := parseBenchmark(head + `"SET k "a","b"","81234.50","0.400","0.100","0.250","0.750","2.000","9.000"` + "\n")
-	if want := (sample{rate: 81234.5, p50: 0.00025, p99: 0.002}); err != nil || got != want {
+	if want := (sample{rate: 81234.5, p99: 0.002}); err != nil || got != want {
 		t.Errorf("got %+v, %v", got, err)
 	}
 	for _, text := range []string{"", head, head + "Error: Server closed the connection\n"} {
@@ -20,11 +20,9 @@ func TestParseBenchmark(t *testing.T) {
 }
 
 func TestParseInfo(t *testing.T) {
-	const info = "# Stats\r\nkeyspace_hits:12\r\ncmdstat_getex:calls=3,usec=9\r\ncmdstat_get:calls=7,usec=20\r\n"
-	for field, want := range map[string]float64{"keyspace_hits": 12, "cmdstat_get": 7} {
-		if got, err := parseInfo(info, field); err != nil || got != want {
-			t.Errorf("%s is %g, %v", field, got, err)
-		}
+	const info = "# Stats\r\nkeyspace_hits:12\r\nkeyspace_misses:3\r\n"
+	if got, err := parseInfo(info, "keyspace_hits"); err != nil || got != 12 {
+		t.Errorf("got %g, %v", got, err)
 	}
 	if _, err := parseInfo(info, "hits"); err == nil {
 		t.Error("a missing field was read")

@@ -13,11 +13,12 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 var errExited = errors.New("the process has exited")
 
-// missingProgram skips what needs it.
+// missingProgram is an error that skips a workload instead of failing it.
 type missingProgram struct{ name, debianPackage string }
 
 func (m missingProgram) Error() string {
@@ -71,7 +72,7 @@ func (s *scope) start(program string, args ...string) (*process, error) {
 		return nil, err
 	}
 	go func() {
-		_ = p.cmd.Wait() // it ends by a signal
+		_ = p.cmd.Wait() // The error only says that it was killed.
 		close(p.exited)
 	}()
 	s.onClose(p.kill)
@@ -99,14 +100,7 @@ func (s *scope) startServer(addr, program string, args ...string) (*process, err
 
 func (p *process) pid() int { return p.cmd.Process.Pid }
 
-func (p *process) running() bool {
-	select {
-	case <-p.exited:
-		return false
-	default:
-		return true
-	}
-}
+func (p *process) running() bool { return !wake.Happened(p.exited) }
 
 func (p *process) kill() {
 	_ = p.cmd.Process.Kill() // fails only if it has exited
@@ -130,14 +124,4 @@ func memory(pid int) (resident, peak float64, err error) {
 	}
 	status, err := proc.NewStatus()
 	return float64(status.VmRSS), float64(status.VmHWM), err
-}
-
-// kernelShare returns how much of a process's CPU time so far was spent in the kernel.
-func kernelShare(pid int) (float64, error) {
-	proc, err := procfs.NewProc(pid)
-	if err != nil {
-		return 0, err
-	}
-	stat, err := proc.Stat()
-	return float64(stat.STime) / float64(stat.STime+stat.UTime), err
 }

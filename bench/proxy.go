@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 type proxy struct {
 	*process
 	addr, admin string
+	redisPid    int // set by startRelay
 }
 
 var adminClient = &http.Client{Timeout: patience}
@@ -23,16 +25,25 @@ func inFrontOf(redisAddr string) string {
 }
 
 // startProxy adds listen and admin to config, and waits until the proxy is ready.
-func (l *lab) startProxy(config string) (*proxy, error) {
-	admin, err := l.reservePort()
+func (l *lab) startProxy(config string) (*proxy, error) { return l.startBuild(l.Binary, config) }
+
+// startBuild is startProxy for any binary.
+func (s *scope) startBuild(binary, config string) (*proxy, error) {
+	listen, listenErr := s.reservePort()
+	admin, err := s.reservePort()
+	if err := errors.Join(listenErr, err); err != nil {
+		return nil, err
+	}
+	file, err := s.writeFile(".yaml", fmt.Sprintf("listen: %s\nadmin: %s\n%s", listen.Addr, admin.Addr, config))
 	if err != nil {
 		return nil, err
 	}
-	p, err := l.launchProxy(admin.Addr, config)
+	started, err := s.startServer(listen.Addr, binary, "--log-level=warn", "serve", "--config", file)
 	if err != nil {
 		return nil, err
 	}
-	return p, l.await("the proxy to be ready", func() error {
+	p := &proxy{process: started, addr: listen.Addr, admin: admin.Addr}
+	return p, s.await("the proxy to be ready", func() error {
 		if !p.running() {
 			return errExited
 		}
@@ -40,22 +51,9 @@ func (l *lab) startProxy(config string) (*proxy, error) {
 	})
 }
 
-func (l *lab) launchProxy(admin, config string) (*proxy, error) {
-	port, err := l.reservePort()
-	if err != nil {
-		return nil, err
-	}
-	file, err := l.writeFile(".yaml", fmt.Sprintf("listen: %s\nadmin: %s\n%s", port.Addr, admin, config))
-	if err != nil {
-		return nil, err
-	}
-	started, err := l.startServer(port.Addr, l.Binary, "--log-level=warn", "serve", "--config", file)
-	return &proxy{process: started, addr: port.Addr, admin: admin}, err
-}
-
-// startProxies starts one proxy for each configuration.
-func (l *lab) startProxies(configs ...string) (proxies []*proxy, err error) {
-	for _, config := range configs {
+// startProxies starts n proxies with one configuration.
+func (l *lab) startProxies(n int, config string) (proxies []*proxy, err error) {
+	for range n {
 		p, err := l.startProxy(config)
 		if err != nil {
 			return nil, err
@@ -65,7 +63,9 @@ func (l *lab) startProxies(configs ...string) (proxies []*proxy, err error) {
 	return proxies, nil
 }
 
-func (p *proxy) target(name string) target { return target{name: name, addr: p.addr, pid: p.pid()} }
+func (p *proxy) target() target {
+	return target{name: cacheproxy, addr: p.addr, proxyPid: p.pid(), redisPid: p.redisPid}
+}
 
 func (p *proxy) get(path string, read func(io.Reader) error) error {
 	response, err := adminClient.Get("http://" + p.admin + path)
@@ -80,13 +80,15 @@ func (p *proxy) get(path string, read func(io.Reader) error) error {
 	return read(response.Body)
 }
 
-// metric returns a counter or gauge, summed over its labels.
-func (p *proxy) metric(name string) (value float64, err error) {
-	err = p.get("/metrics", func(body io.Reader) (err error) {
-		value, err = parseMetric(body, name)
-		return err
-	})
-	return value, err
+// counter reads one of the proxy's counters, summed over its labels.
+func (p *proxy) counter(name string) counter {
+	return func() (value float64, err error) {
+		err = p.get("/metrics", func(body io.Reader) (err error) {
+			value, err = parseMetric(body, name)
+			return err
+		})
+		return value, err
+	}
 }
 
 func parseMetric(exposition io.Reader, name string) (sum float64, err error) {
@@ -99,24 +101,7 @@ func parseMetric(exposition io.Reader, name string) (sum float64, err error) {
 		return 0, fmt.Errorf("the proxy has no metric %s", name)
 	}
 	for _, series := range families[name].GetMetric() {
-		sum += series.GetCounter().GetValue() + series.GetGauge().GetValue()
+		sum += series.GetCounter().GetValue()
 	}
 	return sum, nil
-}
-
-// rise returns how much a counter rises during work.
-func rise(counter func() (float64, error), work func() error) (float64, error) {
-	before, err := counter()
-	if err != nil {
-		return 0, err
-	}
-	if err := work(); err != nil {
-		return 0, err
-	}
-	after, err := counter()
-	return after - before, err
-}
-
-func (p *proxy) counter(name string) func() (float64, error) {
-	return func() (float64, error) { return p.metric(name) }
 }

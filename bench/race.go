@@ -1,11 +1,6 @@
 package main
 
-import (
-	"fmt"
-	"slices"
-)
-
-const fewRounds, someRounds, manyRounds = 3, 7, 15
+import "fmt"
 
 const (
 	direct     = "direct"
@@ -15,8 +10,8 @@ const (
 
 // target is where a load goes.
 type target struct {
-	name, addr string
-	pid        int // of the process whose CPU time and memory are reported; 0 for none
+	name, addr         string
+	proxyPid, redisPid int // the processes whose CPU time is reported; 0 for none
 }
 
 func (t target) named(name string) target {
@@ -27,106 +22,87 @@ func (t target) named(name string) target {
 // side is one party to a race.
 type side struct {
 	target
-	run func() (sample, error)
+	run     func() (sample, error)
+	prepare func() error // unless nil, comes before each run and is not measured
 }
 
-// sample is one run. Times are in seconds, and memory in bytes.
+// sample is one run. Times are in seconds, and 0 if they were not taken.
 type sample struct {
-	requests, rate, p50, p99 float64
-	cpu                      float64 // per request
-	peak, kernel             float64 // since the process started
+	requests, rate, p99 float64
+	proxyCPU, redisCPU  float64 // per request
 }
 
-func rate(s sample) float64 { return s.rate }
-func p50(s sample) float64  { return s.p50 }
-func p99(s sample) float64  { return s.p99 }
-func cpu(s sample) float64  { return s.cpu }
+// figure picks one number from a sample.
+type figure func(sample) float64
+
+func rate(s sample) float64     { return s.rate }
+func p99(s sample) float64      { return s.p99 }
+func proxyCPU(s sample) float64 { return s.proxyCPU }
+func redisCPU(s sample) float64 { return s.redisCPU }
 
 // standings hold each side's samples, round by round.
-type standings struct {
-	workload string
-	sides    []string
-	samples  map[string][]sample
-}
+type standings map[string][]sample
 
-// race runs every side once to warm it up, and then once in each round.
-func (l *lab) race(usualRounds int, sides ...side) (standings, error) {
-	result := standings{workload: l.name, samples: map[string][]sample{}}
-	for _, s := range sides {
-		if _, err := s.run(); err != nil {
-			return result, fmt.Errorf("%s: %w", s.name, err)
-		}
-		result.sides = append(result.sides, s.name)
-	}
-	for round, rounds := 0, l.rounds(usualRounds); round < rounds; round++ {
-		l.progress("  round %d of %d", round+1, rounds)
+// race runs every side once to warm it up, and then once in each round. It reports each side against the first.
+func (l *lab) race(sides ...side) (standings, error) {
+	result := standings{}
+	for round := range 1 + l.Rounds {
 		for _, turn := range order(len(sides), round) {
 			s := sides[turn]
 			measured, err := s.measure()
 			if err != nil {
-				return result, fmt.Errorf("%s: %w", s.name, err)
+				return nil, fmt.Errorf("%s: %w", s.name, err)
 			}
-			result.samples[s.name] = append(result.samples[s.name], measured)
+			if round > 0 {
+				result[s.name] = append(result[s.name], measured)
+			}
 		}
+	}
+	for i, s := range sides {
+		workload, share := l.name, ""
+		if i > 0 {
+			workload, share = "", result.ratio(rate, s.name, sides[0].name).in(ratio)
+		}
+		l.row("Workload | Side | Per second | Ratio to the first | p99 | The proxy's CPU per request | Redis's",
+			workload, s.name, result.of(rate, s.name).in(count), share,
+			result.of(p99, s.name).in(seconds), result.of(proxyCPU, s.name).in(seconds), result.of(redisCPU, s.name).in(seconds))
 	}
 	return result, nil
 }
 
-// measure adds to a run what it cost the side's process.
+// measure runs the side once, and adds the CPU time that the run cost its processes.
 func (s side) measure() (measured sample, err error) {
-	if s.pid == 0 {
-		return s.run()
+	if s.prepare != nil {
+		if err := s.prepare(); err != nil {
+			return measured, err
+		}
 	}
-	used, err := rise(func() (float64, error) {
-		total, err := cpuTime(s.pid)
-		return total.Seconds(), err
-	}, func() (err error) {
-		measured, err = s.run()
+	var inRedis float64
+	inProxy, err := rise(cpuSeconds(s.proxyPid), func() (err error) {
+		inRedis, err = rise(cpuSeconds(s.redisPid), func() (err error) {
+			measured, err = s.run()
+			return err
+		})
 		return err
 	})
-	if err != nil {
-		return measured, err
+	if s.proxyPid != 0 {
+		measured.proxyCPU = inProxy / measured.requests
 	}
-	measured.cpu = used / measured.requests
-	if measured.kernel, err = kernelShare(s.pid); err != nil {
-		return measured, err
+	if s.redisPid != 0 {
+		measured.redisCPU = inRedis / measured.requests
 	}
-	_, measured.peak, err = memory(s.pid)
 	return measured, err
 }
 
-func (s standings) has(side string) bool { return slices.Contains(s.sides, side) }
-
-func (s standings) series(figure func(sample) float64, side string) (values []float64) {
-	for _, measured := range s.samples[side] {
-		values = append(values, figure(measured))
+func (s standings) series(pick figure, side string) (values []float64) {
+	for _, measured := range s[side] {
+		values = append(values, pick(measured))
 	}
 	return values
 }
 
-func (s standings) median(figure func(sample) float64, side string) float64 {
-	return median(s.series(figure, side))
-}
+func (s standings) of(pick figure, side string) spread { return spreadOf(s.series(pick, side)) }
 
-func (s standings) ratio(figure func(sample) float64, above, below string) spread {
-	return pairedRatio(s.series(figure, above), s.series(figure, below))
-}
-
-func (s standings) last(side string) sample { return s.samples[side][len(s.samples[side])-1] }
-
-// printRaces sets each side against the first of its race.
-func (r *report) printRaces(races ...standings) {
-	var rows [][]string
-	for _, race := range races {
-		for i, side := range race.sides {
-			row := []string{race.workload, side, count(race.median(rate, side)), "",
-				seconds(race.median(p50, side)), seconds(race.median(p99, side)), seconds(race.median(cpu, side)),
-				percent(race.last(side).kernel), megabytes(race.last(side).peak)}
-			if i > 0 {
-				row[0], row[3] = "", race.ratio(rate, side, race.sides[0]).String()
-			}
-			rows = append(rows, row)
-		}
-	}
-	r.table([]string{"Workload", "Side", "Per second", "Ratio to the first", "p50", "p99", "CPU per request", "Of it in the kernel", "Peak memory"}, rows...)
+func (s standings) ratio(pick figure, above, below string) spread {
+	return pairedRatio(s.series(pick, above), s.series(pick, below))
 }

@@ -14,11 +14,11 @@ func findRedis() (string, error) {
 	return find(cmp.Or(os.Getenv("CACHEPROXY_REDIS_SERVER"), "redis-server"), "redis-server")
 }
 
-func (l *lab) startRedis(args ...string) (*testenv.Redis, error) {
+func (l *lab) startRedis() (*testenv.Redis, error) {
 	if _, err := findRedis(); err != nil {
 		return nil, err
 	}
-	redis, err := testenv.StartRedis(args...)
+	redis, err := testenv.StartRedis()
 	if err == nil {
 		l.onClose(func() { _ = redis.Close() })
 	}
@@ -26,38 +26,34 @@ func (l *lab) startRedis(args ...string) (*testenv.Redis, error) {
 }
 
 func directTo(redis *testenv.Redis) target {
-	return target{name: direct, addr: redis.Addr, pid: redis.Pid()}
+	return target{name: direct, addr: redis.Addr, redisPid: redis.Pid()}
 }
 
 // startRelay starts a Redis, and a proxy in front of it with more configuration.
-func (l *lab) startRelay(config string, redisArgs ...string) (*testenv.Redis, *proxy, error) {
-	redis, err := l.startRedis(redisArgs...)
+func (l *lab) startRelay(config string) (*testenv.Redis, *proxy, error) {
+	redis, err := l.startRedis()
 	if err != nil {
 		return nil, nil, err
 	}
 	p, err := l.startProxy(inFrontOf(redis.Addr) + config)
-	return redis, p, err
-}
-
-// startCluster is startRelay for a Cluster of three.
-func (l *lab) startCluster(config string) (*testenv.Topology, *proxy, error) {
-	if _, err := findRedis(); err != nil {
-		return nil, nil, err
-	}
-	cluster, err := testenv.StartCluster(false)
 	if err != nil {
 		return nil, nil, err
 	}
-	l.onClose(func() { _ = cluster.Close() })
-	p, err := l.startProxy(fmt.Sprintf("redis: {cluster: {addrs: [\"%s\"]}}\n", strings.Join(testenv.Addrs(cluster.Primaries), `", "`)) + config)
-	return cluster, p, err
+	p.redisPid = redis.Pid()
+	return redis, p, nil
+}
+
+// flushing has each of a side's runs start on an empty Redis.
+func (l *lab) flushing(redis *testenv.Redis, s side) side {
+	s.prepare = func() error { return redis.Client().FlushAll(l.ctx).Err() }
+	return s
 }
 
 // infoCounter returns a reader of one number in INFO, summed over servers.
-func (s *scope) infoCounter(field string, servers ...*testenv.Redis) func() (float64, error) {
+func (s *scope) infoCounter(field string, servers ...*testenv.Redis) counter {
 	return func() (sum float64, err error) {
 		for _, server := range servers {
-			info, err := server.Client().Info(s.ctx, "all").Result()
+			info, err := server.Client().Info(s.ctx).Result()
 			if err != nil {
 				return 0, err
 			}
@@ -71,16 +67,11 @@ func (s *scope) infoCounter(field string, servers ...*testenv.Redis) func() (flo
 	}
 }
 
-// parseInfo gives, for a command's statistics, the number of calls.
 func parseInfo(info, field string) (float64, error) {
 	for line := range strings.Lines(info) {
 		if value, found := strings.CutPrefix(line, field+":"); found {
-			value, _, _ = strings.Cut(strings.TrimPrefix(value, "calls="), ",")
 			return strconv.ParseFloat(strings.TrimSpace(value), 64)
 		}
-	}
-	if strings.HasPrefix(field, "cmdstat_") {
-		return 0, nil // A command is listed from its first call.
 	}
 	return 0, fmt.Errorf("INFO has no %s", field)
 }

@@ -15,22 +15,25 @@ const (
 	keyPrefix = "cpbench:"
 	// randomKey starts with 1 because the random part is padded with zeros, which no int parameter fits.
 	randomKey = keyPrefix + "1__rand_int__"
+	firstID   = 1_000_000_000_000 // the lowest number in a randomKey
 	usualKeys = 10_000
 	usualSize = 100
+	// distinctKeys is so many that a run almost never draws a key twice.
+	distinctKeys = 2_000_000_000
 )
 
 // key is the one that randomKey becomes for n.
-func key(n int) string { return keyPrefix + strconv.Itoa(1e12+n) }
+func key(n int) string { return keyPrefix + strconv.Itoa(firstID+n) }
 
 // traffic is a load that redis-benchmark makes.
 type traffic struct {
-	command           []string // SET and a key get their value added
+	command           []string // a SET with only a key is given a value of size bytes
 	clients, pipeline int
 	keys, size        int
 	flags             []string
 }
 
-// usualTraffic is GET or SET.
+// usualTraffic is one command on a random key.
 func usualTraffic(verb string, pipeline int) traffic {
 	return traffic{command: []string{verb, randomKey}, clients: crowd, pipeline: pipeline, keys: usualKeys, size: usualSize}
 }
@@ -113,11 +116,11 @@ func parseBenchmark(text string) (sample, error) {
 			return sample{}, fmt.Errorf("redis-benchmark's result: %w", err)
 		}
 	}
-	return sample{rate: figures[0], p50: figures[3] / 1000, p99: figures[5] / 1000}, nil
+	return sample{rate: figures[0], p99: figures[5] / 1000}, nil
 }
 
-// calibrate grows a run until it is long enough to time, and returns the requests that take length.
-func calibrate(l *lab, addr string, t traffic, length time.Duration) (int, error) {
+// calibrate grows a run until it is long enough to time, and returns the requests that fill a turn.
+func (l *lab) calibrate(addr string, t traffic) (int, error) {
 	// A whole number of pipelines for each client, as redis-benchmark sends no less.
 	unit := t.clients * t.pipeline
 	for units := max(1, 50/unit); ; {
@@ -126,7 +129,7 @@ func calibrate(l *lab, addr string, t traffic, length time.Duration) (int, error
 			return 0, err
 		}
 		// A run of under a millisecond has an infinite rate.
-		wanted := int(math.Ceil(min(measured.rate*length.Seconds()/float64(unit), float64(100*units))))
+		wanted := int(math.Ceil(min(measured.rate*l.RunTime.Seconds()/float64(unit), float64(100*units))))
 		if wanted <= 3*units {
 			return max(1, wanted) * unit, nil
 		}
@@ -134,35 +137,31 @@ func calibrate(l *lab, addr string, t traffic, length time.Duration) (int, error
 	}
 }
 
-// benchmarking is a side whose first run only sizes the others.
+// benchmarking is a side whose first run, the warm-up, finds how many requests fill a turn.
 func (l *lab) benchmarking(to target, t traffic) side {
-	requests, length := 0, l.RunTime
-	// redis-benchmark times its connecting too, which must stay a small part of the run.
-	if t.clients > crowd || slices.Contains(t.flags, "--tls") {
-		length *= 3
-	}
-	return side{to, func() (_ sample, err error) {
+	requests := 0
+	return side{target: to, run: func() (_ sample, err error) {
 		if requests == 0 {
-			requests, err = calibrate(l, to.addr, t, length)
+			requests, err = l.calibrate(to.addr, t)
 			return sample{}, err
 		}
 		return l.benchmark(to.addr, t, requests)
 	}}
 }
 
-func (l *lab) raceTraffic(usualRounds int, t traffic, targets ...target) (standings, error) {
+func (l *lab) raceTraffic(t traffic, targets ...target) (standings, error) {
 	var sides []side
 	for _, to := range targets {
 		sides = append(sides, l.benchmarking(to, t))
 	}
-	return l.race(usualRounds, sides...)
+	return l.race(sides...)
 }
 
-// checkAllocations sets the goal of no allocation per command. It takes a short run from a
+// checkAllocations sets the goal of no allocation per command. It subtracts a short run from a
 // long one, which leaves out what connecting allocates. Reading the metrics allocates too, and
 // unevenly: by a few thousand, or tens of thousands with 1,000 rules. The long run makes that
 // small beside the bound, which one allocation for each pipeline of 16 would exceed.
-func (l *lab) checkAllocations(what string, p *proxy, t traffic) error {
+func (l *lab) checkAllocations(p *proxy, t traffic) error {
 	short, long := t.clients*t.pipeline, sized(l, 200_000, 1000)*t.pipeline
 	var allocations [2]float64
 	for i, requests := range []int{short, short + long} {
@@ -175,6 +174,6 @@ func (l *lab) checkAllocations(what string, p *proxy, t traffic) error {
 			return err
 		}
 	}
-	l.under(what+": allocations per command", (allocations[1]-allocations[0])/float64(long), 0.05, ratio)
+	l.under("allocations per command", once((allocations[1]-allocations[0])/float64(long)), 0.05, fraction)
 	return nil
 }

@@ -12,17 +12,23 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// report writes Markdown to out, and progress to log.
+// report writes Markdown to out, and progress to log. A suite's tables are printed when the suite ends.
 type report struct {
 	out, log io.Writer
 	began    time.Time
 
-	suite   string
-	headed  bool       // the suite's heading is printed
-	goals   [][]string // of the suite
-	skipped []string
+	suite, about string
+	headed       bool // the suite's heading is printed
+	tables       []*table
+	goals        table
+	skipped      []string
 
 	workloads, failures, met, missed int
+}
+
+type table struct {
+	columns string // the headings, with " | " between them
+	rows    [][]string
 }
 
 func (r *report) progress(format string, args ...any) {
@@ -34,31 +40,46 @@ func (r *report) paragraph(format string, args ...any) {
 	fmt.Fprintf(r.out, format+"\n\n", args...)
 }
 
-// table prints nothing if there are no rows.
-func (r *report) table(header []string, rows ...[]string) {
-	if len(rows) == 0 {
-		return
+// row adds a row to the suite's table that has these columns.
+func (r *report) row(columns string, cells ...string) {
+	i := slices.IndexFunc(r.tables, func(t *table) bool { return t.columns == columns })
+	if i < 0 {
+		i, r.tables = len(r.tables), append(r.tables, &table{columns: columns})
 	}
-	for _, row := range slices.Concat([][]string{header, slices.Repeat([]string{"---"}, len(header))}, rows) {
-		fmt.Fprintf(r.out, "| %s |\n", strings.Join(row, " | "))
-	}
-	fmt.Fprintln(r.out)
+	r.tables[i].rows = append(r.tables[i].rows, cells)
 }
 
-func (r *report) beginSuite(name string) { r.suite, r.headed, r.goals = name, false, nil }
+func (r *report) beginSuite(name string) {
+	r.suite, r.about, r.headed = name, "", false
+	r.tables, r.goals = nil, table{columns: "Goal | Measured | Target | Result"}
+}
 
-func (r *report) endSuite() { r.table([]string{"Goal", "Measured", "Reach", "Result"}, r.goals...) }
+// describe sets the paragraph under the suite's heading. Neither is printed unless a workload runs.
+func (r *report) describe(format string, args ...any) { r.about = fmt.Sprintf(format, args...) }
+
+func (r *report) endSuite() {
+	for _, t := range append(r.tables, &r.goals) {
+		if len(t.rows) == 0 {
+			continue
+		}
+		fmt.Fprintf(r.out, "| %s |\n|%s\n", t.columns, strings.Repeat("---|", len(t.rows[0])))
+		for _, row := range t.rows {
+			fmt.Fprintf(r.out, "| %s |\n", strings.Join(row, " | "))
+		}
+		fmt.Fprintln(r.out)
+	}
+}
 
 func (r *report) beginWorkload(name string) {
 	if !r.headed {
-		r.paragraph("## %s", r.suite)
+		r.paragraph("## %s\n\n%s", r.suite, r.about)
 	}
 	r.headed = true
 	r.workloads++
 	r.progress("%s: %s", r.suite, name)
 }
 
-// skip says each thing once.
+// skip reports what cannot run, once for the whole run.
 func (r *report) skip(what string, why missingProgram) {
 	if !slices.Contains(r.skipped, what) {
 		r.skipped = append(r.skipped, what)
@@ -83,49 +104,46 @@ func (r *report) finish() error {
 	return nil
 }
 
-func (r *report) goal(what, measured, reach string, met bool) {
+// goal records whether the workload has reached a target.
+func (l *lab) goal(what, measured, target string, met bool) {
 	result := "met"
 	if met {
-		r.met++
+		l.met++
 	} else {
 		result = "**missed**"
-		r.missed++
+		l.missed++
 	}
-	r.goals = append(r.goals, []string{what, measured, reach, result})
+	l.goals.rows = append(l.goals.rows, []string{l.name + ": " + what, measured, target, result})
+}
+
+// The goals below judge a figure by its median.
+
+func (l *lab) atLeast(what string, measured spread, bound float64, in unit) {
+	l.goal(what, measured.in(in), "at least "+in(bound), measured.median >= bound)
+}
+
+func (l *lab) atMost(what string, measured spread, bound float64, in unit) {
+	l.goal(what, measured.in(in), "at most "+in(bound), measured.median <= bound)
+}
+
+func (l *lab) under(what string, measured spread, bound float64, in unit) {
+	l.goal(what, measured.in(in), "under "+in(bound), measured.median < bound)
+}
+
+// exactly is met only if every round gave want.
+func (l *lab) exactly(what string, measured spread, want float64) {
+	l.goal(what, measured.in(count), count(want), measured == once(want))
 }
 
 // unit formats a figure.
 type unit func(float64) string
 
-func (r *report) atLeast(what string, measured, bound float64, in unit) {
-	r.goal(what, in(measured), "at least "+in(bound), measured >= bound)
-}
-
-func (r *report) atMost(what string, measured, bound float64, in unit) {
-	r.goal(what, in(measured), "at most "+in(bound), measured <= bound)
-}
-
-func (r *report) under(what string, measured, bound float64, in unit) {
-	r.goal(what, in(measured), "under "+in(bound), measured < bound)
-}
-
-func (r *report) exactly(what string, measured, want float64) {
-	r.goal(what, count(measured), count(want), measured == want)
-}
-
 const megabyte = 1 << 20
 
-func count(n float64) string    { return humanize.Commaf(math.Round(n)) }
-func ratio(n float64) string    { return fmt.Sprintf("%.2f", n) }
-func fraction(n float64) string { return fmt.Sprintf("%.3f", n) }
-
-// megabytes is empty for a figure that was not taken.
-func megabytes(bytes float64) string {
-	if bytes == 0 {
-		return ""
-	}
-	return fmt.Sprintf("%.0f MB", bytes/megabyte)
-}
+func count(n float64) string         { return humanize.Commaf(math.Round(n)) }
+func ratio(n float64) string         { return fmt.Sprintf("%.2f", n) }
+func fraction(n float64) string      { return fmt.Sprintf("%.3f", n) }
+func megabytes(bytes float64) string { return fmt.Sprintf("%.1f MB", bytes/megabyte) }
 
 // seconds is empty for a figure that was not taken.
 func seconds(s float64) string {
@@ -138,17 +156,4 @@ func seconds(s float64) string {
 		return fmt.Sprintf("%.3g ms", s*1e3)
 	}
 	return fmt.Sprintf("%.3g s", s)
-}
-
-// percentiles are the p50, the p99 and the longest of times.
-func percentiles(times []float64) []string {
-	return []string{seconds(median(times)), seconds(quantile(times, 0.99)), seconds(quantile(times, 1))}
-}
-
-// percent is empty for what was not measured.
-func percent(share float64) string {
-	if share == 0 || math.IsNaN(share) {
-		return ""
-	}
-	return fmt.Sprintf("%.0f%%", 100*share)
 }

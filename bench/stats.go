@@ -17,10 +17,15 @@ func quantile(values []float64, q float64) float64 {
 	return sorted[below] + part*(sorted[min(below+1, len(sorted)-1)]-sorted[below])
 }
 
-func median(values []float64) float64 { return quantile(values, 0.5) }
-
 // spread is a median, with the lowest and the highest value.
 type spread struct{ median, low, high float64 }
+
+func spreadOf(values []float64) spread {
+	return spread{quantile(values, 0.5), quantile(values, 0), quantile(values, 1)}
+}
+
+// once is the spread of a single measurement.
+func once(value float64) spread { return spread{value, value, value} }
 
 // pairedRatio divides round by round, so that a slow spell of the machine cancels out.
 func pairedRatio(above, below []float64) spread {
@@ -28,11 +33,14 @@ func pairedRatio(above, below []float64) spread {
 	for round := range ratios {
 		ratios[round] = above[round] / below[round]
 	}
-	return spread{median(ratios), quantile(ratios, 0), quantile(ratios, 1)}
+	return spreadOf(ratios)
 }
 
-func (s spread) String() string {
-	return fmt.Sprintf("%s (%s–%s)", ratio(s.median), ratio(s.low), ratio(s.high))
+func (s spread) in(format unit) string {
+	if s.low == s.high {
+		return format(s.median)
+	}
+	return fmt.Sprintf("%s (%s–%s)", format(s.median), format(s.low), format(s.high))
 }
 
 // order says in which order a round runs its sides. Every other round reverses the one before it,

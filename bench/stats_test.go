@@ -40,17 +40,6 @@ func TestEachSideTakesEachPlaceEquallyOften(t *testing.T) {
 	}
 }
 
-func TestABurstAcrossTwoSecondsCountsWhole(t *testing.T) {
-	var line timeline
-	for i := range 41 {
-		// 1,000 between 1.5 s and 2.5 s.
-		line.totals = append(line.totals, point{float64(i) / 10, float64(100 * min(max(i-15, 0), 10))})
-	}
-	if line.peak() != 1000 || line.total() != 1000 {
-		t.Errorf("the peak is %g and the total %g", line.peak(), line.total())
-	}
-}
-
 func TestTicks(t *testing.T) {
 	for highest, want := range map[float64][]float64{
 		1.12: {0, 0.2, 0.4, 0.6, 0.8, 1, 1.2},

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
@@ -24,46 +23,52 @@ const (
 	callersOfAReport                = 3
 )
 
-func incidentSuite(l *lab) { l.workload("Redis is flushed", flushedRedis) }
+func incidentSuite(l *lab) {
+	queryTime := sized(l, 1500*time.Millisecond, 50*time.Millisecond)
+	in := incident{
+		reports: sized(l, 200, 20), calm: sized(l, 2*time.Second, checkoutEvery),
+		query: fmt.Sprintf("SELECT version FROM items, pg_sleep(%g) WHERE id = :id", queryTime.Seconds()),
+	}
+	l.describe("An application has a pool of %d connections, and %d cached reports that each take %v. Redis is flushed, and %d callers ask for one report each at once. "+
+		"Every %v a checkout needs the same pool, and fails if it gets no connection within %v. Each side has its own Redis and PostgreSQL, and they start %v apart.",
+		applicationPool, in.reports, queryTime, callersOfAReport*in.reports, checkoutEvery, checkoutPatience, in.calm/2)
+	l.workload("a flush", in.measure)
+}
 
-// incident is an application whose reports are cached, and whose checkout needs the same pool as a report that is not.
+// incident is an application that caches slow reports. Its checkout shares a connection pool with the queries for those reports.
 type incident struct {
 	*lab
 	reports int
 	query   string
 	calm    time.Duration // before the flush, and after the last report
 
-	db      *database
+	db      database
 	redis   *testenv.Redis
 	callers []*client
 	pool    *semaphore.Weighted // first come, first served, as in most pools but database/sql's
 }
 
-// course is how one side fared.
-type course struct {
+// outcome is how one side fared.
+type outcome struct {
 	queries, failedReports float64
 	lasted, checkoutDown   time.Duration
 	checkouts              []point // how long each took, by when it began
 	answered               []point // how many callers had their report
 }
 
-func flushedRedis(l *lab) error {
-	queryTime := sized(l, 1500*time.Millisecond, 50*time.Millisecond)
-	in := incident{
-		lab: l, reports: sized(l, 200, 20), calm: sized(l, 2*time.Second, checkoutEvery),
-		query: fmt.Sprintf("SELECT version FROM items, pg_sleep(%g) WHERE id = :id", queryTime.Seconds()),
-	}
+func (in *incident) measure(l *lab) error {
+	in.lab = l
 	ways := []struct {
 		name, rule string
 		protects   bool
 	}{
 		{"plain Redis", "", false},
-		{"a bare prefix", "{prefix: 'report:'}", false},
-		{"hold: 30s", "{prefix: 'report:', hold: 30s}", false},
-		{"hold: 30s, max_loads: 16", "{prefix: 'report:', hold: 30s, max_loads: 16}", true},
-		{"read-through", fmt.Sprintf("{prefix: 'report:', params: '<id:int>', ttl: 1h, load: {source: db, as: raw, query: %q}}", in.query), true},
+		{"a bare prefix", rule("report:"), false},
+		{"hold: 30s", rule("report:", "hold: 30s"), false},
+		{"hold: 30s, max_loads: 16", rule("report:", "hold: 30s", "max_loads: 16"), true},
+		{"read-through", rule("report:", loadedBy(in.query, "int")), true},
 	}
-	sides, courses := slices.Repeat([]incident{in}, len(ways)), make([]course, len(ways))
+	sides, outcomes := slices.Repeat([]incident{*in}, len(ways)), make([]outcome, len(ways))
 	for i, way := range ways {
 		if err := sides[i].setUp(way.rule); err != nil {
 			return fmt.Errorf("%s: %w", way.name, err)
@@ -73,7 +78,7 @@ func flushedRedis(l *lab) error {
 	var playing errgroup.Group
 	for i := range sides {
 		playing.Go(func() (err error) {
-			courses[i], err = sides[i].play()
+			outcomes[i], err = sides[i].play()
 			return err
 		})
 		l.sleep(in.calm / 2)
@@ -83,22 +88,18 @@ func flushedRedis(l *lab) error {
 	}
 
 	var legend []string
-	var rows [][]string
 	var checkouts, answered [][]point
 	for i, way := range ways {
-		c := courses[i]
+		c := outcomes[i]
 		legend, checkouts, answered = append(legend, way.name), append(checkouts, c.checkouts), append(answered, c.answered)
-		rows = append(rows, []string{way.name, count(c.queries), c.checkoutDown.String(), count(c.failedReports), seconds(c.lasted.Seconds())})
+		l.row("Side | Queries | Checkout fails for | Reports that fail | The last report comes after",
+			way.name, count(c.queries), c.checkoutDown.String(), count(c.failedReports), seconds(c.lasted.Seconds()))
 		if way.protects {
-			l.exactly(way.name+": queries", c.queries, float64(in.reports))
-			l.exactly(way.name+": checkouts that fail", float64(c.checkoutDown/checkoutEvery), 0)
-			l.exactly(way.name+": reports that fail", c.failedReports, 0)
+			l.exactly(way.name+", queries", once(c.queries), float64(in.reports))
+			l.exactly(way.name+", checkouts that fail", once(float64(c.checkoutDown/checkoutEvery)), 0)
+			l.exactly(way.name+", reports that fail", once(c.failedReports), 0)
 		}
 	}
-	l.paragraph("An application has a pool of %d connections, and %d cached reports that each take %v. Redis is flushed, and %d callers ask for one report each at once. "+
-		"Every %v a checkout needs the same pool, and fails if it gets no connection within %v. Each side has its own Redis and PostgreSQL, and they start %v apart.",
-		applicationPool, in.reports, queryTime, callersOfAReport*in.reports, checkoutEvery, checkoutPatience, in.calm/2)
-	l.table([]string{"Side", "Queries", "Checkout fails for", "Reports that fail", "The last report comes after"}, rows...)
 	return l.saveChart("incident", panelChart(fmt.Sprintf("Redis is flushed after %v", in.calm), legend,
 		panel{fmt.Sprintf("A checkout's time, in ms. At %s it fails", count(float64(checkoutPatience.Milliseconds()))), checkouts},
 		panel{"Callers who have their report", answered}))
@@ -107,7 +108,7 @@ func flushedRedis(l *lab) error {
 // setUp starts the servers, with a proxy unless rule is empty, and caches every report.
 func (in *incident) setUp(rule string) (err error) {
 	in.pool = semaphore.NewWeighted(applicationPool)
-	if in.db, err = in.startPostgres(applicationPool+1, itemsTable(in.reports)); err != nil {
+	if in.db, err = in.startPostgres(applicationPool+1, items{first: 1, rows: in.reports}); err != nil {
 		return err
 	}
 	if in.redis, err = in.startRedis(); err != nil {
@@ -115,7 +116,7 @@ func (in *incident) setUp(rule string) (err error) {
 	}
 	addr := in.redis.Addr
 	if rule != "" {
-		p, err := in.startProxy(fmt.Sprintf("%ssources: {db: {url: %q}}\nrules: [%s]\n", inFrontOf(addr), in.db.URL, rule))
+		p, err := in.startProxy(inFrontOf(addr) + source(in.db.URL) + rules(rule))
 		if err != nil {
 			return err
 		}
@@ -125,15 +126,16 @@ func (in *incident) setUp(rule string) (err error) {
 	for id := 0; id < in.reports && err == nil; id++ {
 		err = in.redis.Client().Set(in.ctx, "report:"+strconv.Itoa(id+1), 0, time.Hour).Err()
 	}
-	return errors.Join(err, in.db.openAll())
+	return err
 }
 
-func (in *incident) play() (c course, err error) {
+func (in *incident) play() (c outcome, err error) {
 	var mu sync.Mutex
 	began := time.Now()
 	c.answered = []point{{}, {at: in.calm.Seconds()}}
 	call := func(i int, caller *client) error {
-		err := in.report(caller, i%in.reports+1)
+		id := i%in.reports + 1
+		_, err := caller.cached("report:"+strconv.Itoa(id), func() (int64, error) { return in.ask(in.ctx, positional(in.query), id) })
 		mu.Lock()
 		defer mu.Unlock()
 		if c.lasted = time.Since(began) - in.calm; errors.As(err, new(errorReply)) {
@@ -143,37 +145,23 @@ func (in *incident) play() (c course, err error) {
 		c.answered = append(c.answered, point{time.Since(began).Seconds(), c.answered[len(c.answered)-1].value + 1})
 		return err
 	}
-	c.queries, err = rise(in.db.queries("items"), func() error {
-		return in.during(func() error {
-			in.sleep(in.calm)
-			defer in.sleep(in.calm)
-			return errors.Join(in.redis.Client().FlushAll(in.ctx).Err(), together(in.callers, call))
-		}, func(ctx context.Context) error {
-			c.checkouts, c.checkoutDown = in.checkOut(ctx, began)
-			return nil
-		})
+	ctx, stop := context.WithCancel(in.ctx)
+	var checkingOut sync.WaitGroup
+	checkingOut.Go(func() { c.checkouts, c.checkoutDown = in.checkOut(ctx, began) })
+	c.queries, err = rise(in.db.queries(in.ctx), func() error {
+		in.sleep(in.calm)
+		defer in.sleep(in.calm)
+		return errors.Join(in.redis.Client().FlushAll(in.ctx).Err(), together(in.callers, call))
 	})
+	stop()
+	checkingOut.Wait()
 	return c, err
 }
 
-// report is the application's cache-aside code. Under a read-through rule it never gets a nil.
-func (in *incident) report(c *client, id int) error {
-	name := "report:" + strconv.Itoa(id)
-	reply, err := c.do("GET", name)
-	if err != nil || !resp.IsNull(reply) {
-		return err
-	}
-	value, err := in.ask(in.ctx, positional(in.query), id)
-	if err == nil {
-		_, err = c.do("SET", name, value, "EX", "3600")
-	}
-	return err
-}
-
-// ask waits for a connection until ctx ends.
-func (in *incident) ask(ctx context.Context, query string, args ...any) (value string, err error) {
+// ask runs a query on the application's pool. ctx limits only the wait for a connection.
+func (in *incident) ask(ctx context.Context, query string, args ...any) (value int64, err error) {
 	if err := in.pool.Acquire(ctx, 1); err != nil {
-		return "", err
+		return 0, err
 	}
 	defer in.pool.Release(1)
 	err = in.db.DB.QueryRowContext(in.ctx, query, args...).Scan(&value)
@@ -184,6 +172,7 @@ func (in *incident) ask(ctx context.Context, query string, args ...any) (value s
 func (in *incident) checkOut(ctx context.Context, began time.Time) (times []point, down time.Duration) {
 	var mu sync.Mutex
 	var running sync.WaitGroup
+	// A ticker keeps the pace exact, so that each failed checkout stands for checkoutEvery of downtime.
 	ticker := time.NewTicker(checkoutEvery)
 	defer ticker.Stop()
 	for ; ctx.Err() == nil; <-ticker.C {
@@ -191,7 +180,7 @@ func (in *incident) checkOut(ctx context.Context, began time.Time) (times []poin
 			start := time.Now()
 			ctx, cancel := context.WithTimeout(in.ctx, checkoutPatience)
 			defer cancel()
-			_, err := in.ask(ctx, "SELECT 'paid'")
+			_, err := in.ask(ctx, "SELECT 1")
 			mu.Lock()
 			defer mu.Unlock()
 			if times = append(times, point{start.Sub(began).Seconds(), 1000 * min(time.Since(start), checkoutPatience).Seconds()}); err != nil {

@@ -5,57 +5,47 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/history"
+	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 const historyClients, historyKeys, historyWrites = 32, 16, 0.02
 
 func invalidationSuite(l *lab) {
-	var rows [][]string
-	for _, c := range []historyCase{
-		{name: "history, plain cache-aside", cacheAside: true, plain: true},
-		{name: "history, cache-aside on three proxies", cacheAside: true},
-		{name: "history, three proxies"},
-		{name: "history, three proxies with local", local: time.Second},
-	} {
-		l.workload(c.name, func(l *lab) error {
-			result, err := c.run(l)
-			if err != nil {
-				return err
-			}
-			rows = append(rows, []string{c.name, count(float64(result.Reads)), count(float64(result.Writes)), count(float64(result.Faults)),
-				count(float64(result.Failures)), c.local.String(), count(float64(len(result.Stale))), count(float64(result.Late)), seconds(result.Elapsed.Seconds())})
-			if c.plain {
-				return nil
-			}
-			if l.exactly(c.name+": stale reads", float64(len(result.Stale)), 0); len(result.Stale) > 0 {
-				return errors.New(result.Stale[0].String())
-			}
-			return nil
+	l.describe("In a history, %d clients work on %d keys, and %g%% of the operations commit and then delete. A read is stale if it misses a write that was acknowledged "+
+		"before it began. A fault kills a proxy, or cuts the connections to Redis or PostgreSQL. From commit to fresh read, the rule has `invalidate_on: auto`, "+
+		"nobody sends a DEL, and the key is read every millisecond.", historyClients, historyKeys, 100*historyWrites)
+	l.workload("history, cache-aside on plain Redis", func(l *lab) error { return checkHistory(l, noRule) })
+	l.workload("history, recomputable on three proxies", func(l *lab) error { return checkHistory(l, recomputable) })
+	l.workload("history, read-through on three proxies", func(l *lab) error { return checkHistory(l, readThrough) })
+	l.workload("commit to fresh read, PostgreSQL", func(l *lab) error { return freshness(l, l.startPostgres) })
+	l.workload("commit to fresh read, MariaDB", func(l *lab) error {
+		return freshness(l, func(connections int, table items) (database, error) {
+			return l.startMariaDB(connections, table, testenv.BinlogArgs...)
 		})
-	}
-	if len(rows) > 0 {
-		l.paragraph("%d clients work on %d keys. %g%% of the operations commit and then delete. A read is stale if it misses a write that was acknowledged "+
-			"more than the allowance before it began. A fault kills a proxy, or cuts the connections to Redis or PostgreSQL.", historyClients, historyKeys, 100*historyWrites)
-		l.table([]string{"Workload", "Reads", "Writes", "Faults", "Errors", "Allowance", "Stale reads", "More, of fills that took over 100 ms", "Time"}, rows...)
-	}
-	for _, engine := range feedEngines {
-		l.workload("commit to fresh read by key, "+engine.name, func(l *lab) error { return engine.freshness(l, "by key", itemQuery) })
-		l.workload("commit to fresh read through a join, "+engine.name, func(l *lab) error { return engine.freshness(l, "through a join", offerQuery) })
-		l.workload("the shop's hit ratio, "+engine.name, engine.shop)
-		l.workload("one large transaction, "+engine.name, engine.largeTransaction)
-	}
-	l.workload("warm, audit and purge", maintenance)
+	})
 }
 
-type historyCase struct {
-	name       string
-	cacheAside bool
-	plain      bool // there is no proxy
-	local      time.Duration
+func checkHistory(l *lab, kind ruleKind) error {
+	result, err := runHistory(l, kind)
+	if err != nil {
+		return err
+	}
+	stale := float64(len(result.Stale))
+	l.row("Workload | Reads | Writes | Faults | Errors | Stale reads | Further stale reads, of fills that took over 100 ms | Time",
+		l.name, count(float64(result.Reads)), count(float64(result.Writes)), count(float64(result.Faults)),
+		count(float64(result.Failures)), count(stale), count(float64(result.Late)), seconds(result.Elapsed.Seconds()))
+	if kind == noRule {
+		return nil
+	}
+	if l.exactly("stale reads", once(stale), 0); stale > 0 {
+		return errors.New(result.Stale[0].String())
+	}
+	return nil
 }
 
-func (c historyCase) run(l *lab) (history.Result, error) {
-	db, err := l.startPostgres(historyClients+1, "")
+// runHistory uses Redis directly for noRule, and otherwise three proxies with faults.
+func runHistory(l *lab, kind ruleKind) (history.Result, error) {
+	db, err := l.startPostgres(historyClients+1, items{})
 	if err != nil {
 		return history.Result{}, err
 	}
@@ -65,22 +55,19 @@ func (c historyCase) run(l *lab) (history.Result, error) {
 	}
 	operations := sized(l, 1_000_000, 5000)
 	w := history.Workload{
-		DB: db.DB, CacheAside: c.cacheAside, Seed: 1, Operations: operations, Clients: historyClients, Keys: historyKeys,
-		WriteShare: historyWrites, MaxLoadDelay: 2 * time.Millisecond, Allowance: c.local,
+		DB: db.DB, CacheAside: kind != readThrough, Seed: 1, Operations: operations, Clients: historyClients, Keys: historyKeys,
+		WriteShare: historyWrites, MaxLoadDelay: 2 * time.Millisecond,
 	}
-	if c.plain {
+	if kind == noRule {
 		w.Servers = []history.Server{{Addr: redis.Addr}}
 		return w.Run(l.ctx)
 	}
 
-	config := inFrontOf(redis.Addr) + db.source() + history.Rule("db")
-	if c.cacheAside {
+	config := inFrontOf(redis.Addr) + patientSource(db.URL+"&application_name=cacheproxy") + "rules:\n" + history.Rule("db")
+	if kind == recomputable {
 		config = inFrontOf(redis.Addr) + "rules:\n" + history.AsideRule
 	}
-	if c.local > 0 {
-		config += localSetting(c.local)
-	}
-	proxies, err := l.startProxies(config, config, config)
+	proxies, err := l.startProxies(3, config)
 	if err != nil {
 		return history.Result{}, err
 	}

@@ -2,23 +2,28 @@ package main
 
 import (
 	_ "embed"
-	"errors"
 	"fmt"
-	"math/rand/v2"
 	"strconv"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/resp"
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-// plenty is more stock than a run can sell.
-const plenty, segments = 1_000_000_000, 10
+const (
+	stockKey = "stock"
+	// plenty is more stock than a run can sell.
+	plenty = 1_000_000_000
+)
 
 //go:embed decrement.lua
 var decrementLua string
 
-func saleSuite(l *lab) { l.workload("sales", flashSale) }
+func saleSuite(l *lab) {
+	l.describe("Buyers take one unit at a time, and a request is one sale. Under a lock, a sale is a GET and a SET from the benchmark's own clients. " +
+		"The single commands come from redis-benchmark. After each turn, the stock must have fallen by exactly its sales.")
+	l.workload("one command", atomicSales)
+	l.workload("under a lock", lockedSales)
+}
 
 // locking is a way to hold a lock.
 type locking struct {
@@ -47,37 +52,29 @@ var waitingLock = locking{
 	release: func(lock, owner string) []string { return []string{"LOCK.RELEASE", lock, owner} },
 }
 
-func counterKey(segment int) string { return "stock:" + strconv.Itoa(segment) }
-
-// buy sells one unit from one of the first counters, with GET and SET under that counter's lock.
-func (k locking) buy(counters int) step {
-	return func(i int, c *client) error {
-		counter := counterKey(rand.IntN(counters))
-		lock, owner := "lock:"+counter, "buyer-"+strconv.Itoa(i)
-		if err := k.acquire(c, lock, owner); err != nil {
-			return err
-		}
-		left, err := c.number("GET", counter)
-		if err != nil {
-			return err
-		}
-		if _, err := c.do("SET", counter, strconv.FormatInt(left-1, 10)); err != nil {
-			return err
-		}
-		return c.expect(1, k.release(lock, owner)...)
+// buy sells one unit, with a GET and a SET under the lock.
+func (k locking) buy(i int, c *client) error {
+	lock, owner := "lock:"+stockKey, "buyer-"+strconv.Itoa(i)
+	if err := k.acquire(c, lock, owner); err != nil {
+		return err
 	}
+	left, err := c.number("GET", stockKey)
+	if err != nil {
+		return err
+	}
+	if _, err := c.do("SET", stockKey, strconv.FormatInt(left-1, 10)); err != nil {
+		return err
+	}
+	return c.expect(1, k.release(lock, owner)...)
 }
 
-// audited fails a run after which the counters have not fallen by the number of its sales.
+// audited fails a run after which the stock has not fallen by the number of its sales.
 func audited(l *lab, redis *testenv.Redis, s side) side {
-	sold := func() (units float64, err error) {
-		for segment := range segments {
-			left, getErr := redis.Client().Get(l.ctx, counterKey(segment)).Float64()
-			units, err = units+plenty-left, errors.Join(err, getErr)
-		}
-		return units, err
+	sold := func() (float64, error) {
+		left, err := redis.Client().Get(l.ctx, stockKey).Float64()
+		return plenty - left, err
 	}
-	return side{s.target, func() (measured sample, err error) {
+	return side{target: s.target, run: func() (measured sample, err error) {
 		taken, err := rise(sold, func() (err error) {
 			measured, err = s.run()
 			return err
@@ -90,54 +87,55 @@ func audited(l *lab, redis *testenv.Redis, s side) side {
 	}}
 }
 
-func flashSale(l *lab) error {
-	const setnx, waiting, script, take = "SETNX lock, direct", "LOCK.ACQUIRE with WAIT", "Lua decrement, direct", "STOCK.TAKE"
-	redis, p, err := l.startRelay("")
+// startShop starts a Redis that has the stock, and a proxy.
+func (l *lab) startShop() (*testenv.Redis, *proxy, error) {
+	redis, p, err := l.startUnder(noRule)
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	c, err := l.dial(redis.Addr)
-	if err != nil {
-		return err
-	}
-	for segment := range segments {
-		c.queue("SET", counterKey(segment), strconv.Itoa(plenty))
-	}
-	c.queue("SCRIPT", "LOAD", decrementLua)
-	digest, err := c.exchange(segments + 1)
-	if err != nil {
-		return err
-	}
+	return redis, p, redis.Client().Set(l.ctx, stockKey, plenty, 0).Err()
+}
 
+func atomicSales(l *lab) error {
+	const script, take = "Lua decrement, direct", "STOCK.TAKE"
+	redis, p, err := l.startShop()
+	if err != nil {
+		return err
+	}
+	digest, err := redis.Client().ScriptLoad(l.ctx, decrementLua).Result()
+	if err != nil {
+		return err
+	}
+	selling := func(to target, command ...string) side {
+		return audited(l, redis, l.benchmarking(to, traffic{command: command, clients: crowd, pipeline: 1, keys: 1}))
+	}
+	race, err := l.race(selling(directTo(redis).named(script), "EVALSHA", digest, "1", stockKey), selling(p.target().named(take), take, stockKey, "1"))
+	if err == nil {
+		l.atLeast("STOCK.TAKE against the Lua decrement", race.ratio(rate, take, script), 0.6, fraction)
+	}
+	return err
+}
+
+func lockedSales(l *lab) error {
+	redis, p, err := l.startShop()
+	if err != nil {
+		return err
+	}
 	var sides []side
 	for _, way := range []struct {
 		target
-		buy step
+		locking
 	}{
-		{directTo(redis).named(setnx), setnxLock(0).buy(1)},
-		{directTo(redis).named("SETNX lock with 10 ms between tries, direct"), setnxLock(10 * time.Millisecond).buy(1)},
-		{p.target(waiting), waitingLock.buy(1)},
-		{directTo(redis).named("Ten SETNX locks, direct"), setnxLock(0).buy(segments)},
-		{p.target("Ten locks with WAIT"), waitingLock.buy(segments)},
+		{directTo(redis).named("SETNX retried at once, direct"), setnxLock(0)},
+		{directTo(redis).named("SETNX retried after 10 ms, direct"), setnxLock(10 * time.Millisecond)},
+		{p.target().named("LOCK.ACQUIRE with WAIT"), waitingLock},
 	} {
 		clients, err := l.dialMany(crowd, way.addr)
 		if err != nil {
 			return err
 		}
-		sides = append(sides, audited(l, redis, side{way.target, func() (sample, error) { return l.repeatFor(l.RunTime, clients, 0, way.buy) }}))
+		sides = append(sides, audited(l, redis, side{target: way.target, run: func() (sample, error) { return l.repeatForATurn(clients, way.buy) }}))
 	}
-	oneCommand := func(to target, command ...string) side {
-		return audited(l, redis, l.benchmarking(to, traffic{command: command, clients: crowd, pipeline: 1, keys: 1}))
-	}
-	race, err := l.race(5, append(sides,
-		oneCommand(directTo(redis).named(script), "EVALSHA", string(resp.Text(digest)), "1", counterKey(0)),
-		oneCommand(p.target(take), take, counterKey(0), "1"))...)
-	if err != nil {
-		return err
-	}
-	l.paragraph("%d buyers take one unit at a time, and a request is one sale. Under a lock that is a GET and a SET, from the benchmark's own clients; "+
-		"the last two rows are from redis-benchmark. SETNX is tried again at once unless stated. After each run, the stock has fallen by exactly its sales.", crowd)
-	l.printRaces(race)
-	l.atLeast("STOCK.TAKE against the Lua decrement", race.ratio(rate, take, script).median, 0.6, fraction)
-	return nil
+	_, err = l.race(sides...)
+	return err
 }

@@ -4,97 +4,109 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
-
-	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
 // stampedeQuery gives the time at which it ended, on the clock that the readers share.
 const stampedeQuery = "SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint FROM items, pg_sleep(%g) WHERE id = :id"
 
+// stampede is a crowd of readers who miss one key at the same moment.
+type stampede struct {
+	readers, pool, bursts int
+	queryTime             time.Duration
+	kind                  ruleKind // with noRule, the readers use Redis directly
+	proxies               int
+}
+
 func stampedeSuite(l *lab) {
-	l.workload("stampede on one proxy", func(l *lab) error { return stampede(l, 1, 100*time.Millisecond) })
-	l.workload("stampede on three proxies", func(l *lab) error { return stampede(l, 3, sized(l, 1500*time.Millisecond, 200*time.Millisecond)) })
+	s := stampede{readers: sized(l, 1000, 30), pool: sized(l, 200, 10), bursts: sized(l, 3, 1)}
+	l.describe("%s readers miss one key at once, in each of %d bursts. After a nil, a reader queries PostgreSQL on a pool of %d connections and stores the result. "+
+		"The cache-aside rule has `recomputable: true` and `hold: 3s`. PostgreSQL counts the queries. Goals are for the worst burst.", count(float64(s.readers)), s.bursts, s.pool)
+	short, long := 100*time.Millisecond, sized(l, 1500*time.Millisecond, 200*time.Millisecond)
+	for _, c := range []struct {
+		name      string
+		queryTime time.Duration
+		kind      ruleKind
+		proxies   int
+	}{
+		{"plain Redis", short, noRule, 0},
+		{"read-through on one proxy", short, readThrough, 1},
+		{"plain Redis", long, noRule, 0},
+		{"read-through on three proxies", long, readThrough, 3},
+		{"cache-aside on three proxies", long, recomputable, 3},
+	} {
+		s.queryTime, s.kind, s.proxies = c.queryTime, c.kind, c.proxies
+		l.workload(fmt.Sprintf("a query of %v, %s", c.queryTime, c.name), s.measure)
+	}
 }
 
-// rush is what a crowd that misses one key together comes to. Times are in seconds.
-type rush struct {
-	queries  float64
-	longest  float64 // a reader's wait
-	afterSQL float64 // the longest from the end of a query to an answer that came from it
-}
+func (s stampede) query() string { return fmt.Sprintf(stampedeQuery, s.queryTime.Seconds()) }
 
-func stampede(l *lab, proxyCount int, queryTime time.Duration) error {
-	readers, pool := sized(l, 1000, 30), sized(l, 200, 10)
-	query := fmt.Sprintf(stampedeQuery, queryTime.Seconds())
-	db, err := l.startPostgres(pool, itemsTable(2))
+func (s stampede) measure(l *lab) error {
+	db, readers, err := s.start(l)
 	if err != nil {
 		return err
+	}
+	var queries, longestWait, afterQuery []float64
+	for burst := range s.bursts {
+		waits, delays := make([]float64, s.readers), make([]float64, s.readers)
+		ran, err := rise(db.queries(l.ctx), func() error {
+			began := time.Now()
+			return together(readers, func(i int, c *client) error {
+				ended, err := c.cached("item:"+strconv.Itoa(burst+1), func() (value int64, err error) {
+					err = db.DB.QueryRowContext(l.ctx, positional(s.query()), burst+1).Scan(&value)
+					return value, err
+				})
+				waits[i], delays[i] = time.Since(began).Seconds(), time.Since(time.UnixMicro(ended)).Seconds()
+				return err
+			})
+		})
+		if err != nil {
+			return err
+		}
+		queries, longestWait, afterQuery = append(queries, ran), append(longestWait, slices.Max(waits)), append(afterQuery, slices.Max(delays))
+	}
+
+	l.row("Workload | Queries | Longest wait | From a query's end to its last answer",
+		l.name, spreadOf(queries).in(count), spreadOf(longestWait).in(seconds), spreadOf(afterQuery).in(seconds))
+	if s.kind == noRule {
+		return nil
+	}
+	l.exactly("queries", spreadOf(queries), 1)
+	if s.kind == readThrough {
+		l.atMost("from the query's end to the last answer", once(slices.Max(afterQuery)), 0.1, seconds)
+	} else {
+		l.atMost("longest wait", once(slices.Max(longestWait)), s.queryTime.Seconds()+0.2, seconds)
+	}
+	return nil
+}
+
+// start starts the servers, and connects the readers.
+func (s stampede) start(l *lab) (db database, readers []*client, err error) {
+	if db, err = l.startPostgres(s.pool, items{first: 1, rows: s.bursts}); err != nil {
+		return db, nil, err
 	}
 	redis, err := l.startRedis()
 	if err != nil {
-		return err
+		return db, nil, err
 	}
-	config := inFrontOf(redis.Addr) + db.source() + strings.Replace(itemRule("item:", "1h"), itemQuery, query, 1)
-	proxies, err := l.startProxies(slices.Repeat([]string{config}, proxyCount)...)
+	config := rules(rule("item:", "recomputable: true", "hold: 3s"))
+	if s.kind == readThrough {
+		config = patientSource(db.URL) + rules(rule("item:", loadedBy(s.query(), "int")))
+	}
+	proxies, err := l.startProxies(s.proxies, inFrontOf(redis.Addr)+config)
 	if err != nil {
-		return err
+		return db, nil, err
 	}
 	var addrs []string
 	for _, p := range proxies {
 		addrs = append(addrs, p.addr)
 	}
-	with, err := l.rush(db, readers, addrs, func(c *client) (int64, error) { return c.number("GET", "item:1") })
-	if err != nil {
-		return err
+	if s.kind == noRule {
+		addrs = []string{redis.Addr}
 	}
-	if err := db.openAll(); err != nil {
-		return err
+	if readers, err = l.dialMany(s.readers, addrs...); err != nil {
+		return db, nil, err
 	}
-	without, err := l.rush(db, readers, []string{redis.Addr}, func(c *client) (ended int64, err error) {
-		reply, err := c.do("GET", "item:2")
-		if err != nil || !resp.IsNull(reply) {
-			ended, _ = resp.Int(reply)
-			return ended, err
-		}
-		if err := db.DB.QueryRowContext(l.ctx, positional(query), 2).Scan(&ended); err != nil {
-			return 0, err
-		}
-		_, err = c.do("SET", "item:2", strconv.FormatInt(ended, 10))
-		return ended, err
-	})
-	if err != nil {
-		return err
-	}
-
-	l.paragraph("%s readers miss one key, whose query takes %v. PostgreSQL counts the queries.", count(float64(readers)), queryTime)
-	l.table([]string{"Readers", "Queries", "Longest wait", "From a query's end to its last answer"},
-		[]string{fmt.Sprintf("Cache-aside on Redis, with %d connections to PostgreSQL", pool), count(without.queries), seconds(without.longest), ""},
-		[]string{"Reading through, " + strings.TrimPrefix(l.name, "stampede "), count(with.queries), seconds(with.longest), seconds(with.afterSQL)})
-	l.exactly(l.name+": queries", with.queries, 1)
-	l.atMost(l.name+": from the query's end to the last answer", with.afterSQL, 0.100, seconds)
-	return nil
-}
-
-// rush has connected readers read at once. read returns the value of stampedeQuery.
-func (l *lab) rush(db *database, readers int, addrs []string, read func(*client) (int64, error)) (r rush, err error) {
-	clients, err := l.dialMany(readers, addrs...)
-	if err != nil {
-		return r, err
-	}
-	if err := together(clients, touch); err != nil {
-		return r, err
-	}
-	waits, afterSQL := make([]float64, readers), make([]float64, readers)
-	r.queries, err = rise(db.queries("items"), func() error {
-		began := time.Now()
-		return together(clients, func(i int, c *client) error {
-			ended, err := read(c)
-			waits[i], afterSQL[i] = time.Since(began).Seconds(), time.Since(time.UnixMicro(ended)).Seconds()
-			return err
-		})
-	})
-	r.longest, r.afterSQL = slices.Max(waits), slices.Max(afterSQL)
-	return r, err
+	return db, readers, together(readers, touch)
 }

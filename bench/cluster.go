@@ -4,22 +4,29 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
-func clusterSuite(l *lab) { l.workload("GET over three shards, pipeline 16", clusterGets) }
-
 func clusterGets(l *lab) error {
-	cluster, p, err := l.startCluster("")
+	if _, err := findRedis(); err != nil {
+		return err
+	}
+	cluster, err := testenv.StartCluster(false)
 	if err != nil {
 		return err
 	}
+	l.onClose(func() { _ = cluster.Close() })
 	nodes := testenv.Addrs(cluster.Primaries)
+	p, err := l.startProxy(fmt.Sprintf("redis: {cluster: {addrs: ['%s']}}\n", strings.Join(nodes, "', '")))
+	if err != nil {
+		return err
+	}
 
-	// With --cluster, each connection keeps to one node and gets there by the tag. Through the proxy, each pipeline spans all three.
-	// Both get the thread for each node that --cluster takes by default.
+	// With --cluster, redis-benchmark replaces {tag} so that each connection keeps to one node. It uses a thread
+	// for each node by default, so the proxy's load gets three threads too.
 	proxied, straight := usualTraffic("GET", 16), usualTraffic("GET", 16)
 	proxied.flags = []string{"--threads", "3"}
 	straight.flags, straight.keys = []string{"--threads", "3", "--cluster"}, 1
@@ -27,8 +34,8 @@ func clusterGets(l *lab) error {
 	if _, err := l.benchmark(nodes[0], straight, 300_000); err != nil { // enough to reach any slot that it picks
 		return err
 	}
-	// It uses one tag for each node or, in later versions, all of them. Either way both sides must read about as many keys,
-	// since Redis is several times faster on a few that stay in the processor's cache.
+	// redis-benchmark uses one tag for each node or, in later versions, one for each slot. Both sides must read
+	// about as many keys, since Redis is several times faster on a few that stay in the processor's cache.
 	tags := 0
 	for _, node := range cluster.Primaries {
 		keys, err := node.Client().DBSize(l.ctx).Result()
@@ -48,10 +55,10 @@ func clusterGets(l *lab) error {
 
 	hits := l.infoCounter("keyspace_hits", cluster.Primaries...)
 	counted := func(to target, t traffic) side {
-		return side{to, func() (sample, error) { return countHits(l, hits, to.addr, t) }}
+		return side{target: to, run: func() (sample, error) { return countHits(l, hits, to.addr, t) }}
 	}
 	to := target{name: direct, addr: nodes[0]}
-	race, err := l.race(someRounds, counted(to, straight), counted(to.named(noise), straight), counted(target{name: cacheproxy, addr: p.addr}, proxied))
+	race, err := l.race(counted(to, straight), counted(to.named(noise), straight), counted(target{name: cacheproxy, addr: p.addr}, proxied))
 	if err != nil {
 		return err
 	}
@@ -61,14 +68,12 @@ func clusterGets(l *lab) error {
 	if err := errors.Join(err, foundErr); err != nil || missed > max(100, found/1e5) {
 		return errors.Join(err, fmt.Errorf("%.0f reads found no key, and went uncounted", missed))
 	}
-	l.paragraph("`direct` is `redis-benchmark --cluster`. The rate is that of hits, as the shards count them in the middle of each run.")
-	l.printRaces(race)
-	l.atLeast("Rate against `redis-benchmark --cluster`", race.ratio(rate, cacheproxy, direct).median, 0.5, fraction)
+	l.atLeast("rate against direct", race.ratio(rate, cacheproxy, direct), 0.5, fraction)
 	return nil
 }
 
-// countHits times a stretch of a run that it then ends, because redis-benchmark with threads cannot time a short run itself.
-func countHits(l *lab, hits func() (float64, error), addr string, t traffic) (sample, error) {
+// countHits starts an endless load, and has the shards count its hits for one turn. With threads, redis-benchmark cannot time a short run itself.
+func countHits(l *lab, hits counter, addr string, t traffic) (sample, error) {
 	program, err := findBenchmark()
 	if err != nil {
 		return sample{}, err

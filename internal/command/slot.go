@@ -52,13 +52,19 @@ func AppendCompanion(b []byte, kind string, key []byte) []byte {
 	if bytes.IndexByte(key, '}') >= 0 {
 		return append(append(b, withZeroCRC(ReservedPrefix+kind+"@")...), key...)
 	}
-	b = append(append(append(b, ReservedPrefix...), kind...), '{')
-	return append(append(strconv.AppendInt(b, int64(slotNumbers()[Slot(key)]), 10), '}'), key...)
+	return appendTaggedCompanion(b, kind, key)
 }
 
 // CompanionV1 is the name that format version 1 gave to every companion.
 func CompanionV1(kind string, key []byte) string {
-	return ReservedPrefix + kind + SlotTag(Slot(key)) + string(key)
+	var buf [128]byte
+	return string(appendTaggedCompanion(buf[:0], kind, key))
+}
+
+// appendTaggedCompanion appends __cp:KIND{N}KEY, where {N} is the SlotTag of the key's slot.
+func appendTaggedCompanion(b []byte, kind string, key []byte) []byte {
+	b = append(append(b, ReservedPrefix...), kind...)
+	return append(appendSlotTag(b, Slot(key)), key...)
 }
 
 // withZeroCRC appends the smallest number, two letters and a colon with which the CRC of the whole is zero.
@@ -107,7 +113,14 @@ func CompanionPrefixes(kind string) []string {
 func CompanionGlob(keyGlob string) string { return ReservedPrefix + "*[}:]" + keyGlob }
 
 // SlotTag returns {N}, where N is the smallest decimal number that hashes to slot.
-func SlotTag(slot int) string { return "{" + strconv.Itoa(int(slotNumbers()[slot])) + "}" }
+func SlotTag(slot int) string {
+	var buf [16]byte
+	return string(appendSlotTag(buf[:0], slot))
+}
+
+func appendSlotTag(b []byte, slot int) []byte {
+	return append(strconv.AppendInt(append(b, '{'), int64(slotNumbers()[slot]), 10), '}')
+}
 
 var slotNumbers = sync.OnceValue(func() *[Slots]int32 {
 	var numbers [Slots]int32

@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
 const (
@@ -270,9 +271,7 @@ func (q *Queue) EndInput(input Input) {
 func (q *Queue) Wrote(err error) {
 	if err != nil {
 		// Its replies are dropped from now on, but what it has sent still runs.
-		q.hungUp = true
-		q.left.Store(true)
-		q.leaveLocked()
+		q.hangUpLocked()
 	}
 	q.Budget.chargeLocked(q)
 	q.Pushes.wakeLocked()
@@ -358,6 +357,10 @@ func (q *Queue) Stopped() bool { return q.phase.Load() != open }
 func (q *Queue) HangUp() {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
+	q.hangUpLocked()
+}
+
+func (q *Queue) hangUpLocked() {
 	q.hungUp = true
 	q.left.Store(true)
 	q.leaveLocked()
@@ -394,9 +397,7 @@ func (q *Queue) killLocked() {
 }
 
 func (q *Queue) leaveLocked() {
-	select {
-	case <-q.gone:
-	default:
+	if !wake.Happened(q.gone) {
 		close(q.gone)
 	}
 	q.changed.Signal()

@@ -3,7 +3,6 @@ package upstream
 import (
 	"context"
 	"sync/atomic"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
 	"github.com/cacheproxy/cacheproxy/internal/resp"
@@ -31,27 +30,29 @@ func (s *commandSource) connected() {
 	}
 }
 
+// follow fetches the table at the start, and again whenever it is stale, until ctx ends.
 func (s *commandSource) follow(ctx context.Context, ask func() ([]byte, error)) {
-	for first := true; ; first = false {
-		reply, lost := ask()
-		switch table, err := command.Parse(reply); {
-		case err == nil:
-			s.table.Store(table)
-		case lost != nil:
-			s.interrupted.Store(true)
-		case resp.HasCode(reply, "BUSY "):
-			wake.Signal(s.stale)
-		}
-		if first {
-			close(s.learned)
-		}
-		// A server that accepts connections only to close them must not be asked without pause.
-		pause := time.After(100 * time.Millisecond)
+	s.fetch(ask)
+	close(s.learned)
+	// The pause keeps the loop from spinning against a server that accepts connections only to close them.
+	for wake.Sleep(ctx, recheckPause) {
 		select {
 		case <-s.stale:
-			<-pause
+			s.fetch(ask)
 		case <-ctx.Done():
-			return
 		}
+	}
+}
+
+// fetch keeps the current table if Redis refuses COMMAND. After a lost or a BUSY reply it arranges another try.
+func (s *commandSource) fetch(ask func() ([]byte, error)) {
+	reply, lost := ask()
+	switch table, err := command.Parse(reply); {
+	case err == nil:
+		s.table.Store(table)
+	case lost != nil:
+		s.interrupted.Store(true)
+	case resp.HasCode(reply, "BUSY "):
+		wake.Signal(s.stale)
 	}
 }

@@ -4,15 +4,12 @@ import (
 	"bytes"
 	"context"
 	"net"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/resp"
+	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
-
-// RecheckPause spaces out the questions that a run of failures causes.
-const RecheckPause = 50 * time.Millisecond
 
 var (
 	helloCommand = resp.Command("HELLO", "2")
@@ -39,7 +36,7 @@ func (s *Single) Follow(ctx context.Context, found func()) {
 			if s.IsPrimary("", identity) {
 				s.redis.Leave("")
 			}
-			time.Sleep(RecheckPause)
+			wake.Sleep(ctx, recheckPause)
 			// What came meanwhile is about the connections that have just been closed, or will come again.
 			select {
 			case <-s.readOnly:

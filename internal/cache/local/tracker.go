@@ -141,7 +141,8 @@ func (t *tracker) keepListening(ctx context.Context, node string) {
 	var l *listener
 	for pause := heartbeat; ; pause = min(2*pause, longestPause) {
 		if l == nil || l.conn.Dead() {
-			l = &listener{copies: t.copies, lost: make(chan struct{})}
+			l = &listener{copies: t.copies}
+			l.connected, l.lost = context.WithCancel(ctx)
 			l.conn = t.redis.Open(node, t.redis.OwnIdentity(t.db, 3), l)
 		}
 		keepOpen := context.AfterFunc(ctx, l.conn.Close)
@@ -172,12 +173,7 @@ func (t *tracker) listen(l *listener, node string, users []byte) {
 	if resp.IsError(users) {
 		question = resp.Ping
 	}
-	for tick := time.Tick(heartbeat); ; {
-		select {
-		case <-tick:
-		case <-l.lost:
-			return
-		}
+	for wake.Sleep(l.connected, heartbeat) {
 		if replies, _ := l.conn.Do(question); !bytes.Equal(replies[0], users) {
 			users = replies[0]
 			t.copies.Flush()
@@ -187,9 +183,10 @@ func (t *tracker) listen(l *listener, node string, users []byte) {
 
 // listener is the upstream.Owner of the connection on which one primary broadcasts.
 type listener struct {
-	copies *Copies
-	conn   *upstream.Conn
-	lost   chan struct{}
+	copies    *Copies
+	conn      *upstream.Conn
+	connected context.Context // ends when conn is lost
+	lost      context.CancelFunc
 }
 
 func (l *listener) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
@@ -218,4 +215,4 @@ func (l *listener) Patient() bool { return false }
 
 func (l *listener) Backlog() <-chan struct{} { return nil }
 
-func (l *listener) Lost() { close(l.lost) }
+func (l *listener) Lost() { l.lost() }

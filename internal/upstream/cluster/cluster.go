@@ -18,12 +18,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wake"
 )
 
-const (
-	// discoveryInterval is how often the slot map is asked for when nothing suggests a change.
-	discoveryInterval = time.Second
-	// discoveryTimeout is how long one node gets to answer before the next is asked.
-	discoveryTimeout = 500 * time.Millisecond
-)
+// discoveryTimeout is how long one node gets to answer before the next is asked.
+const discoveryTimeout = 500 * time.Millisecond
 
 // Cluster is the upstream.Topology of a Redis Cluster.
 type Cluster struct {

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/singleflight"
@@ -54,15 +53,8 @@ func (d *discovery) anyNodes() []string {
 
 func (d *discovery) follow() {
 	defer d.close()
-	for {
-		select {
-		case <-d.stale:
-		case <-time.After(discoveryInterval):
-		case <-d.ctx.Done():
-			return
-		}
+	for upstream.AwaitRecheck(d.ctx, d.stale) {
 		_ = d.refresh()
-		time.Sleep(upstream.RecheckPause)
 	}
 }
 

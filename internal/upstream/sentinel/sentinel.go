@@ -9,7 +9,6 @@ import (
 	"net"
 	"strconv"
 	"sync"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -18,16 +17,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// discoveryInterval is how often the topology is asked for when nothing suggests a change.
-const discoveryInterval = time.Second
-
 // Topology is upstream.Single with the primary's address taken from Sentinel. Each Sentinel
 // is asked on its own, so that a dead one delays nothing, and the latest epoch wins.
 type Topology struct {
 	*upstream.Single
 	redis    *upstream.Redis
 	settings *policy.Sentinel
-	nudges   []chan struct{}
+	stale    []chan struct{}
 
 	mu       sync.Mutex
 	primary  string
@@ -41,7 +37,7 @@ type Topology struct {
 func New(r *upstream.Redis, settings *policy.Sentinel) *Topology {
 	s := &Topology{Single: upstream.NewSingle(r), redis: r, settings: settings, silent: len(settings.Addrs), answered: make(chan struct{})}
 	for range settings.Addrs {
-		s.nudges = append(s.nudges, make(chan struct{}, 1))
+		s.stale = append(s.stale, make(chan struct{}, 1))
 	}
 	return s
 }
@@ -51,32 +47,28 @@ func (s *Topology) Follow(ctx context.Context, found func()) {
 	var all sync.WaitGroup
 	for i, address := range s.settings.Addrs {
 		all.Go(func() {
-			s.followOne(ctx, redis.NewSentinelClient(s.redis.SentinelOptions(address, s.settings.TLS)), s.nudges[i])
+			s.followOne(ctx, redis.NewSentinelClient(s.redis.SentinelOptions(address, s.settings.TLS)), s.stale[i])
 		})
 	}
 	found() // Address waits for an answer.
 	all.Wait()
 }
 
-func (s *Topology) followOne(ctx context.Context, client *redis.SentinelClient, nudge <-chan struct{}) {
+func (s *Topology) followOne(ctx context.Context, client *redis.SentinelClient, stale chan struct{}) {
 	// Closing is what interrupts a question to a silent Sentinel.
 	context.AfterFunc(ctx, func() { _ = client.Close() })
 	// The Sentinel that leads a failover announces the promotion well before the switch.
 	subscription := client.Subscribe(ctx, "+promoted-slave", "+switch-master")
 	defer subscription.Close()
 	events := subscription.Channel()
-	for first := true; ; first = false {
-		s.note(s.ask(ctx, client), first)
-		select {
-		case <-events:
-		case <-nudge:
-			time.Sleep(upstream.RecheckPause)
-		case <-time.After(discoveryInterval):
-		case <-ctx.Done():
+	go func() {
+		for range events { // Closing the subscription closes the channel.
+			wake.Signal(stale)
 		}
-		if ctx.Err() != nil {
-			return
-		}
+	}()
+	s.note(s.ask(ctx, client), true)
+	for upstream.AwaitRecheck(ctx, stale) {
+		s.note(s.ask(ctx, client), false)
 	}
 }
 
@@ -128,8 +120,8 @@ func (s *Topology) note(err error, first bool) {
 
 // Suspect implements upstream.Topology.
 func (s *Topology) Suspect(_ upstream.Identity, readOnly bool) {
-	for i := 0; readOnly && i < len(s.nudges); i++ {
-		wake.Signal(s.nudges[i])
+	for i := 0; readOnly && i < len(s.stale); i++ {
+		wake.Signal(s.stale[i])
 	}
 }
 

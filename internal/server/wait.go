@@ -1,8 +1,6 @@
 package server
 
 import (
-	"bytes"
-	"cmp"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/command"
@@ -49,6 +47,25 @@ func wait(c *client) {
 		c.replies.Reply(failure)
 		return
 	}
-	// Shorter numbers are smaller. WAITAOF's reply is two of them.
-	c.replies.Reply(slices.MinFunc(counts, func(a, b []byte) int { return cmp.Or(len(a)-len(b), bytes.Compare(a, b)) }))
+	c.replies.Reply(smallestCounts(counts))
+}
+
+// smallestCounts merges the primaries' replies to WAIT, which are one count each, or to WAITAOF, which are two.
+func smallestCounts(replies [][]byte) []byte {
+	smaller := func(a, b []byte) []byte {
+		countA, _ := resp.Int(a)
+		if countB, _ := resp.Int(b); countB < countA {
+			return b
+		}
+		return a
+	}
+	merged := replies[0]
+	for _, reply := range replies[1:] {
+		if ours, theirs := resp.Elements(merged), resp.Elements(reply); len(ours) == 2 && len(theirs) == 2 {
+			merged = resp.Array([][]byte{smaller(ours[0], theirs[0]), smaller(ours[1], theirs[1])})
+		} else {
+			merged = smaller(merged, reply)
+		}
+	}
+	return merged
 }

@@ -48,11 +48,13 @@ func (q Query) Comparisons() (found []Comparison) {
 	}
 	text := " " + strings.Join(tokens, " ")
 	for _, m := range columnThenParam.FindAllStringSubmatch(text, -1) {
-		found = append(found, Comparison{m[3], m[2], tablesCalled(tokens, m[1])})
+		table, column, param := m[1], m[2], m[3]
+		found = append(found, Comparison{param, column, tablesCalled(tokens, table)})
 	}
 	for _, m := range paramThenColumn.FindAllStringSubmatch(text, -1) {
-		if m[4] == "" { // or else it is a function
-			found = append(found, Comparison{m[1], m[3], tablesCalled(tokens, m[2])})
+		param, table, column, next := m[1], m[2], m[3], m[4]
+		if next == "" { // A name before a bracket or a dot is a function or a table, and no column.
+			found = append(found, Comparison{param, column, tablesCalled(tokens, table)})
 		}
 	}
 	return found
@@ -69,8 +71,11 @@ func tablesCalled(tokens []string, name string) (tables []TableName) {
 			continue
 		}
 		m := tableAtStart.FindStringSubmatch(strings.Join(tokens[i+1:min(i+6, len(tokens))], " "))
-		if m != nil && (name == "" || strings.EqualFold(m[2], name) || strings.EqualFold(m[3], name)) {
-			tables = append(tables, TableName{m[1], m[2]})
+		if m == nil {
+			continue
+		}
+		if schema, table, alias := m[1], m[2], m[3]; name == "" || strings.EqualFold(table, name) || strings.EqualFold(alias, name) {
+			tables = append(tables, TableName{schema, table})
 		}
 	}
 	return tables

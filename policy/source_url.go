@@ -75,15 +75,18 @@ func translateAddress(s string) (kind, url string) {
 		return fmt.Sprintf("%v://%s:PASSWORD@%s/%s", driver, cmp.Or(user, "USER"), cmp.Or(host, "HOST"), database)
 	}
 	if m := jdbcServer.FindStringSubmatch(s); m != nil {
-		return "a JDBC URL", spell(schemes[m[1]], cmp.Or(m[2], option("user")), m[3], m[4])
+		scheme, user, host, database := m[1], m[2], m[3], m[4]
+		return "a JDBC URL", spell(schemes[scheme], cmp.Or(user, option("user")), host, database)
 	}
 	if m := jdbcSQLite.FindStringSubmatch(s); m != nil {
 		return "a JDBC URL", m[1]
 	}
-	if m := goDSN.FindStringSubmatch(s); m != nil && m[2] == "unix" {
-		return "a Go DSN", spell(MySQL, m[1], "localhost", m[4]+"?socket="+m[3])
-	} else if m != nil {
-		return "a Go DSN", spell(MySQL, m[1], m[3], m[4])
+	if m := goDSN.FindStringSubmatch(s); m != nil {
+		user, network, address, database := m[1], m[2], m[3], m[4]
+		if network == "unix" {
+			return "a Go DSN", spell(MySQL, user, "localhost", database+"?socket="+address)
+		}
+		return "a Go DSN", spell(MySQL, user, address, database)
 	}
 	if keywordDSN.MatchString(s) {
 		return "a list of keywords", spell(Postgres, option("user"), strings.TrimSuffix(option("host")+":"+option("port"), ":"), option("dbname"))

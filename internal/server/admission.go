@@ -21,8 +21,8 @@ type admission struct {
 }
 
 func (a *admission) limits() *resp.RequestLimits {
-	if a.c.state.mode == stranger {
-		return &a.c.server.strangerLimits
+	if a.c.state.mode == unadmitted {
+		return &a.c.server.limitsBeforeAuth
 	}
 	return &a.c.server.requestLimits
 }
@@ -59,8 +59,8 @@ func (a *admission) admit() bool {
 	c := a.c
 	role := c.cmd.Spec.Role
 	// These commands need no check: they run on a connection that is not logged in, or never reach Redis.
-	judged := role == command.Handshake || role == command.Reset || role == command.Quit || role == command.HTTP
-	if judged && !a.exposed {
+	needsNoCheck := role == command.Handshake || role == command.Reset || role == command.Quit || role == command.HTTP
+	if needsNoCheck && !a.exposed {
 		return true
 	}
 	needsPassword, ok := a.needsPassword()
@@ -73,7 +73,7 @@ func (a *admission) admit() bool {
 		return false
 	case !needsPassword:
 		c.state.mode = normal
-	case !judged && role != command.Garbled:
+	case !needsNoCheck && role != command.Garbled:
 		reply, err := c.server.Redis.Handshakes.TryAnonymously(c.cmd.Raw)
 		if err != nil {
 			reply = resp.Error(err)
@@ -98,7 +98,7 @@ func (a *admission) admitLarge() bool {
 	default:
 		c.state.mode = normal
 	}
-	return c.state.mode != stranger
+	return c.state.mode != unadmitted
 }
 
 // needsPassword asks Redis whether a new client must log in, and applies protected mode. If ok is false, the client has been given an error.

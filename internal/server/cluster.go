@@ -28,8 +28,8 @@ func answerAsOneNode(c *client) bool {
 		return true
 	}
 	switch name, role := spec.Name, spec.Role; {
-	case c.state.mode == listening && role != command.Subscribe && role != command.Reset && role != command.Quit:
-		c.replies.Reply(asListener(c.cmd.Args))
+	case c.state.mode == subscriber && role != command.Subscribe && role != command.Reset && role != command.Quit:
+		c.replies.Reply(asSubscriber(c.cmd.Args))
 	case spec.HasKeys() && role == command.Ordinary:
 		return false
 	case name == "readonly" || name == "readwrite" || name == "asking":
@@ -58,9 +58,9 @@ func answerAsOneNode(c *client) bool {
 	return true
 }
 
-// asListener answers a RESP2 subscriber as Redis would. Redis refuses its commands only on a connection that is subscribed,
+// asSubscriber answers a RESP2 subscriber as Redis would. Redis refuses its commands only on a connection that is subscribed,
 // and the client's connections to other nodes would run them.
-func asListener(args [][]byte) []byte {
+func asSubscriber(args [][]byte) []byte {
 	if resp.Is(args[0], "ping") && len(args) <= 2 {
 		return resp.AppendCommand(nil, []byte("pong"), append(args, nil)[1])
 	}

@@ -32,7 +32,7 @@ var (
 
 // consume dispatches the whole commands in buf, then writes them to Redis together.
 func (c *client) consume(buf []byte) (used int, err error) {
-	if c.state.mode == stranger {
+	if c.state.mode == unadmitted {
 		c.server.Redis.AwaitCommands()
 	}
 	commands, table := 0, c.server.Redis.Commands()
@@ -101,7 +101,7 @@ func (c *client) answeredEarly() bool {
 		}
 		return true
 	}
-	if c.state.mode == stranger && !c.admission.admit() || c.state.mode == multiPending && !c.tx.beginLate() {
+	if c.state.mode == unadmitted && !c.admission.admit() || c.state.mode == multiPending && !c.tx.beginLate() {
 		return true
 	}
 	return c.server.clustered && answerAsOneNode(c)
@@ -110,13 +110,13 @@ func (c *client) answeredEarly() bool {
 // forward offers the command to the features, and relays it if none wants it.
 func (c *client) forward() {
 	// Redis refuses data commands to a RESP2 subscriber, and should say so itself.
-	if c.state.mode != listening {
+	if c.state.mode != subscriber {
 		if observer := c.server.Observer; observer != nil {
 			observer.Observe(c, &c.cmd)
 		}
 		for _, f := range c.server.Features {
 			if f.Handle(c, &c.cmd) {
-				c.route.unfenced = c.route.unfenced || c.cmd.Spec.Is(command.Write)
+				c.route.needsFence = c.route.needsFence || c.cmd.Spec.Is(command.Write)
 				return
 			}
 		}
@@ -197,7 +197,7 @@ func (c *client) reject(cause error) error {
 	switch {
 	case !pastLimit:
 		c.Reply(redcon.AppendError(nil, "ERR "+cause.Error()))
-	case c.state.mode != stranger:
+	case c.state.mode != unadmitted:
 		c.server.limited(limit.Setting).Inc()
 		c.Reply(resp.Error(cause))
 	default:

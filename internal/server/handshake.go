@@ -40,7 +40,7 @@ func askAsNewClient(c *client, raw []byte) []byte {
 func handshake(c *client) {
 	var reply []byte
 	switch {
-	case c.state.mode == listening:
+	case c.state.mode == subscriber:
 		reply = exchange(c, c.cmd.Raw) // Redis refuses it.
 	case upstream.LogsIn(c.cmd.Spec, c.cmd.Args):
 		reply = logIn(c)
@@ -49,7 +49,7 @@ func handshake(c *client) {
 		effectOf(c)(reply)
 	}
 	c.replies.Reply(reply)
-	if c.state.mode == stranger && !resp.IsError(reply) {
+	if c.state.mode == unadmitted && !resp.IsError(reply) {
 		c.state.mode = normal
 	}
 	if resp.IsOwnError(reply) && c.cmd.Spec.Name != "client|getname" {

@@ -29,7 +29,7 @@ type subscribed struct {
 	confirmations int    // how many are to come; 0 for an unsubscribe from all, which ends when none is left
 }
 
-func (s *pubsub) any() bool { return s.channels+s.patterns+s.shards > 0 }
+func (s *pubsub) hasSubscriptions() bool { return s.channels+s.patterns+s.shards > 0 }
 
 func (s *pubsub) setProtocol(protocol int) {
 	s.mu.Lock()
@@ -73,7 +73,7 @@ func (s *pubsub) isReply(frame []byte, awaited bool) bool {
 	if !awaited || !s.answers(frame) {
 		return false
 	}
-	if s.resp3 && s.any() {
+	if s.resp3 && s.hasSubscriptions() {
 		s.spilled = messagesIn(frame, false)
 	}
 	return true
@@ -109,7 +109,7 @@ func (s *pubsub) answers(frame []byte) bool {
 	if s.monitoring && len(frame) > 1 && frame[0] == '+' && '0' <= frame[1] && frame[1] <= '9' && bytes.Contains(frame, []byte(" [")) {
 		return false
 	}
-	if s.confirming == "" && (!s.any() || s.resp3) {
+	if s.confirming == "" && (!s.hasSubscriptions() || s.resp3) {
 		return frame[0] != '>'
 	}
 	first, _ := resp.Cut(resp.Contents(frame))
@@ -161,7 +161,7 @@ func (s *pubsub) confirmed(confirmation []byte) {
 		s.count(confirmation)
 	}
 	s.confirming = ""
-	s.c.state.set(subscriptions, s.any())
+	s.c.state.set(subscriptions, s.hasSubscriptions())
 }
 
 func (s *pubsub) monitor() {

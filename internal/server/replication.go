@@ -10,7 +10,7 @@ import (
 // client that is no replica, and get no reply, so the next command's reply would be taken for theirs.
 func replConf(c *client) {
 	args := c.cmd.Args
-	for i := 1; i < len(args) && len(args)%2 == 1 && c.state.mode != listening; i += 2 {
+	for i := 1; i < len(args) && len(args)%2 == 1 && c.state.mode != subscriber; i += 2 {
 		if resp.Is(args[i], "ack") || resp.Is(args[i], "getack") {
 			if err := c.server.ACL.Check(c.route.identity, c.cmd.Raw); err != nil {
 				c.replies.Reply(resp.Error(err))

@@ -35,10 +35,10 @@ type route struct {
 	shared   upstream.Shared
 	private  *privateConn
 
-	unsent   bool // there is something to flush
-	mayBlock bool // the last command may be blocked; followed only on a Cluster
-	unfenced bool // the client's writes may have gone another way than the private connection, so WAIT needs a fence
-	widest   int  // the arguments of the widest read that the client has tried out
+	unsent     bool // there is something to flush
+	mayBlock   bool // the last command may be blocked; followed only on a Cluster
+	needsFence bool // the client's writes may have gone another way than the private connection, so WAIT needs a fence
+	widest     int  // the arguments of the widest read that the client has tried out
 }
 
 // privateConn is a client's own connection, and its upstream.Owner.
@@ -80,7 +80,7 @@ func (r *route) review(sharedFailed bool) {
 	if sharedFailed {
 		r.releaseShared()
 	}
-	if bulky := r.c.replies.Bulky(); bulky.Load() && r.c.state.mode != stranger && !r.c.replies.Stopped() {
+	if bulky := r.c.replies.Bulky(); bulky.Load() && r.c.state.mode != unadmitted && !r.c.replies.Stopped() {
 		bulky.Store(false)
 		r.goPrivate()
 	}
@@ -159,7 +159,7 @@ func (r *route) goPrivate() {
 func (r *route) dropPrivate() {
 	r.c.replies.Drain()
 	r.private.Close()
-	r.private, r.unfenced = nil, true
+	r.private, r.needsFence = nil, true
 }
 
 // borrowPrivate puts a new connection in place of the private one, which must be drained, until restore.
@@ -168,7 +168,7 @@ func (r *route) borrowPrivate(identity upstream.Identity) (restore func()) {
 	r.openPrivate(identity, upstream.Labels{})
 	return func() {
 		r.private.Close()
-		r.private, r.unfenced = own, true
+		r.private, r.needsFence = own, true
 	}
 }
 
@@ -210,29 +210,29 @@ func (r *route) become(identity *upstream.Identity, labels upstream.Labels) {
 	}
 }
 
-func (r *route) send(k *replyq.Call, request feature.Request) {
+func (r *route) send(call *replyq.Call, request feature.Request) {
 	replies, _ := request.Size()
 	switch {
 	case r.private == nil:
-		r.sendShared(k, request)
+		r.sendShared(call, request)
 		return
-	case r.failBehindLoss(k, replies):
+	case r.failBehindLoss(call, replies):
 		return
 	case request.Commands == nil || r.c.server.clustered: // A Cluster's router keeps the replies in order only within one Send.
-		r.private.Send(joined(request), replies, k)
+		r.private.Send(joined(request), replies, call)
 	default:
-		// All replies are asked for at once, so that a loss between two commands cannot fail k from two goroutines.
+		// All replies are asked for at once, so that a loss between two commands cannot fail call from two goroutines.
 		for _, command := range request.Commands {
-			r.private.Send(command, replies, k)
+			r.private.Send(command, replies, call)
 			replies = 0
 		}
 	}
 	r.unsent = true
 }
 
-func (r *route) sendShared(k *replyq.Call, request feature.Request) {
-	if replies, _ := request.Size(); !r.failBehindLoss(k, replies) {
-		r.useShared().Send(joined(request), replies, k)
+func (r *route) sendShared(call *replyq.Call, request feature.Request) {
+	if replies, _ := request.Size(); !r.failBehindLoss(call, replies) {
+		r.useShared().Send(joined(request), replies, call)
 	}
 }
 
@@ -247,13 +247,13 @@ func joined(request feature.Request) []byte {
 }
 
 // failBehindLoss fails a request if a write was lost while it waited to be sent, and reports whether it did.
-func (r *route) failBehindLoss(k *replyq.Call, replies int) bool {
+func (r *route) failBehindLoss(call *replyq.Call, replies int) bool {
 	err := r.c.replies.Losses.Err()
 	if err == nil {
 		return false
 	}
 	for range replies {
-		k.Fail(err)
+		call.Fail(err)
 	}
 	if r.private != nil && r.private.attached.Load() {
 		r.c.replies.Stop()
@@ -270,7 +270,7 @@ func (r *route) useShared() upstream.Shared {
 	if r.shared == nil {
 		r.shared = r.c.server.Redis.Shared(*r.identity, r.c.id)
 	}
-	r.unsent, r.unfenced = true, true
+	r.unsent, r.needsFence = true, true
 	return r.shared
 }
 

@@ -25,8 +25,8 @@ import (
 // ErrClosed is what Serve returns after Stop.
 var ErrClosed = errors.New("the proxy is shut down")
 
-// strangerArguments is how many arguments Redis takes from a client that has yet to log in.
-const strangerArguments = 10
+// argumentsBeforeAuth is how many arguments Redis takes from a client that has yet to log in.
+const argumentsBeforeAuth = 10
 
 // Config is what a Server is built from.
 type Config struct {
@@ -45,10 +45,10 @@ type Config struct {
 // Server has the connected clients.
 type Server struct {
 	Config
-	clustered      bool
-	budget         replyq.Budget
-	requestLimits  resp.RequestLimits
-	strangerLimits resp.RequestLimits // for a client that has yet to log in
+	clustered        bool
+	budget           replyq.Budget
+	requestLimits    resp.RequestLimits
+	limitsBeforeAuth resp.RequestLimits // for a client that has yet to log in
 
 	commands        stats.Counter
 	accepted        prometheus.Counter
@@ -72,9 +72,9 @@ func New(config Config) *Server {
 		clustered:     config.Redis.Clustered(),
 		budget:        replyq.Budget{PerClient: limits.ClientBuffer, Total: limits.TotalBuffer},
 		requestLimits: resp.RequestLimits{Size: limits.RequestSize, Arguments: limits.Arguments, Inline: limits.InlineLength},
-		strangerLimits: resp.RequestLimits{
+		limitsBeforeAuth: resp.RequestLimits{
 			Size:      min(limits.RequestSize, limits.RequestSizeBeforeAuth),
-			Arguments: min(limits.Arguments, strangerArguments),
+			Arguments: min(limits.Arguments, argumentsBeforeAuth),
 			Inline:    limits.InlineLength,
 		},
 		clients: map[*client]struct{}{},

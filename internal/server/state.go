@@ -2,18 +2,18 @@ package server
 
 // mode decides what becomes of a client's next command.
 //
-//	stranger ──▶ normal ──▶ inMulti ──▶ normal        RESET leads from any mode but the last to stranger.
+//	unadmitted ──▶ normal ──▶ inMulti ──▶ normal        RESET leads from any mode but the last to unadmitted.
 //	               ├──▶ multiPending ──▶ inMulti
-//	               ├──▶ listening ──▶ normal
+//	               ├──▶ subscriber ──▶ normal
 //	               └──▶ replicating
 type mode uint8
 
 const (
-	stranger     mode = iota // Redis has yet to accept its credentials, or its lack of them
+	unadmitted   mode = iota // Redis has yet to accept its credentials, or its lack of them
 	normal                   // features see its commands
 	inMulti                  // between MULTI and EXEC
 	multiPending             // the same, but Redis was too busy to be sent MULTI
-	listening                // subscribed in RESP2, where Redis refuses most commands
+	subscriber               // subscribed in RESP2, where Redis refuses most commands
 	replicating              // after SYNC or PSYNC, its private connection is a plain tunnel
 )
 
@@ -63,12 +63,12 @@ func (s *state) nextIsMuted() bool {
 	return muted
 }
 
-// followSubscriptions enters or leaves the mode listening.
+// followSubscriptions enters or leaves the mode subscriber.
 func (s *state) followSubscriptions(protocol int) {
-	if s.mode == normal || s.mode == listening {
+	if s.mode == normal || s.mode == subscriber {
 		s.mode = normal
 		if s.has(subscriptions) && protocol == 2 {
-			s.mode = listening
+			s.mode = subscriber
 		}
 	}
 }

@@ -16,10 +16,10 @@ var execAborted = []byte("-EXECABORT Transaction discarded because of previous e
 
 // transactions handles a client's WATCH, MULTI and EXEC.
 type transactions struct {
-	c         *client
-	open      *transaction    // in the modes inMulti and multiPending
-	execReply []byte          // if not nil, the next EXEC answers this and runs nothing
-	mayUse    *upstream.Login // Redis has accepted a MULTI from this user
+	c           *client
+	open        *transaction    // in the modes inMulti and multiPending
+	execReply   []byte          // if not nil, the next EXEC answers this and runs nothing
+	mayUseMulti *upstream.Login // Redis has accepted a MULTI from this user
 }
 
 func (t *transactions) watch() {
@@ -46,14 +46,14 @@ func (t *transactions) unwatch() {
 }
 
 func (t *transactions) multi() {
-	c, sound := t.c, len(t.c.cmd.Args) == 1 && t.c.state.mode != listening
-	if sound && enterDatabase(&c.route) != nil {
+	c, valid := t.c, len(t.c.cmd.Args) == 1 && t.c.state.mode != subscriber
+	if valid && enterDatabase(&c.route) != nil {
 		c.replies.Reply(resp.OK)
 		t.begin(multiPending)
 		return
 	}
 	c.route.attach()
-	if sound && t.mayUse != nil && *t.mayUse == c.route.identity.Login {
+	if valid && t.mayUseMulti != nil && *t.mayUseMulti == c.route.identity.Login {
 		c.route.relay(feature.Request{Raw: c.cmd.Raw, Hook: feature.Rewrite(func(reply []byte) []byte {
 			if resp.IsError(reply) && !resp.IsOwnError(reply) {
 				c.replies.Stop() // Redis has refused it after all, so the proxy's picture of the connection is wrong.
@@ -66,7 +66,7 @@ func (t *transactions) multi() {
 	reply := c.route.ask(c.cmd.Raw)
 	c.replyToChange(reply)
 	if !resp.IsError(reply) {
-		t.mayUse = &c.route.identity.Login
+		t.mayUseMulti = &c.route.identity.Login
 		t.begin(inMulti)
 	}
 }

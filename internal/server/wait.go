@@ -14,7 +14,7 @@ import (
 func wait(c *client) {
 	redis := c.server.Redis
 	c.route.goPrivate()
-	if c.state.mode == listening || !c.route.unfenced && !redis.Clustered() {
+	if c.state.mode == subscriber || !c.route.needsFence && !redis.Clustered() {
 		c.pass()
 		return
 	}
@@ -26,7 +26,7 @@ func wait(c *client) {
 
 	c.replies.Drain()
 	if c.server.ACL.Check(c.route.identity, commands[:2]...) == nil {
-		c.route.unfenced = false
+		c.route.needsFence = false
 	} else if err := c.server.ACL.Check(c.route.identity, c.cmd.Raw); err != nil {
 		c.replies.Reply(resp.Error(err))
 		return
@@ -43,7 +43,7 @@ func wait(c *client) {
 		counts = append(counts, replies[2])
 	}
 	if failure := resp.FirstError(counts); failure != nil {
-		c.route.unfenced = true
+		c.route.needsFence = true
 		c.replies.Reply(failure)
 		return
 	}

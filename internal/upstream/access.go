@@ -61,7 +61,7 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 			err = errors.New("cannot check the client's access: allow MULTI to its user, or ACL DRYRUN to the proxy's")
 		}
 		if err != nil {
-			c.spoiled = c.spoiled || c.noReset
+			c.unusable = c.unusable || c.noReset
 			return err
 		}
 		replies, err := c.Do(slices.Concat([][]byte{command, resp.Discard}, c.undo(g.commands()))...)
@@ -69,7 +69,7 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 		if resp.IsRefusal(replies[0]) || resp.HasCode(replies[0], "ERR wrong number") {
 			refusal = replies[0]
 		}
-		c.spoiled = c.spoiled || c.noReset && resp.FirstError(replies[1:]) != nil
+		c.unusable = c.unusable || c.noReset && resp.FirstError(replies[1:]) != nil
 		return err
 	})
 	return refusal, err

@@ -278,7 +278,7 @@ func (c *Conn) run() {
 			failure = evictionSuspect{err}
 		}
 		for range a.replies {
-			r.owe(fail(a.Receiver, failure))
+			r.flushLater(fail(a.Receiver, failure))
 		}
 	}
 	r.flush()

@@ -78,7 +78,7 @@ func (h *Handshakes) MaySelect(identity Identity) bool {
 func (h *Handshakes) TryAnonymously(command []byte) (reply []byte, err error) {
 	err = h.use(false, func(c *handshakeConn) error {
 		reply, err = c.try(nil, command)
-		c.spoiled = c.spoiled || !resp.IsError(reply)
+		c.unusable = c.unusable || !resp.IsError(reply)
 		return err
 	})
 	return reply, err
@@ -129,7 +129,7 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 		stop()
 		failed := c.Dead()
 		// A login stays for good without RESET, and must not get among the anonymous connections.
-		if c.spoiled || (c.noReset && logsIn && idle == h.idle) {
+		if c.unusable || (c.noReset && logsIn && idle == h.idle) {
 			c.Close()
 		}
 		if err == nil || !failed || h.redis.Home(true).Node == home.Node {
@@ -141,10 +141,10 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 // handshakeConn is a connection of Handshakes.
 type handshakeConn struct {
 	*Conn
-	set     *Handshakes
-	used    bool
-	noReset bool // the server has no RESET
-	spoiled bool // the connection must not be used again
+	set      *Handshakes
+	used     bool
+	noReset  bool // the server has no RESET
+	unusable bool // the connection must not be used again
 }
 
 // fits reports whether a used connection can serve the next question.
@@ -202,7 +202,7 @@ func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [
 	reply, undone := replies[len(g)], resp.FirstError(replies[len(commands):])
 	// A connection that needs a password has refused the commands too, so there was nothing to undo.
 	stateUnknown := (err != nil && c.noReset) || (undone != nil && !resp.HasCode(undone, "NOAUTH"))
-	c.spoiled = c.spoiled || stateUnknown || resp.HasCode(reply, "ERR Protocol error")
+	c.unusable = c.unusable || stateUnknown || resp.HasCode(reply, "ERR Protocol error")
 	return reply, err
 }
 
@@ -210,7 +210,7 @@ func (c *handshakeConn) wasReset(reply []byte) error {
 	switch {
 	case !resp.IsError(reply):
 	case c.used:
-		c.spoiled = true
+		c.unusable = true
 		return errors.New("cannot check the client: " + string(resp.Text(reply)))
 	default:
 		c.noReset = true

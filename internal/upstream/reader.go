@@ -18,7 +18,7 @@ type reader struct {
 	bulk     BulkReceiver // the one that is next, while replies are gathered for it
 	gathered [][]byte
 	skipping bool // the current reply is too large, and is being dropped as it comes
-	owed     []Flusher
+	toFlush  []Flusher
 }
 
 func (r *reader) consume(buf []byte) (used int, err error) {
@@ -59,7 +59,7 @@ func (r *reader) frame(buf []byte) (used int, err error) {
 	for used < len(buf) {
 		if len(r.greeting) == 0 && c.tunnel.Load() {
 			flusher, _ := c.owner.Unsolicited(buf[used:], false)
-			r.owe(flusher)
+			r.flushLater(flusher)
 			return len(buf), nil
 		}
 		n, tooDeep, err := r.framer.Next(buf[used:])
@@ -103,7 +103,7 @@ func (r *reader) deliver(reply []byte) error {
 	switch {
 	case c.owner != nil:
 		if flusher, taken := c.owner.Unsolicited(reply, awaited); taken {
-			r.owe(flusher)
+			r.flushLater(flusher)
 			return nil
 		}
 	case reply[0] == '>':
@@ -119,7 +119,7 @@ func (r *reader) deliver(reply []byte) error {
 		// On a private connection a push may come between two replies, and must stay there.
 		bulk, ok := next.Receiver.(BulkReceiver)
 		if !ok || c.owner != nil {
-			r.owe(r.count(1).Receive(reply))
+			r.flushLater(r.count(1).Receive(reply))
 			return nil
 		}
 		r.bulk = bulk
@@ -144,7 +144,7 @@ func (r *reader) count(replies int) Receiver {
 
 func (r *reader) handOver() {
 	r.count(len(r.gathered))
-	r.owe(r.bulk.ReceiveSeveral(r.gathered))
+	r.flushLater(r.bulk.ReceiveSeveral(r.gathered))
 	clear(r.gathered)
 	r.bulk, r.gathered = nil, r.gathered[:0]
 }
@@ -159,10 +159,10 @@ func (r *reader) greeted(reply []byte) error {
 	return nil
 }
 
-// owe notes output to flush. One client's replies mostly come in a row, and flushing twice does no harm.
-func (r *reader) owe(f Flusher) {
-	if n := len(r.owed); f != nil && (n == 0 || r.owed[n-1] != f) {
-		r.owed = append(r.owed, f)
+// flushLater notes output to flush. One client's replies mostly come in a row, and flushing twice does no harm.
+func (r *reader) flushLater(f Flusher) {
+	if n := len(r.toFlush); f != nil && (n == 0 || r.toFlush[n-1] != f) {
+		r.toFlush = append(r.toFlush, f)
 	}
 }
 
@@ -170,9 +170,9 @@ func (r *reader) flush() {
 	if r.bulk != nil {
 		r.handOver()
 	}
-	for _, f := range r.owed {
+	for _, f := range r.toFlush {
 		f.Flush()
 	}
-	clear(r.owed)
-	r.owed = r.owed[:0]
+	clear(r.toFlush)
+	r.toFlush = r.toFlush[:0]
 }

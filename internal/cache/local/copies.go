@@ -21,7 +21,7 @@ const (
 	// What a key and a copy take beyond their bytes, roughly.
 	keyOverhead, copyOverhead = 160, 72
 
-	dropCounters, sightings = 1 << 18, 1 << 19
+	dropCounters, seenSlots = 1 << 18, 1 << 19
 )
 
 var seed = maphash.MakeSeed()
@@ -39,8 +39,8 @@ type Copies struct {
 	drops   [dropCounters]atomic.Uint32
 	flushes atomic.Uint64
 
-	// seen holds a trace of recently read keys. Once memory is scarce, a key's first read makes no copy.
-	seen   [sightings]atomic.Uint32
+	// seen holds a fingerprint of recently read keys. Once memory is scarce, a key's first read makes no copy.
+	seen   [seenSlots]atomic.Uint32
 	scarce atomic.Bool
 	swept  uint64 // flushes at the last tidy
 }
@@ -106,7 +106,7 @@ type Ticket struct {
 // Ticket returns nil if the reply is not worth keeping, or if a change to it would go unnoticed.
 func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticket {
 	hash := maphash.Bytes(seed, key)
-	if trace := uint32(hash >> 32); c.seen[hash%sightings].Swap(trace) != trace && c.scarce.Load() {
+	if fingerprint := uint32(hash >> 32); c.seen[hash%seenSlots].Swap(fingerprint) != fingerprint && c.scarce.Load() {
 		return nil
 	}
 	// This is read first, because the tracker flushes when it stops tracking a key.

@@ -145,7 +145,7 @@ func (t *tracker) keepListening(ctx context.Context, node string) {
 			l.connected, l.lost = context.WithCancel(ctx)
 			l.conn = t.redis.Open(node, t.redis.OwnIdentity(t.db, 3), l)
 		}
-		keepOpen := context.AfterFunc(ctx, l.conn.Close)
+		cancelClose := context.AfterFunc(ctx, l.conn.Close)
 		if replies, _ := l.conn.Do(t.track, listUsers); !resp.IsError(replies[0]) {
 			t.warned.Store(false)
 			t.listen(l, node, replies[1])
@@ -156,7 +156,7 @@ func (t *tracker) keepListening(ctx context.Context, node string) {
 		if !wake.Sleep(ctx, pause) {
 			return
 		}
-		keepOpen()
+		cancelClose()
 	}
 }
 

@@ -65,7 +65,7 @@ func (rt *router) SendBatch(batch upstream.Batch, to upstream.BatchReceiver) {
 		}
 		route := rt.routeOf(share.owner)
 		route.Send(raw, int(share.count), share)
-		rt.owe(route)
+		rt.flushLater(route)
 	}
 }
 

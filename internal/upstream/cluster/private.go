@@ -21,10 +21,10 @@ type privateRouter struct {
 	dead  atomic.Bool
 
 	// Only the goroutine that calls Send uses these.
-	home    string // takes the commands that concern no key
-	tx      *clusterTransaction
-	caching []byte          // a CLIENT CACHING, kept until the next command shows which node it is for
-	mayUse  *upstream.Login // the login that is known to be allowed MULTI
+	home        string // takes the commands that concern no key
+	tx          *clusterTransaction
+	caching     []byte          // a CLIENT CACHING, kept until the next command shows which node it is for
+	mayUseMulti *upstream.Login // the login that is known to be allowed MULTI
 
 	// state guards what readers use too. It is taken after router.mu.
 	state    sync.Mutex

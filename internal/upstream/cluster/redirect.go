@@ -40,17 +40,17 @@ type request struct {
 	prefix []byte
 	// lastOnly drops every reply but the last.
 	lastOnly bool
-	// stuck, if not nil, is the client's reply if the request is redirected, which is then not followed.
-	stuck []byte
+	// ifRedirected, if not nil, is the client's reply if the request is redirected, which is then not followed.
+	ifRedirected []byte
 
-	node      string    // where it was last sent
-	hidden    int       // replies to drop before raw's
-	left      int       // replies to raw that are still to come
-	got       [][]byte  // those that have come, kept until the last shows whether raw has run
-	redirect  []byte    // the first of them that was a redirection
-	linedUp   bool      // it is in router.redirected
-	hops      int       // redirections since the last pause
-	unsettled time.Time // when it was first redirected
+	node            string    // where it was last sent
+	hidden          int       // replies to drop before raw's
+	left            int       // replies to raw that are still to come
+	got             [][]byte  // those that have come, kept until the last shows whether raw has run
+	redirect        []byte    // the first of them that was a redirection
+	linedUp         bool      // it is in router.redirected
+	hops            int       // redirections since the last pause
+	firstRedirected time.Time // when it was first redirected
 }
 
 var requests = sync.Pool{New: func() any { return new(request) }}
@@ -93,7 +93,7 @@ func (req *request) Receive(reply []byte) upstream.Flusher {
 	// A transaction whose EXEC ran, or was lost, must not run again.
 	if req.redirect != nil && resp.IsError(reply) && !resp.IsOwnError(reply) {
 		if !req.linedUp {
-			req.unsettled = time.Now()
+			req.firstRedirected = time.Now()
 			if !req.router.lineUp(req) {
 				return nil
 			}
@@ -146,8 +146,8 @@ func (req *request) follow() upstream.Flusher {
 	if moved {
 		wake.Signal(cluster.stale)
 	}
-	if req.stuck != nil {
-		return req.deliver(req.stuck, nil)
+	if req.ifRedirected != nil {
+		return req.deliver(req.ifRedirected, nil)
 	}
 	if !asked && !moved && req.handOver() {
 		return nil
@@ -205,9 +205,9 @@ func (req *request) redirectTo(node string, asked bool) upstream.Flusher {
 // retryLater starts over after a pause, at the node that then holds the slot.
 func (req *request) retryLater() upstream.Flusher {
 	cluster := req.router.cluster
-	if req.unsettled.IsZero() {
-		req.unsettled = time.Now()
-	} else if time.Since(req.unsettled) > cluster.redis.Timeout() {
+	if req.firstRedirected.IsZero() {
+		req.firstRedirected = time.Now()
+	} else if time.Since(req.firstRedirected) > cluster.redis.Timeout() {
 		return req.deliver(nil, errUnsettled)
 	}
 	time.AfterFunc(retryPause, func() {

@@ -214,7 +214,7 @@ func (rt *router) toNode(node string, req *request) {
 func (rt *router) start(req *request, route nodeRoute) {
 	rt.admit(req)
 	req.sendOn(route, nil)
-	rt.owe(route)
+	rt.flushLater(route)
 }
 
 // admit counts req as in flight. It first waits for any command with several keys in the same slot, which req would overtake after a TRYAGAIN.
@@ -257,8 +257,8 @@ func (rt *router) leave() {
 	}
 }
 
-// owe notes that route has commands for the next Flush.
-func (rt *router) owe(route nodeRoute) {
+// flushLater notes that route has commands for the next Flush.
+func (rt *router) flushLater(route nodeRoute) {
 	if !slices.Contains(rt.unsent, route) {
 		rt.unsent = append(rt.unsent, route)
 	}

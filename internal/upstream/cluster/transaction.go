@@ -34,7 +34,7 @@ type watch struct {
 
 func (s *privateRouter) multi(r upstream.Receiver) {
 	login := s.who().Login
-	if s.mayUse == nil || *s.mayUse != login {
+	if s.mayUseMulti == nil || *s.mayUseMulti != login {
 		if err := s.cluster.redis.CheckACL(&upstream.Identity{Login: login}, resp.Multi); err != nil {
 			if !errors.As(err, new(resp.ErrorReply)) {
 				s.Close() // The check got no answer. The commands behind MULTI must not run outside a transaction.
@@ -42,7 +42,7 @@ func (s *privateRouter) multi(r upstream.Receiver) {
 			upstream.Flush(r.Receive(resp.Error(err)))
 			return
 		}
-		s.mayUse = &login
+		s.mayUseMulti = &login
 	}
 	s.tx = &clusterTransaction{whole: unit{raw: slices.Clone(resp.Multi), replies: 1, slot: noSlot}, prefix: s.caching}
 	s.caching = nil
@@ -82,7 +82,7 @@ func (s *privateRouter) inTransaction(u unit, r upstream.Receiver) {
 func (s *privateRouter) sendInTransaction(raw []byte, replies int, r upstream.Receiver) {
 	route := s.nodeRoute(s.tx.node)
 	route.Send(raw, replies, r)
-	s.owe(route)
+	s.flushLater(route)
 }
 
 func (s *privateRouter) openTransaction() {
@@ -153,7 +153,7 @@ func (s *privateRouter) exec(u unit, r upstream.Receiver) {
 	req.lastOnly, req.prefix, req.node, req.left = true, tx.prefix, tx.node, 1
 	if watch.node != "" {
 		// The watch cannot move with the slot. The client starts over, as after any change.
-		req.stuck = aborted
+		req.ifRedirected = aborted
 	}
 	s.admit(req)
 	s.sendInTransaction(u.raw, 1, executed{tx, req})
@@ -174,7 +174,7 @@ func (s *privateRouter) endTransaction() {
 	if s.currentWatch().scattered {
 		for _, route := range s.openRoutes() {
 			route.Send(unwatchCommand, 1, discard{})
-			s.owe(route)
+			s.flushLater(route)
 		}
 	}
 	s.state.Lock()

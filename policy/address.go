@@ -48,9 +48,8 @@ func parseAdmin(s string) (string, error) {
 	return s, nil
 }
 
-// parseURL drops net/url's errors, which quote the URL. It also refuses what is
-// left when a / ? or # cuts a password short, as the driver would go on to print
-// the pieces as a host and a database.
+// parseURL parses a URL without returning net/url's errors, which quote the URL and so its password. It also refuses a URL in
+// which an unescaped /, ? or # has cut the password short, since a driver would print the pieces as a host and a database.
 func parseURL(s string) (*url.URL, error) {
 	u, err := url.Parse(s)
 	if err != nil || cutPassword.MatchString(s) || u.Port() != "" && !isPort(u.Port()) {
@@ -65,12 +64,12 @@ var cutPassword = regexp.MustCompile(`#|^\w+://[^/?]+(/[^?]*|(/[^?]*)?\?(.*&)?[^
 // redisAddress is what a Redis URL says.
 type redisAddress struct {
 	url    string
-	listen string // the address, as listen would spell it
+	listen string // the address, in the form of the setting listen
 	db     int
 	tls    bool
 
 	skipVerify, hasPassword bool
-	userAlone               bool // one word stands before the @
+	userAlone               bool // the text before the @ has no colon
 }
 
 func parseRedisURL(s string) (redisAddress, error) {
@@ -89,7 +88,7 @@ func parseRedisURL(s string) (redisAddress, error) {
 	}
 	for _, option := range slices.Sorted(maps.Keys(u.Query())) {
 		if option != "db" && option != "skip_verify" {
-			// ParseURL has accepted it, so it is the name of an option and no part of a password.
+			// go-redis has accepted the option, so its name is not part of a password and may be printed.
 			return redisAddress{}, fmt.Errorf("has the option %s, which only a client library takes: remove it", option)
 		}
 	}

@@ -6,10 +6,10 @@ import "time"
 type Lock struct {
 	TTL      time.Duration // the lease of a lock that asks for none
 	MaxHold  time.Duration // a watchdog does not keep a lock longer than this
-	Replicas int           // how many must have a lock before it is granted
+	Replicas int           // how many replicas must have a lock before it is granted
 }
 
-// DefaultLock holds for a lock under no rule.
+// DefaultLock applies to a lock under no rule.
 var DefaultLock = Lock{TTL: 30 * time.Second, MaxHold: 10 * time.Minute}
 
 // Limit admits Rate units in each Per.
@@ -34,7 +34,7 @@ var algorithmNames = []string{Sliding: "sliding", Fixed: "fixed", Bucket: "bucke
 
 func (a Algorithm) String() string { return algorithmNames[a] }
 
-// Refill returns the rate in lowest terms: so many units in so many milliseconds.
+// Refill returns the rate as a fraction in lowest terms: units per millis milliseconds.
 func (l *Limit) Refill() (units, millis int64) {
 	units, millis = int64(l.Rate), l.Per.Milliseconds()
 	divisor := units
@@ -50,7 +50,7 @@ type Stock struct {
 	Record      *Record // nil: sales stay in Redis
 }
 
-// DefaultStock holds for stock under no rule.
+// DefaultStock applies to stock under no rule.
 var DefaultStock = Stock{RememberIDs: day}
 
 // Record writes each take and return to SQL.

@@ -1,5 +1,5 @@
-// Package policy reads the configuration file and says which rule a key falls
-// under and how long its entry lives. It does no I/O beyond reading that file.
+// Package policy reads the configuration file, and says which rule a key falls under and how long its entry lives. It does no
+// I/O beyond reading that file and the environment.
 package policy
 
 import (
@@ -20,12 +20,13 @@ type Config struct {
 	Limits        Limits
 	LocalMemory   int // bytes, for the local copies of all rules together
 	Sources       map[string]*Source
-	// Rules are in file order. A proxy sees changes made before it is given the Config. Match needs [Config.Indexed] for that.
+	// Rules are in file order. A program may change them before it gives the Config to a proxy. Match sees such changes only in
+	// the copy that [Config.Indexed] returns.
 	Rules []*Rule
 
 	index      trie
 	groups     groupLinks
-	unexpanded map[string]string // as in reader
+	unexpanded map[string]string // see reader.unexpanded
 }
 
 // TLS names the PEM files for serving clients over TLS.
@@ -65,7 +66,7 @@ type Cluster struct {
 type RedisTLS struct {
 	CA                 string // empty: the system's roots
 	Cert, Key          string // empty: no client certificate
-	ServerName         string // empty: each node's certificate must name the host that is dialled
+	ServerName         string // empty: each node's certificate must name the host that is dialed
 	InsecureSkipVerify bool
 }
 
@@ -82,7 +83,8 @@ type Limits struct {
 	TotalBuffer           int
 }
 
-// defaultTimeout, for a source, is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+// defaultTimeout is a source's timeout. It is below the 5 s after which an application's go-redis gives up, so that the
+// application reads the proxy's error.
 const defaultTimeout = 4 * time.Second
 
 // Default returns the configuration of an empty file: a relay with no rules.

@@ -5,14 +5,14 @@ import (
 	"strings"
 )
 
-// Outdated is keys and groups of one database, each once.
+// Outdated is the keys and groups to invalidate in one database, without duplicates.
 type Outdated struct {
 	Keys   [][]byte
 	Groups []Group
 }
 
-// Follow returns the keys and groups, and then all that also_invalidate reaches from them, nearest first.
-// It leaves out a group that can have no member.
+// Follow returns the given keys and groups, followed by all that also_invalidate reaches from them, nearest first. It leaves
+// out a group that can have no member.
 func (c *Config) Follow(db int, keys [][]byte, groups []Group) Outdated {
 	w := chainWalk{config: c, seen: map[Group]bool{}}
 	for _, key := range keys {
@@ -21,7 +21,7 @@ func (c *Config) Follow(db int, keys [][]byte, groups []Group) Outdated {
 	for _, g := range groups {
 		w.addGroup(g)
 	}
-	for k, g := 0, 0; k < len(w.Keys) || g < len(w.Groups); { // ends, as a file with a cycle is refused
+	for k, g := 0, 0; k < len(w.Keys) || g < len(w.Groups); { // This ends, because a configuration with a cycle is refused.
 		if k == len(w.Keys) {
 			args, _ := w.Groups[g].args()
 			w.follow(w.Groups[g].Rule, args)
@@ -39,7 +39,7 @@ func (c *Config) Follow(db int, keys [][]byte, groups []Group) Outdated {
 type chainWalk struct {
 	Outdated
 	config *Config
-	seen   map[Group]bool // a key is entered with no rule
+	seen   map[Group]bool // a single key is recorded as a Group with no Rule
 }
 
 func (w *chainWalk) addKey(key []byte) {
@@ -54,7 +54,8 @@ func (w *chainWalk) addGroup(g Group) {
 	}
 }
 
-// follow takes the rule's first parameters, which for a group are not all.
+// follow adds what r's also_invalidate names, given the values of r's leading parameters. A key gives all the parameters, and a
+// group gives only those that its members share.
 func (w *chainWalk) follow(r *Rule, args []Arg) {
 	for i, t := range r.AlsoInvalidate {
 		t = t.given(r.Params, len(args))
@@ -69,8 +70,8 @@ func (w *chainWalk) follow(r *Rule, args []Arg) {
 	}
 }
 
-// DependentRules returns the rules that also_invalidate can reach from any key
-// of rule, each once, nearest first. In doubt it includes a rule.
+// DependentRules returns the rules that also_invalidate can reach from any key of rule, each once, nearest first. When in
+// doubt, it includes a rule.
 func (c *Config) DependentRules(rule *Rule) []*Rule {
 	rules := []*Rule{rule}
 	seen := map[*Rule]bool{rule: true}
@@ -88,9 +89,8 @@ func (c *Config) DependentRules(rule *Rule) []*Rule {
 	return rules[1:]
 }
 
-// reach returns the cache rules that t's keys can fall under, when from's
-// params fill it in, and the rule that takes all the keys that those leave, if
-// there is one.
+// reach returns the cache rules that t's keys can fall under, where t is filled in with from's params. last is the first rule,
+// of any kind, that fits all of t's keys and so ends the search. It is nil if some keys may fall under no rule.
 func (c *Config) reach(from *Rule, t KeyTemplate) (rules []*Rule, last *Rule) {
 	keys, bound := t.outline(from.Params), t.bound(from.Params)
 	for _, r := range c.index.rulesAround(t.lead) {
@@ -107,8 +107,8 @@ func (c *Config) reach(from *Rule, t KeyTemplate) (rules []*Rule, last *Rule) {
 	return rules, nil
 }
 
-// bound returns a rule that fits all of t's keys, and perhaps more: from the
-// first value whose end the key might not mark, it takes any text.
+// bound returns a rule that fits all of t's keys, and perhaps more. If the literal after a placeholder does not clearly end its
+// value, the rule accepts any text from that placeholder on.
 func (t KeyTemplate) bound(values Params) *Rule {
 	r := &Rule{Prefix: t.lead, Params: Params{written: true}}
 	for i, s := range t.slots {
@@ -128,8 +128,8 @@ func (t KeyTemplate) bound(values Params) *Rule {
 	return r
 }
 
-// cycles calls found with each chain of rules that leads back to its first.
-// Every cycle has a link in one of them.
+// cycles calls found with chains of rules that lead back to their first rule. It does not list every cycle, but every cycle
+// shares a link with a chain that it lists.
 func cycles(rules []*Rule, found func(chain []*Rule)) {
 	var path []*Rule
 	onPath, visited := map[*Rule]bool{}, map[*Rule]bool{}

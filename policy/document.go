@@ -19,7 +19,7 @@ const (
 	maxFileSize     = 2 << 20
 	maxExpandedSize = 16 << 20 // with every alias written out
 	maxNesting      = 64
-	nodeSize        = 8 // what a value counts for beside its text
+	nodeSize        = 8 // the size that each value adds, apart from its text
 )
 
 // node is a YAML value with its aliases and merge keys resolved. Every scalar
@@ -50,8 +50,7 @@ type field struct {
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-// document parses the file. It returns nil after a problem that leaves nothing
-// worth checking.
+// document parses the file. It returns nil after a problem that makes further checks pointless, such as broken YAML.
 func (r *reader) document(data []byte) *node {
 	if len(data) > maxFileSize {
 		r.failf(0, "", "is larger than %d MB, the limit for a configuration file", maxFileSize>>20)
@@ -83,19 +82,18 @@ func (r *reader) document(data []byte) *node {
 	return root
 }
 
-// Text copied from a web page has no-break spaces, which to YAML and SQL are letters.
+// Text copied from a web page often has no-break spaces, which YAML and SQL read as part of a word.
 var (
 	strayNoBreakSpace = regexp.MustCompile(`^(-|[\w<]+:)?\x{A0}|\x{A0}$`)
 	errNoBreakSpace   = errors.New("has a no-break space (U+00A0) outside quotes: type an ordinary space")
 )
 
-// The lexer drops such a tab from a plain value, which turns "id<tab>name" into
-// "idname", and loses its place after one in double quotes.
+// innerTab finds a tab inside a value. The YAML lexer drops such a tab from an unquoted value, which turns "id<tab>name" into
+// "idname", and it misreads what follows one in double quotes.
 var innerTab = regexp.MustCompile(`\S *\t[ \t]*\S`)
 
-// content returns the tokens of the file's only document. It checks here what
-// the parser would not: that drops whatever follows two "---" in a row, and
-// takes quadratic memory for deep nesting.
+// content returns the tokens of the file's only document. It makes the checks that cannot be left to the YAML parser, which
+// silently drops whatever follows two "---" in a row, and takes quadratic memory for deep nesting.
 func (r *reader) content(tokens token.Tokens) (content token.Tokens, ok bool) {
 	var depth, dashes, directiveLine int
 	var ended, inBlock bool
@@ -139,8 +137,8 @@ func (r *reader) content(tokens token.Tokens) (content token.Tokens, ok bool) {
 	return content, true
 }
 
-// The parser quotes single signs with ' and longer source text, which may be a
-// password, with ".
+// quotedSource finds source text in a message of the YAML parser, so that it can be removed: it may be a password. The parser
+// puts such text in double quotes, and single characters in single quotes.
 var quotedSource = regexp.MustCompile(`:? ?"(\\.|[^"\\])*"`)
 
 func (r *reader) syntaxError(err error) {
@@ -160,7 +158,7 @@ type builder struct {
 	broken  bool
 }
 
-// abandonf reports the first problem that spoils the tree.
+// abandonf marks the tree as unusable. It reports only the first such problem, since later ones may follow from it.
 func (b *builder) abandonf(line int, format string, args ...any) *node {
 	if !b.broken {
 		b.failf(line, "", format, args...)
@@ -217,8 +215,8 @@ func (b *builder) build(from ast.Node) *node {
 	return n
 }
 
-// mapping fills n. Its own keys beat merged ones wherever they stand, and
-// earlier merges beat later ones.
+// mapping fills n from pairs. A mapping's own keys override merged keys wherever they stand, and earlier merges override later
+// ones.
 func (b *builder) mapping(n *node, pairs []*ast.MappingValueNode) {
 	n.kind = mapNode
 	seen := map[string]int{}

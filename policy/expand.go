@@ -9,12 +9,12 @@ import (
 	"strings"
 )
 
-// escaper prepares a variable's value for the text on either side of it.
+// escaper encodes a variable's value as its place requires, given the text before and after it.
 type escaper func(before, value, after string) string
 
 var variable = regexp.MustCompile(`\$\{([A-Za-z_]\w*)(\}?)`)
 
-// expand replaces each ${NAME} in text. What it puts in is not expanded again.
+// expand replaces each ${NAME} in text. The values that it inserts are not expanded again.
 func expand(text string, escape escaper) (string, []error) {
 	var b strings.Builder
 	var errs []error
@@ -40,12 +40,13 @@ var (
 	beforeUserinfo   = regexp.MustCompile(`://[^/?]*$`)
 	afterUserinfo    = regexp.MustCompile(`^[^/?]*@`)
 	beforeQueryValue = regexp.MustCompile(`[?&]\w+=[^&]*$`)
-	// Userinfo reads + as itself. A colon stays, so that a variable may hold user:password.
+	// In a URL's userinfo a + is not a space, so a space must be %20. A colon is left unescaped, so that a variable may hold
+	// user:password.
 	queryToUserinfo = strings.NewReplacer("+", "%20", "%3A", ":")
 )
 
-// escapeInURL lets a password hold any character. Elsewhere a variable may
-// stand for any part of the URL, or for all of it, and goes in as it is.
+// escapeInURL percent-encodes a variable in a URL's userinfo or query value, so that a password may hold any character.
+// Elsewhere a variable may stand for any part of the URL, or for all of it, and is inserted unchanged.
 func escapeInURL(before, value, after string) string {
 	switch {
 	case beforeUserinfo.MatchString(before) && afterUserinfo.MatchString(after):

@@ -12,7 +12,7 @@ const (
 	maxTextCopies = 16
 )
 
-// sampleText marks where a text value has gone.
+// sampleText is put into made-up text values, so that their copies in a dependent key can be counted.
 const sampleText = "\x01"
 
 // limitFanOut refuses the entry at which a chain passes a limit. The rules must be linked, and have no cycle.
@@ -67,7 +67,8 @@ func (w *sampleWalk) follow(r *Rule, args []Arg) (entry, error) {
 	return entry{}, nil
 }
 
-// invent returns new values for a rule's parameters. The first text is as long as so many of the chain's first ones.
+// invent returns distinct made-up values for a rule's parameters. The first text value holds copies of sampleText, so that the
+// count carries on along the chain.
 func (w *sampleWalk) invent(r *Rule, copies int) (args []Arg) {
 	for _, q := range r.Params.params {
 		w.invented++

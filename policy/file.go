@@ -56,11 +56,11 @@ func parse(name string, data []byte, overrides Overrides) (*Config, error) {
 	return c, nil
 }
 
-// read goes in the order of need: rules use redis.url's database and the sources.
+// read reads the top level of the file. The rules come last, because they refer to the sources and to redis.url's database.
 func (c *Config) read(s *section, overrides Overrides) {
 	listen, admin := s.get("listen"), s.get("admin")
 	read(listen, &c.Listen, s.reader.parseListen)
-	// A flag's path starts from the working folder, as that of a reader with no file does.
+	// A relative path in a flag starts from the working directory. A reader with no file resolves paths that way.
 	override(s.reader, "--listen", overrides.Listen, &c.Listen, new(reader).parseListen)
 	read(admin, &c.Admin, parseAdmin)
 	override(s.reader, "--admin", overrides.Admin, &c.Admin, parseAdmin)
@@ -79,7 +79,7 @@ func (c *Config) read(s *section, overrides Overrides) {
 	c.readRules(s.get("rules").items())
 }
 
-// override is read for a flag. It reports whether the flag is absent or right.
+// override is like read, for a command-line flag. It reports false if the flag is given and invalid.
 func override[T any](r *reader, flag, text string, dst *T, parse func(string) (T, error)) bool {
 	if text == "" {
 		return true

@@ -17,7 +17,8 @@ func (d *ruleDraft) readLock(s *section) {
 	read(s.get("replicas"), &d.Lock.Replicas, intFrom(0))
 }
 
-// exactInLua bounds a bucket, which is counted in whole parts of a unit by a script that has only doubles.
+// exactInLua bounds the level of a bucket. Its script counts in whole fractions of a unit, and Lua's numbers are doubles, which
+// hold larger integers inexactly.
 const exactInLua = 1 << 52
 
 func (d *ruleDraft) readLimit(s *section) {

@@ -46,7 +46,7 @@ func (d *ruleDraft) parseAuto(word string) (Trigger, error) {
 		return Trigger{}, errors.New("is neither auto nor an entry: write auto, or a list of entries such as {source: shop, table: users}")
 	case d.Load == nil:
 		return Trigger{}, errors.New(`is auto, but the rule has no load to derive it from: say what the value is made of, as in [{source: shop, query: "SELECT * FROM users WHERE id = :id"}]`)
-	case d.Load.Source == nil: // That has been reported.
+	case d.Load.Source == nil: // readLoad has already reported the wrong source.
 		return Trigger{}, nil
 	case !d.Load.Source.hasFeed():
 		return Trigger{}, fmt.Errorf("is auto, but the rule loads from %w", noFeed(d.Load.Source))
@@ -56,7 +56,8 @@ func (d *ruleDraft) parseAuto(word string) (Trigger, error) {
 	return Trigger{Source: d.Load.Source, Query: &d.Load.Query}, nil
 }
 
-// hasFeed lets a source with no driver pass, as that has been reported.
+// hasFeed reports whether the source's changes can be followed. It is also true for a source with no driver, whose wrong URL
+// has already been reported.
 func (s *Source) hasFeed() bool { return slices.Contains([]Driver{Postgres, MySQL, 0}, s.Driver) }
 
 func noFeed(s *Source) error {
@@ -113,7 +114,8 @@ func (d *ruleDraft) readTable(s *section, trigger *Trigger) {
 	}
 }
 
-// readSelect returns nil if s is wrong, or the source is, so that the dialect is unknown.
+// readSelect reads a SELECT in the source's dialect. It returns nil if the setting is wrong, or if the source has no known
+// dialect.
 func readSelect(s setting, source *Source) *Query {
 	var q Query
 	if source == nil || dialects[source.Driver] == nil ||
@@ -123,7 +125,8 @@ func readSelect(s setting, source *Source) *Query {
 	return &q
 }
 
-// readColumns tells an empty list, by which only the key's columns matter, from none.
+// readColumns returns nil if the setting is absent, which means that every column matters. An empty list gives an empty slice,
+// which means that only the key's columns matter.
 func readColumns(list setting) (columns []string) {
 	if !list.isSet() {
 		return nil
@@ -184,7 +187,7 @@ func (d *ruleDraft) parseRowKey(text string) (KeyTemplate, error) {
 	return t, nil
 }
 
-// linkRules links the rules and plans their groups. It reports each faulty entry of also_invalidate where it is written.
+// linkRules resolves also_invalidate and plans the groups. It reports each faulty entry on the line where it is written.
 func (c *Config) linkRules(drafts []ruleDraft) {
 	var rules []*Rule
 	written := map[*Rule][]setting{}

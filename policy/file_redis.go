@@ -5,7 +5,8 @@ import (
 	"strings"
 )
 
-// read returns the addresses that the proxy will dial first, as listen would spell them.
+// read reads the section redis, and the flag --redis. It returns the addresses that the proxy will dial first, in the form of
+// the setting listen, so that the caller can refuse a proxy that would relay to itself.
 func (r *Redis) read(from setting, flag string) []string {
 	address, _ := parseRedisURL(r.URL) // the default is valid
 	var passwordFile, tls, sentinel, cluster setting

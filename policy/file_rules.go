@@ -9,16 +9,16 @@ import (
 	"strings"
 )
 
-// ruleKind says how the file spells one Kind.
+// ruleKind says how to recognize and read one Kind of rule.
 type ruleKind struct {
 	kind     Kind
 	chosen   func(*section) bool
-	where    string   // ends "has no effect"
-	settings []string // those that it takes beside prefix, params and db
+	where    string   // completes the phrase "has no effect"
+	settings []string // the settings that the kind takes, besides prefix, params and db
 	read     func(*ruleDraft)
 }
 
-// ruleKinds are tried in order. The last takes every rule.
+// ruleKinds are tried in order. The last one matches every rule.
 var ruleKinds = []ruleKind{
 	{
 		kind: Bypass,
@@ -71,12 +71,12 @@ type ruleDraft struct {
 	from       *section
 	sources    map[string]*Source
 	inCluster  bool
-	keysKnown  bool      // prefix, params and db are right
+	keysKnown  bool      // prefix, params and db were read without a problem
 	dependents []setting // where each of AlsoInvalidate is written
 }
 
 func (c *Config) readRules(items []setting) {
-	var covering []ruleDraft // those for which it is clear which keys they cover
+	var covering []ruleDraft // the rules with keysKnown
 	for i, item := range items {
 		item.section(func(s *section) {
 			d := ruleDraft{Rule: &Rule{Index: i, Line: s.line, DB: c.Redis.DB}, from: s, sources: c.Sources, inCluster: c.Redis.Cluster != nil}
@@ -126,6 +126,7 @@ func parsePrefix(s string) (string, error) {
 	return s, nil
 }
 
+// readKind finds the rule's kind, reads its settings, and refuses the settings of other kinds.
 func (d *ruleDraft) readKind() {
 	chosen := ruleKinds[slices.IndexFunc(ruleKinds, func(k ruleKind) bool { return k.chosen(d.from) })]
 	d.Kind = chosen.kind
@@ -279,9 +280,8 @@ func (d *ruleDraft) parseSource(name string) (*Source, error) {
 	return nil, errors.New("names no source: " + suggest(name, slices.Sorted(maps.Keys(d.sources))))
 }
 
-// nameRules names each rule after its keys: user:<id:int>, or user:* with no
-// params. Among rules that share that name, those outside the default database
-// get theirs added: user:<id:int>@2.
+// nameRules names each rule after its keys: user:<id:int>, or user:* if it has no params. If several rules have the same name,
+// those outside the default database get their database's number added: user:<id:int>@2.
 func (c *Config) nameRules() {
 	count := map[string]int{}
 	for _, r := range c.Rules {
@@ -292,12 +292,12 @@ func (c *Config) nameRules() {
 		r.Name = strings.ToValidUTF8(r.Prefix+rest, "\uFFFD")
 		count[r.Name]++
 	}
-	taken := map[string]bool{"": true} // to Prometheus, an empty label is no label
+	taken := map[string]bool{"": true} // Prometheus treats an empty label as a missing one.
 	for _, r := range c.Rules {
 		if count[r.Name] > 1 && r.DB != c.Redis.DB {
 			r.Name = fmt.Sprintf("%s@%d", r.Name, r.DB)
 		}
-		for taken[r.Name] { // a literal * or @2 can still clash
+		for taken[r.Name] { // Names can still clash if a prefix or params holds a literal * or @2.
 			r.Name += "'"
 		}
 		taken[r.Name] = true

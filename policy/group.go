@@ -15,7 +15,8 @@ type Group struct {
 	Start string
 }
 
-// args returns the parameters that all members share, which are the rule's first. It reports false if there can be no member.
+// args returns the values of the rule's leading parameters, which all members of the group share. It reports false if the group
+// can have no member.
 func (g Group) args() (args []Arg, fits bool) {
 	rest, past := bytes.CutPrefix([]byte(g.Start), []byte(g.Rule.head()))
 	if !past {
@@ -25,7 +26,7 @@ func (g Group) args() (args []Arg, fits bool) {
 		n := q.length(rest)
 		switch {
 		case n == len(rest), n == 0 && q.typ != Text && strings.Trim(string(rest), "0123456789abcdef-") == "":
-			return args, true // The value may go on.
+			return args, true // Start ends inside this value, so the members may differ in it.
 		case n == 0:
 			return nil, false
 		}
@@ -38,8 +39,9 @@ func (g Group) args() (args []Arg, fits bool) {
 	return args, len(rest) == 0 || !g.Rule.Params.written
 }
 
-// HasSpellings reports whether keys of the rule that differ only in the case, accents or spaces of a text parameter are taken to
-// show the same row. Of a cache-aside rule that is assumed only if it follows a table, as its keys may otherwise be sessions.
+// HasSpellings reports whether keys of the rule that differ only in the case, accents or spaces of a text parameter may show
+// the same row. For a cache-aside rule that is assumed only if invalidate_on ties its keys to rows, since they may otherwise be
+// sessions.
 func (r *Rule) HasSpellings() bool {
 	isText := func(q param) bool { return q.typ == Text }
 	hasKey := func(t Trigger) bool { return t.Key != nil || t.Query != nil }
@@ -47,8 +49,9 @@ func (r *Rule) HasSpellings() bool {
 		(r.Kind == ReadThrough || slices.ContainsFunc(r.InvalidateOn, hasKey))
 }
 
-// MadeOf returns the SQL queries that the rule's values are made of, as triggers. It returns nil unless they use every
-// text parameter and, under cache-aside, no written entry with a key says that there is more to a value.
+// MadeOf returns the SQL queries that the rule's values are made of, as triggers. It returns nil if the queries do not describe
+// a value in full: a text parameter occurs in none of them, or a cache-aside rule also has an invalidate_on entry with a key,
+// whose table is part of the value too.
 func (r *Rule) MadeOf() (queries []Trigger) {
 	if r.Load != nil && r.Load.Source.Driver != Custom {
 		queries = append(queries, Trigger{Source: r.Load.Source, Query: &r.Load.Query})
@@ -82,14 +85,14 @@ func (r *Rule) Respell(key []byte, spell func(text string) string) []byte {
 	return respelled
 }
 
-// GroupsOf describes each kind of group in which the rule's keys can be invalidated, by the literal text around the values in its Start.
-// For cat:<cat>:page:* that is "cat:" and ":page:".
+// GroupsOf returns the kinds of group in which the rule's keys can be invalidated. Each is given as the literals around its
+// placeholders: for cat:<cat>:page:* those are "cat:" and ":page:".
 func (c *Config) GroupsOf(rule *Rule) [][]string { return c.groups.literals[rule] }
 
-// groupLinks is what the groups of a configuration lead to.
+// groupLinks is what planGroups has worked out about a configuration's groups.
 type groupLinks struct {
-	targets  map[entry][]*Rule // the cache rules that an entry's keys can fall under, if it is a group or follows one
-	literals map[*Rule][][]string
+	targets  map[entry][]*Rule    // for each entry that can act as a group, the cache rules that its keys can fall under
+	literals map[*Rule][][]string // the results of GroupsOf
 }
 
 // entry is one of a rule's AlsoInvalidate.
@@ -119,8 +122,8 @@ func (c *Config) planGroups(rules []*Rule, refuse func(entry, error)) {
 	}
 }
 
-// derivableGroups returns every group that may be derived from a query, now or after a migration.
-// All proxies must index their fills for those, whether or not the database has answered them.
+// derivableGroups returns every group that may be derived from a query, now or after a migration. Every proxy must index its
+// fills for all of them, since it may fill a key before the database has said which groups the query needs.
 func (r *Rule) derivableGroups(q *Query) (groups []KeyTemplate) {
 	names := r.Params.Names()
 	for n := 1; q != nil && n < len(names) && slices.Contains(q.Names(), names[n-1]); n++ {
@@ -135,12 +138,14 @@ type groupPlanner struct {
 	followed map[knownParams]bool
 }
 
+// knownParams is a rule of which only the first n parameters are known.
 type knownParams struct {
 	rule *Rule
 	n    int
 }
 
-// add notes that t is a group of r's keys. What those keys also invalidate may then be a group too.
+// add records that t is a group of r's keys. The group leaves some of r's parameters unknown, so r's also_invalidate entries
+// that use them become groups too.
 func (p *groupPlanner) add(r *Rule, t KeyTemplate) {
 	if p.groups.literals == nil {
 		p.groups.literals = map[*Rule][][]string{}
@@ -149,7 +154,8 @@ func (p *groupPlanner) add(r *Rule, t KeyTemplate) {
 	p.follow(r, r.fixedBy(t), &t)
 }
 
-// follow plans r's also_invalidate for when its first n parameters are known. cause is the group that leaves the others open.
+// follow plans r's also_invalidate for the case that only its first n parameters are known. cause is the group that leaves the
+// other parameters unknown, and serves only for messages.
 func (p *groupPlanner) follow(r *Rule, n int, cause *KeyTemplate) {
 	if p.followed[knownParams{r, n}] {
 		return
@@ -164,6 +170,7 @@ func (p *groupPlanner) follow(r *Rule, n int, cause *KeyTemplate) {
 	}
 }
 
+// targets returns the cache rules that an entry's keys can fall under, and refuses the entry if it cannot work as a group.
 func (p *groupPlanner) targets(e entry, cause *KeyTemplate) []*Rule {
 	if rules, known := p.groups.targets[e]; known {
 		return rules
@@ -186,7 +193,8 @@ func (p *groupPlanner) targets(e entry, cause *KeyTemplate) []*Rule {
 	return rules
 }
 
-// startsParameter reports whether the * of t follows a separator, or the word with which one of r's parameters starts.
+// startsParameter reports whether the * of t stands at a plausible boundary: after a separator, or after the literal that
+// precedes one of r's parameters.
 func (r *Rule) startsParameter(t KeyTemplate) bool {
 	last := t.literals()[len(t.slots)]
 	ends := func(q param) bool { return len(q.then) > 0 && strings.HasSuffix(last, string(q.then)) }

@@ -8,16 +8,16 @@ import (
 	"reflect"
 )
 
-// RulesHash is the same for two configurations whose rules have the same settings in the same order, however
-// their files are laid out. Of a source only the name goes in, and a query goes in with its variables unexpanded, so no secret does.
+// RulesHash is the same for two configurations whose rules have the same settings in the same order, however their files are
+// laid out. No secret goes into it: it covers only the name of a source, and a query with its variables unexpanded.
 func (c *Config) RulesHash() string {
 	hash := sha256.New()
 	c.describe(hash, reflect.ValueOf(c.Rules))
 	return fmt.Sprintf("%.6x", hash.Sum(nil))
 }
 
-// describe walks by reflection so that no setting can be forgotten. It leaves out those that are
-// not set, so that a version which adds one gives the same hash for rules that do not use it.
+// describe writes v's settings to out. It uses reflection, so that no setting can be forgotten. It leaves out zero values, so
+// that a version with a new setting gives the same hash for rules that do not use it.
 func (c *Config) describe(out io.Writer, v reflect.Value) {
 	switch value := v.Interface().(type) {
 	case Source:

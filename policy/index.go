@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// Indexed returns a copy of c whose Match sees Rules as they are now, after a program has added, removed or changed some.
-// The copies of the rules are named and numbered anew.
+// Indexed returns a copy of c whose Match reflects the current Rules. Call it after adding, removing or changing rules in code.
+// The copy has its own rules, with Name and Index set anew.
 func (c *Config) Indexed() (*Config, error) {
 	next := *c
 	next.index, next.Rules, next.Sources = trie{}, nil, map[string]*Source{}
@@ -32,11 +32,12 @@ func (c *Config) Indexed() (*Config, error) {
 	if len(problems) > 0 {
 		return nil, problems[0]
 	}
-	next.planGroups(next.Rules, func(entry, error) {}) // Such an entry invalidates what it can.
+	next.planGroups(next.Rules, func(entry, error) {}) // A faulty group is no error here: its entry invalidates what it can.
 	return &next, nil
 }
 
-// link finds the rules that each entry of also_invalidate leads to. It refuses an entry that leads to no cache, closes a cycle or leads too far.
+// link finds the rules that each entry of also_invalidate leads to. It refuses an entry whose keys all fall under a rule that
+// is not a cache, one that closes a cycle, and one that passes the limits of limitFanOut.
 func (c *Config) link(rules []*Rule, refuse func(entry, error)) {
 	type link struct{ from, to *Rule }
 	first := map[link]entry{}
@@ -53,7 +54,7 @@ func (c *Config) link(rules []*Rule, refuse func(entry, error)) {
 			}
 		}
 	}
-	named := map[*Rule]bool{} // a tangle has far more cycles than rules
+	named := map[*Rule]bool{} // A rule is named in one cycle only, since there can be far more cycles than rules.
 	cycles(rules, func(chain []*Rule) {
 		closer := chain[len(chain)-1]
 		if named[closer] {
@@ -71,7 +72,7 @@ func (c *Config) link(rules []*Rule, refuse func(entry, error)) {
 	}
 }
 
-// adopt appends a copy of a rule. A source that only the rule knows comes with it.
+// adopt appends a copy of a rule, and adds any source of the rule that c lacks.
 func (c *Config) adopt(given *Rule) error {
 	if given == nil || !given.complete() {
 		return errors.New("lacks its Kind, or the settings that its Kind requires: take it from Parse")

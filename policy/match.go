@@ -106,7 +106,7 @@ func (r *Rule) reason(outcome Outcome, winner *Rule, key []byte) string {
 
 // trie is a radix tree of prefixes. The zero value is an empty one.
 type trie struct {
-	prefix   string  // the whole way from the root
+	prefix   string  // the whole prefix, from the root down to this node
 	rules    []*Rule // those with exactly this prefix, in file order
 	parent   *trie
 	edges    []byte // edges[i] is the byte after prefix that leads to children[i]
@@ -125,7 +125,7 @@ func (t *trie) longest(key []byte) *trie {
 	return t
 }
 
-// rulesFor returns the rules whose prefix starts key, in the order of trial.
+// rulesFor returns the rules whose prefix starts key, in the order in which Match tries them.
 func (t *trie) rulesFor(key []byte) []*Rule {
 	var rules []*Rule
 	for t = t.longest(key); t != nil; t = t.parent {
@@ -134,8 +134,8 @@ func (t *trie) rulesFor(key []byte) []*Rule {
 	return rules
 }
 
-// rulesAround returns the rules whose prefix can start a key that starts with
-// head. Those that share a key are in the order of trial.
+// rulesAround returns the rules whose prefix can match some key that starts with head. Rules that can match the same key are in
+// the order in which Match tries them.
 func (t *trie) rulesAround(head string) []*Rule {
 	var rules []*Rule
 	for _, child := range t.children {
@@ -153,8 +153,8 @@ func (t *trie) insert(r *Rule) {
 	t.rules = append(t.rules, r)
 }
 
-// branch adds a child on the way to prefix: a leaf, or a fork in the edge that
-// prefix leaves part of the way along.
+// branch adds and returns a child of t on the way to prefix. That is a new leaf, or a node that splits an existing edge where
+// prefix departs from it.
 func (t *trie) branch(prefix string) *trie {
 	edge := prefix[len(t.prefix)]
 	child := &trie{prefix: prefix, parent: t}

@@ -2,15 +2,16 @@ package policy
 
 import "math/big"
 
-// outline describes a set of keys byte by byte, so that two sets can be
-// compared as the file is read. It may fit more keys than the set has, never fewer.
+// outline is a simple pattern for a set of keys, with one step for each byte or run of bytes. Two outlines can be tested for a
+// common key, which shows when the file is read whether a key template can fall under a rule. An outline may fit more keys than
+// its set has, but never fewer.
 type outline []step
 
 type step struct {
 	bytes             *big.Int // bit c is set if byte c fits
 	optional, repeats bool
-	// A column is taken to hold a value, not the punctuation between values.
-	// Otherwise user:<id> would pass for a key of user:<id:int>:orders.
+	// separator marks punctuation in a literal, and column marks a placeholder for a column's value. A column never matches a
+	// separator. Otherwise the template user:<id> would be accepted for the rule user:<id:int>:orders.
 	separator, column bool
 }
 
@@ -76,7 +77,7 @@ func (r *Rule) outline() outline {
 	return o
 }
 
-// outline takes each placeholder that is not among values for a column.
+// outline returns the outline of t's keys. A placeholder that is not among values counts as a column.
 func (t KeyTemplate) outline(values Params) outline {
 	o := outline{}.literal(t.lead)
 	for _, s := range t.slots {
@@ -93,8 +94,7 @@ func (t KeyTemplate) outline(values Params) outline {
 	return o
 }
 
-// canTake reports whether a key of t, whose outline is keys, can fit r. In
-// doubt it says yes.
+// canTake reports whether some key of t can fit r. keys is t's outline. When in doubt, it reports true.
 func (r *Rule) canTake(t KeyTemplate, keys outline) bool {
 	if len(t.slots) == 0 && !t.group {
 		key := []byte(t.lead)
@@ -134,7 +134,7 @@ func (s step) meets(other step) bool {
 	return (!s.column || !other.separator) && new(big.Int).And(s.bytes, other.bytes).Sign() != 0
 }
 
-// after returns the step that follows a byte taken by s, which is step i.
+// after returns the index of the next step once s, whose index is i, has matched a byte.
 func (s step) after(i int) int {
 	if s.repeats {
 		return i

@@ -16,7 +16,7 @@ import (
 // Params is the pattern for what follows a rule's prefix. The zero value, that
 // of a rule with no params setting, fits anything.
 type Params struct {
-	written bool
+	written bool // the rule has the setting params, even if that is ""
 	pattern string
 	lead    string // the literal before the first parameter
 	params  []param
@@ -25,7 +25,7 @@ type Params struct {
 type param struct {
 	name string
 	typ  ParamType
-	then []byte // the literal after it; empty only for the last one
+	then []byte // the literal after the parameter; empty only for the last parameter
 }
 
 // ParamType says which spellings a parameter fits.
@@ -133,7 +133,7 @@ func (q *param) arg(text string) Arg {
 	return arg
 }
 
-// length measures the value that b starts with; 0 means that there is none.
+// length returns the length of the parameter's value at the start of b, or 0 if b starts with none.
 func (q *param) length(b []byte) int {
 	switch q.typ {
 	case Int:
@@ -145,7 +145,7 @@ func (q *param) length(b []byte) int {
 	}
 }
 
-// intLength does without strconv, whose errors allocate.
+// intLength avoids strconv, whose errors allocate.
 func intLength(b []byte) (end int) {
 	if hasPrefix(b, "-") {
 		end++

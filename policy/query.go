@@ -14,8 +14,8 @@ type Query struct {
 
 	marks   []mark
 	dialect *dialect
-	end     int // of the last token, but for a semicolon
-	verb    string
+	end     int    // the offset after the last token, not counting a final semicolon
+	verb    string // the first token, in lower case
 }
 
 // mark is one :name, with the offset of its colon.
@@ -68,10 +68,11 @@ func (q Query) Replace(names []string, sql func(name string) string) (Query, err
 	return q.dialect.parse(replaced)
 }
 
-// dialect is as much of a database's lexical rules as finding :name takes.
+// dialect has the lexical rules of a database that are needed to find each :name outside strings and comments. Strings are read
+// as the servers read them by default: with standard_conforming_strings on, and without NO_BACKSLASH_ESCAPES.
 type dialect struct {
 	quotes         string         // bytes that open a string or a quoted name
-	escaping       string         // those of quotes inside which a backslash escapes
+	escaping       string         // the quotes inside which a backslash escapes
 	lineComment    *regexp.Regexp // a whole comment that ends with its line
 	ownPlaceholder *regexp.Regexp
 	nestedComments bool

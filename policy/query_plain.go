@@ -15,7 +15,7 @@ const (
 var (
 	plainColumns = regexp.MustCompile(`^` + plainColumn + `(?: , ` + plainColumn + `)*$`)
 	plainTable   = regexp.MustCompile(`^(?:(` + sqlName + `) \. )?(` + sqlName + `)(?: [^.]|$)`)
-	// MySQL runs what is in such a comment, or takes it as a hint for the whole statement.
+	// MySQL executes the contents of /*! and /*M! comments, and takes /*+ as a hint for the whole statement.
 	activeComment = regexp.MustCompile(`/\*(M?!|\+)`)
 )
 
@@ -27,7 +27,7 @@ type PlainSelect struct {
 	from  int // the offset of FROM
 }
 
-// Plain reports false for any query that its text alone does not show to be plain.
+// Plain returns the query as a PlainSelect. It reports false unless the text alone shows that the query is one.
 func (q Query) Plain() (_ PlainSelect, ok bool) {
 	if q.verb != "select" || activeComment.MatchString(q.SQL) {
 		return PlainSelect{}, false
@@ -74,8 +74,8 @@ func (q Query) offsetOf(index int) (at int) {
 	}
 }
 
-// Cut spells the query with one placeholder for every parameter, up to its last column and from there on.
+// Cut returns the query's text before FROM, and from FROM on, with placeholder in place of every parameter.
 func (p PlainSelect) Cut(placeholder string) (columns, rest string) {
 	sql, _ := p.query.Bind(func(int, string) string { return placeholder })
-	return sql[:p.from], sql[p.from:] // No parameter comes before FROM.
+	return sql[:p.from], sql[p.from:] // The offset still holds, since no parameter comes before FROM.
 }

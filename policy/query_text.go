@@ -23,14 +23,14 @@ func (q Query) Trimmed() Query {
 // Comparison is a parameter that a query compares with a bare column, by = or IN.
 type Comparison struct {
 	Param, Column string
-	// Tables are those that the column may belong to. Some may be no tables at all.
+	// Tables are the tables that the column may belong to. They are guessed from the text, so some may not exist.
 	Tables []TableName
 }
 
 // TableName has no quotes. Schema is empty unless the query gives one.
 type TableName struct{ Schema, Name string }
 
-// These are matched against a query's tokens, joined by spaces. Only plain names are recognised.
+// These are matched against a query's tokens, joined by spaces. Only plain names are recognized.
 var (
 	columnThenParam = regexp.MustCompile(`(?i)(?: (\w+) \.)? (\w+) (?:=|in \() : (\w+)\b`)
 	paramThenColumn = regexp.MustCompile(` : (\w+) =(?: (\w+) \.)? (\w+)\b( [(.])?`)
@@ -38,7 +38,7 @@ var (
 	tableAtStart    = regexp.MustCompile(`(?i)^(?:(\w+) \. )?(\w+)(?: as)?(?: (\w+))?`)
 )
 
-// Comparisons finds what can be told from the query's text alone.
+// Comparisons returns the comparisons that the query's text shows, without asking a database. It may miss some.
 func (q Query) Comparisons() (found []Comparison) {
 	tokens := q.dialect.tokens(q.SQL)
 	for i, token := range tokens {

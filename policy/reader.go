@@ -7,12 +7,12 @@ import (
 	"strings"
 )
 
-// reader gathers the problems of one file. Messages never repeat a value: any
-// of them may be a password in the wrong place.
+// reader collects the problems of one file. Its messages never repeat a value, since any value may be a password in the wrong
+// place.
 type reader struct {
 	file       string
 	problems   Problems
-	unexpanded map[string]string // how each value that holds a variable was written
+	unexpanded map[string]string // maps each value that had a ${NAME} to its text as written, for RulesHash
 }
 
 func (r *reader) failf(line int, path, format string, args ...any) {
@@ -27,8 +27,7 @@ func (r *reader) resolve(path string) string {
 	return filepath.Join(filepath.Dir(r.file), path)
 }
 
-// setting is one place in the file. One that is not set has no node, and the
-// line of the section that lacks it.
+// setting is one place in the file. If the setting is not set, node is nil and line is that of the section that lacks it.
 type setting struct {
 	reader *reader
 	node   *node
@@ -40,7 +39,7 @@ func (s setting) isSet() bool { return s.node != nil }
 
 func (s setting) failf(format string, args ...any) { s.reader.failf(s.line, s.path, format, args...) }
 
-// required reports s if it is not set.
+// required reports a problem if s is not set.
 func (s setting) required(example string) setting {
 	if !s.isSet() {
 		s.failf("is missing: write, for example, %s", example)
@@ -48,7 +47,7 @@ func (s setting) required(example string) setting {
 	return s
 }
 
-// refuse reports s if it is set.
+// refuse reports a problem if s is set. where completes the phrase "has no effect".
 func (s setting) refuse(where string) {
 	if s.isSet() {
 		s.failf("has no effect %s: remove it", where)
@@ -97,7 +96,7 @@ func readExpanded[T any](s setting, dst *T, parse func(string) (T, error), escap
 	return true
 }
 
-// is reports whether s holds the given kind of collection, or is left empty.
+// is reports whether s is set, and is either empty or a collection of the given kind. Any other value is reported as a problem.
 func (s setting) is(kind nodeKind, description string) bool {
 	if s.isSet() && s.node.kind != kind && s.node.kind != nullNode {
 		s.failf("must be %s", description)
@@ -143,7 +142,7 @@ func (s setting) entries(visit func(name string, entry setting)) {
 	}
 }
 
-// section is a mapping of settings. Asking for one is what makes it known.
+// section is a mapping of settings. Each call of get adds a name to known, and any other name in the mapping is an error.
 type section struct {
 	setting
 	known []string

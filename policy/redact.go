@@ -12,9 +12,8 @@ var (
 	nextParam     = regexp.MustCompile(`&\w+=|$`)
 )
 
-// Redact returns url with any password masked, in the userinfo and in
-// password= parameters. It expects no escaping and no valid URL, so in doubt it
-// masks too much.
+// Redact returns url with any password masked, in the userinfo and in password= parameters. The URL need not be valid or
+// properly escaped, so when in doubt Redact masks too much.
 func Redact(url string) string {
 	secret := make([]bool, len(url))
 	hide := func(from, to int) {

@@ -24,10 +24,10 @@ type Rule struct {
 	OnWrite      OnWrite       // ReadThrough
 	Audit        time.Duration // ReadThrough: how often the fleet compares one cached key with the source; 0: never
 
-	Recomputable  bool          // CacheAside: every key is a cache, so the proxy may treat it as if Redis had evicted it
+	Recomputable  bool          // CacheAside: no key is a session, lock or counter, so the proxy may drop any key or fill
 	Hold          time.Duration // CacheAside: how long readers wait for the first one's fill; 0: never
 	MaxLoads      int           // CacheAside: how many loads may run at once over all proxies; 0: any number
-	LearnsRefresh bool          // CacheAside: Recomputable, and refresh_ahead is not set
+	LearnsRefresh bool          // CacheAside: the time to refresh follows from load times; set if Recomputable without refresh_ahead
 	LateFillTTL   time.Duration // CacheAside: the life of a fill that may be older than a delete; 0: as any other
 	NXIsFill      bool          // CacheAside: no locks live here, so an NX write is a fill
 
@@ -60,15 +60,17 @@ func (w OnWrite) String() string { return onWriteNames[w] }
 type Trigger struct {
 	Source *Source // its driver is Postgres or MySQL
 	Table  string  // as in SQL: perhaps with a schema, perhaps in double quotes
-	// Key has columns for placeholders; nil stands for the rule's every key. A
-	// row's values may still give a key that does not fall under the rule.
+	// Key is the changed row's key, with columns as placeholders. nil stands for every key of the rule. A row's values may
+	// still give a key that does not fall under the rule.
 	Key *KeyTemplate
-	// Columns, unless nil, are those whose change matters beside the ones that the key is made of.
+	// Columns, if not nil, limits which UPDATEs count: those that change one of these columns, or a column of the key.
 	Columns []string
-	// Lookup, unless nil, has the row's columns for parameters. Key then has its result's columns for placeholders.
+	// Lookup, if not nil, is a query whose parameters are columns of the changed row. Key's placeholders are then columns of
+	// its result.
 	Lookup *Query
-	// Query, unless nil, is what the rule's values are made of, with names from Params. In a Config such a trigger has
-	// only Source and Line beside it, and stands for the triggers that the database derives from it. Those keep it.
+	// Query, if not nil, is the SELECT that the rule's values are made of, with parameters from Params. In a Config, a trigger
+	// with a Query has only Source and Line set besides. It stands for the triggers that are derived from the query later,
+	// which carry the same Query.
 	Query *Query
 	Line  int // in the file
 }

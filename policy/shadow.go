@@ -21,8 +21,8 @@ func (t *trie) shadow(r *Rule) *Rule {
 // head is the text that starts every key of the rule.
 func (r *Rule) head() string { return r.Prefix + r.Params.lead }
 
-// covers reports whether r, whose prefix starts other's head, fits every key
-// that other fits. In doubt it says no.
+// covers reports whether r fits every key that other fits. other's head must start with r's prefix. When in doubt, it reports
+// false.
 func (r *Rule) covers(other *Rule) bool {
 	switch {
 	case !r.Params.written:

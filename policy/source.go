@@ -11,8 +11,9 @@ type Source struct {
 	URL           string // empty for Custom; may hold a password: show it only through Redact
 	Driver        Driver
 	MaxConcurrent int
-	Timeout       time.Duration // of one query, with its connecting
-	// AllowUnlimitedWAL lets invalidate_on create a replication slot that nothing keeps from filling the disk.
+	Timeout       time.Duration // for one query, including the time to connect
+	// AllowUnlimitedWAL lets invalidate_on create a replication slot although the server does not limit the WAL that a slot
+	// keeps. Such a slot can fill the disk.
 	AllowUnlimitedWAL bool
 }
 
@@ -32,8 +33,8 @@ func (d Driver) String() string {
 	return [...]string{Postgres: "postgres", MySQL: "mysql", SQLite: "sqlite", Custom: "custom"}[d]
 }
 
-// readSource keeps even a wrong source, with no driver, so that its rules do
-// not report it again.
+// readSource adds a source even if its URL is wrong. That source has no driver, and the rules that name it report no further
+// problem.
 func (c *Config) readSource(name string, from setting) {
 	source := &Source{Name: name, MaxConcurrent: defaultMaxConcurrent, Timeout: defaultTimeout}
 	c.Sources[name] = source

@@ -63,7 +63,8 @@ var (
 	keywordDSN = regexp.MustCompile(`^(\w+=\S* +)*(host|dbname)=`)
 )
 
-// translateAddress recognises addresses that are no URLs, and returns the URL for the same database, without the password.
+// translateAddress recognizes database addresses that are not URLs, for a helpful error. It returns their kind, and the URL for
+// the same database with the password left out.
 func translateAddress(s string) (kind, url string) {
 	option := func(name string) string {
 		if m := regexp.MustCompile(`(?:^|[?& ])` + name + `=([\w.-]+)`).FindStringSubmatch(s); m != nil {

@@ -13,7 +13,7 @@ type KeyTemplate struct {
 	text  string
 	lead  string // the literal before the first placeholder
 	slots []slot
-	group bool // the * is in text, but not in the last literal
+	group bool // text ends in *, which is not part of the last literal
 }
 
 type slot struct {
@@ -26,8 +26,8 @@ var (
 	bareName          = regexp.MustCompile(`^[\pL_][\pL\d_$]*$`)
 )
 
-// KeyOf returns the template that has the columns in place of the rule's first parameters, which for fewer than all
-// is a group. It returns nil if that stands for every key of the rule.
+// KeyOf returns the rule's key as a template, with the columns in place of its leading parameters. With fewer columns than
+// parameters, the template is a group. KeyOf returns nil if the template would stand for every key of the rule.
 func (r *Rule) KeyOf(columns []string) *KeyTemplate {
 	t := &KeyTemplate{text: r.head(), lead: r.head(), group: len(columns) < len(r.Params.params)}
 	if len(columns) == 0 && (t.group || !r.Params.written) {
@@ -106,7 +106,8 @@ func (t KeyTemplate) literals() []string {
 	return literals
 }
 
-// given returns what t stands for if only the first n of params are known: itself, or the group that starts at the first unknown one.
+// given returns what t stands for if only the first n of params are known. That is t itself if it uses no others, and otherwise
+// the group of the keys that start like t up to its first unknown placeholder.
 func (t KeyTemplate) given(params Params, n int) KeyTemplate {
 	if i := slices.IndexFunc(t.slots, func(s slot) bool { return params.index(s.name) >= n }); i >= 0 {
 		t.slots, t.group = t.slots[:i], true

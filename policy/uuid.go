@@ -8,8 +8,8 @@ import (
 
 var storedUUID = regexp.MustCompile(`^(?i)([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{12})`)
 
-// SpellUUIDs takes a key, or the start of a group, that was made of a row's text. It returns that with each uuid parameter
-// as the rule spells it, though the row may have capitals, no hyphens or spaces at its end.
+// SpellUUIDs normalizes the uuid parameters in a key, or in the start of a group, that was built from a row's columns. A column
+// may hold a UUID in capitals, without hyphens or padded with spaces, but a rule accepts only lower case with hyphens.
 func (r *Rule) SpellUUIDs(key []byte) []byte {
 	if !hasPrefix(key, r.head()) {
 		return key

@@ -20,8 +20,7 @@ func (r *reader) parsePath(s string) (string, error) {
 	return r.resolve(s), nil
 }
 
-// word drops the case and the surrounding space, which mean nothing in a
-// keyword or a quantity.
+// word normalizes a keyword or a quantity, in which case and surrounding space do not matter.
 func word(s string) string { return strings.ToLower(strings.TrimSpace(s)) }
 
 func parseBool(s string) (bool, error) {

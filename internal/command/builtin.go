@@ -5,6 +5,7 @@ import (
 	"sync"
 )
 
+// stateless lists the commands and families with no keys that leave no state on their connection.
 var stateless = byName(map[bool]string{true: "acl bgrewriteaof bgsave cluster command config function latency lolwut " +
 	"memory object pubsub replicaof script slaveof slowlog swapdb xgroup xinfo " +
 	"client|caching client|getredir client|help client|kill client|list client|pause client|trackinginfo client|unblock client|unpause"})
@@ -39,6 +40,7 @@ var meanings = sync.OnceValue(func() map[string]Spec {
 	reads, updates, overwrites := one(1, Reads), one(1, Updates), one(1, Overwrites)
 	pairs := keyRange{access: Overwrites, start: 1, last: -1, step: 2}
 	allButTimeout := keyRange{access: Updates, start: 1, last: -2, step: 1}
+	// A shrink is a write that cannot create its key, and a grow is one that can.
 	const read, shrink, grow = Shared, Shared | Write, Shared | Write | Grows
 
 	all := map[string]Spec{}

@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// LongestTTL keeps the arithmetic from overflowing. A longer TTL is not understood.
+// LongestTTL is the longest TTL that Expiry.Life accepts, so that arithmetic on it cannot overflow.
 const LongestTTL = 100 * 365 * 24 * time.Hour
 
 // ttlForm is one way to write a TTL.
@@ -34,7 +34,8 @@ type Expiry struct {
 	form   ttlForm
 	word   int // index of the command's name or option that sets the unit
 	number int // index of the number
-	// irregular is for a command with two TTLs or too few arguments. Another word would change what Redis makes of it.
+	// irregular marks a command with two TTLs or the wrong number of arguments. With leaves its unit alone, since changing that
+	// could change how Redis answers the command.
 	irregular bool
 }
 
@@ -51,7 +52,7 @@ func (s *Spec) Expiry(args [][]byte) (found Expiry, timed bool) {
 	return found, timed
 }
 
-// TakesTTL reports whether a TTL can be appended to a write of one whole value that has none.
+// TakesTTL reports whether the command stores a whole string and accepts an appended TTL option. It is false with KEEPTTL.
 func (s *Spec) TakesTTL(args [][]byte) bool {
 	return s.op == Replace && s.Type == String && s.optionsAt > 0 && len(args) >= s.optionsAt && s.Option(args, "keepttl") == 0
 }
@@ -59,7 +60,8 @@ func (s *Spec) TakesTTL(args [][]byte) bool {
 // SharesTTL reports whether the command gives one TTL to several keys.
 func (s *Spec) SharesTTL() bool { return s.optionsAt == behindKeys }
 
-// Life returns how long from now the command lets its key live, which may be negative.
+// Life returns the TTL that the command gives, counted from now, which may be negative. It reports false if the number is
+// missing, malformed or above LongestTTL.
 func (e Expiry) Life(args [][]byte) (time.Duration, bool) {
 	if e.form.unit == 0 || e.number >= len(args) {
 		return 0, false
@@ -75,16 +77,18 @@ func (e Expiry) Life(args [][]byte) (time.Duration, bool) {
 	return life, life <= LongestTTL
 }
 
-// Deletes reports whether the command may remove its key at once. Redis's clock may be ahead of the proxy's.
+// Deletes reports whether the command may remove its key at once. An absolute time within the next second counts, since Redis's
+// clock may be ahead of the proxy's.
 func (e Expiry) Deletes(args [][]byte) bool {
 	life, ok := e.Life(args)
 	return ok && (life <= 0 || e.form.absolute && life <= time.Second)
 }
 
-// Renames reports whether With needs another command to be precise, as SETEX needs PSETEX.
+// Renames reports whether a precise With changes the command's name, as from SETEX to PSETEX.
 func (e Expiry) Renames() bool { return e.word == 0 && e.form.unit != time.Millisecond }
 
-// With returns the command with another life, in milliseconds if precise.
+// With returns a copy of args with life as the TTL. With precise the unit becomes milliseconds, and otherwise life is rounded
+// to the command's unit.
 func (e Expiry) With(args [][]byte, life time.Duration, precise bool) [][]byte {
 	args = slices.Clone(args)
 	if e.form.absolute {
@@ -99,8 +103,8 @@ func (e Expiry) With(args [][]byte, life time.Duration, precise bool) [][]byte {
 	return args
 }
 
-// WithoutExpiry takes the options that set or remove a TTL out of a GETEX or an INCREX.
-// It reports false if Redis may refuse them, since it might accept what is left.
+// WithoutExpiry removes the options that set or clear a TTL from a GETEX or an INCREX. It reports false if Redis may refuse the
+// original command, since removing the options could turn that error into a success.
 func (s *Spec) WithoutExpiry(args [][]byte) (rest [][]byte, ok bool) {
 	expiry, timed := s.Expiry(args)
 	if timed && expiry.number < len(args) {
@@ -114,7 +118,8 @@ func (s *Spec) WithoutExpiry(args [][]byte) (rest [][]byte, ok bool) {
 	for at, word := range s.Options(args) {
 		_, withNumber := ttlOptions[word]
 		sets := withNumber || word == "persist"
-		// GETEX has no other options, and accepts one of these many times.
+		// GETEX takes no other options, and allows the same TTL option to be repeated. INCREX takes others, and allows no
+		// repeat.
 		if sets && only != "" && (only != word || s.op == Increment) || !sets && s.op != Increment {
 			return nil, false
 		}

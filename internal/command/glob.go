@@ -30,7 +30,7 @@ func MatchGlob(glob, name string) bool {
 	return strings.Trim(glob, "*") == ""
 }
 
-// matchByte matches the first element of a glob, which is no star.
+// matchByte matches c against the first element of a glob, which must not be a star.
 func matchByte(glob string, c byte) (rest string, ok bool) {
 	switch {
 	case glob == "":

@@ -6,11 +6,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// longestName is more than any command's or subcommand's name has.
+// longestName is longer than the name of any command or subcommand.
 const longestName = 48
 
-// index finds specs by name in any letter case. A map would need a copy in
-// lower case first, which for GET costs more than all of this.
+// index is a hash table with linear probing that finds specs by name in any letter case. A Go map would need a lower-case copy
+// of the name first, which for GET costs more than this whole lookup.
 type index []indexEntry
 
 type indexEntry struct {

@@ -11,7 +11,8 @@ import (
 // Op is what a command does to a key, in the terms that a cache needs.
 type Op uint8
 
-// The reads come first, then the writes, then the commands that name no key. From GetValue to GetHash are those that fetch a cached value.
+// The order matters, because callers compare ranges. The reads come first, then the writes, then the commands that name no key.
+// The ops from GetValue to GetHash fetch a cached value.
 const (
 	Unlisted  Op = iota // the table lacks the command, so a write may have done anything
 	Read                // any read that is not named below
@@ -20,7 +21,7 @@ const (
 	GetField
 	GetFields
 	GetHash
-	GetRank // answers 0 for a member that is there
+	GetRank // answers 0 for the first member, so 0 does not suggest an absent key
 	Exists
 
 	Replace   // stores a whole value
@@ -48,12 +49,12 @@ func (op Op) Reads() bool { return Read <= op && op <= Exists }
 // meaning is what a server's reply to COMMAND does not say about a command.
 type meaning struct {
 	op         Op
-	Repeatable bool // a read's reply depends on nothing but its key's value, and is worth keeping
-	HidesKeys  bool // a write can reach keys that its key positions do not show
-	ifAbsent   bool
+	Repeatable bool    // a read's reply depends only on its key's value, so it may have a local copy
+	HidesKeys  bool    // a write can reach keys that its key positions do not show
+	ifAbsent   bool    // the command stores only if the key is absent, as SETNX does
 	optionsAt  int     // index of the first option; 0 if none matters
 	databaseAt int     // index of the database that the key moves to
-	ttl        ttlForm // of the second argument, if that is a TTL
+	ttl        ttlForm // the form of the second argument, if that is a TTL
 	increment  incrementForm
 }
 
@@ -63,7 +64,7 @@ const behindKeys = -1
 // Op returns what the command does, whatever its arguments are.
 func (s *Spec) Op() Op { return s.op }
 
-// OpOn returns what the command does, with these arguments, to a key that it accesses in this way.
+// OpOn returns what the command does to one of its keys, given its arguments and the access that Keys reports for that key.
 func (s *Spec) OpOn(args [][]byte, access Access) Op {
 	switch {
 	case !s.Is(Write):
@@ -89,12 +90,12 @@ func (s *Spec) OpOn(args [][]byte, access Access) Op {
 	return s.op
 }
 
-// OnlyReads reports whether it makes no difference to anyone else that the command has run.
+// OnlyReads reports whether the command can be shared and has no effect that another client could see.
 func (s *Spec) OnlyReads() bool {
 	return s.Flags&(Shared|Write|Script) == Shared && !strings.HasSuffix(s.Name, "publish")
 }
 
-// IfAbsent reports whether a write stores only a key that is not there, as one that takes a lock does.
+// IfAbsent reports whether a write stores only if its key is absent, as SET NX does when it takes a lock.
 func (s *Spec) IfAbsent(args [][]byte) bool {
 	return s.ifAbsent || s.op == Replace && s.Option(args, "nx") != 0
 }
@@ -109,7 +110,7 @@ func (s *Spec) MayRenew(args [][]byte) bool {
 	return false
 }
 
-// Arrival returns the key that MOVE or COPY creates in a database that it names.
+// Arrival returns the target database and key of a MOVE, or of a COPY with the option DB.
 func (s *Spec) Arrival(args [][]byte) (db int, key []byte, ok bool) {
 	keyAt, dbAt := 1, s.databaseAt
 	for at, word := range s.Options(args) {
@@ -124,7 +125,7 @@ func (s *Spec) Arrival(args [][]byte) (db int, key []byte, ok bool) {
 	return int(n), args[keyAt], ok
 }
 
-// optionsWithValue are the options, of the commands that have an optionsAt, that take the next argument.
+// optionsWithValue are the options that take the next argument as their value, among the commands that have an optionsAt.
 var optionsWithValue = byName(map[bool]string{
 	true: "ex px exat pxat ifeq ifne ifdeq ifdne byint byfloat lbound ubound db match count type slot",
 })
@@ -143,7 +144,7 @@ func (s *Spec) Options(args [][]byte) iter.Seq2[int, string] {
 			}
 		}
 		for ; at > 0 && at < len(args); at++ {
-			word, _, _ := strings.Cut(strings.ToLower(string(args[at])), "\x00") // Redis reads no further.
+			word, _, _ := strings.Cut(strings.ToLower(string(args[at])), "\x00") // Redis ignores anything after a NUL.
 			if s.Type == SortedSet && !sortedSetOptions[word] || !yield(at, word) {
 				return
 			}
@@ -151,7 +152,8 @@ func (s *Spec) Options(args [][]byte) iter.Seq2[int, string] {
 			case optionsWithValue[word]:
 				at++
 			case word == "fields" && at+1 < len(args):
-				// Redis 8 also takes options behind the fields, each of which has a value in a command that stores.
+				// Redis 8 also accepts options after the fields, so skip the fields. In a command that stores, each has a value
+				// too.
 				count, _ := resp.ParseInt(args[at+1])
 				width := 1
 				if s.op == SetFields {
@@ -192,7 +194,7 @@ type Addition struct {
 	Amount []byte
 }
 
-// Addition takes an increment apart. args must hold a key.
+// Addition describes an increment with these arguments, which must include the key.
 func (s *Spec) Addition(args [][]byte) Addition {
 	form, neutral := s.increment, make([][]byte, len(args))
 	for i, arg := range args {

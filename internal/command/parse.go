@@ -68,7 +68,8 @@ func parseEntry(entry []byte, specs map[string]*Spec) bool {
 	return true
 }
 
-// known reports whether we can vouch that a keyless command leaves no state behind that its Role does not name.
+// known reports whether a command with no keys is listed in this package. Any other might leave state on its connection, and so
+// is Opaque.
 func known(name string) bool {
 	parent, _, _ := strings.Cut(name, "|")
 	return roles[name] != Ordinary || extraFlags[name] != 0 || stateless[name] || stateless[parent]

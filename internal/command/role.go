@@ -9,7 +9,7 @@ type Role uint8
 // Ordinary is the role of every other command.
 const (
 	Ordinary  Role = iota
-	Handshake      // changes or reports only what a new connection can be told again
+	Handshake      // sets or reports only state that the proxy can repeat on another connection
 	Stateful       // leaves state that lives and dies with one connection to Redis
 	Tracking
 	Reply
@@ -26,7 +26,7 @@ const (
 	ReplConf
 	Sync
 	LocalOnly // Redis may allow it to local clients only
-	Garbled   // nobody can say what Redis would make of it
+	Garbled   // its name holds a NUL, so what Redis would run is unpredictable
 	HTTP      // a browser was tricked into sending a request here
 )
 

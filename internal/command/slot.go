@@ -35,13 +35,14 @@ func crc16(crc uint16, text []byte) uint16 {
 	return crc
 }
 
-// Companion names a key of the proxy's own that lies in the same slot as key, whatever bytes key holds.
-// kind tells a key's companions apart, and holds no brace or @. The names are stored in Redis: they must not change.
+// Companion returns the name of one of the proxy's own keys that lies in the same slot as key, whatever bytes key holds. kind
+// tells a key's companions apart, and must hold no brace or @. The names are stored in Redis, so they must not change.
 //
-// Servers disagree about which braces enclose a hash tag: Redis Cloud's standard hashing reads up to the last }.
-// So a key with a } gets no further braces. Its companion is __cp:KIND@SALT:KEY, which has the same tag as the key
-// by any reading. If it has none, both are hashed whole, and the salt sees to it that they hash alike.
-// The companion of any other key is __cp:KIND{N}KEY.
+// The companion of a key with no } is __cp:KIND{N}KEY, where {N} is the SlotTag of the key's slot.
+//
+// A key with a } gets no further braces, because servers disagree about which braces enclose a hash tag: Redis Cloud's standard
+// hashing reads up to the last }. Its companion is __cp:KIND@SALT:KEY, which has the same tag as the key under either reading.
+// If the key has no tag, both names are hashed whole, and the salt makes them hash alike.
 func Companion(kind string, key []byte) string {
 	var buf [128]byte
 	return string(AppendCompanion(buf[:0], kind, key))
@@ -67,8 +68,8 @@ func appendTaggedCompanion(b []byte, kind string, key []byte) []byte {
 	return append(appendSlotTag(b, Slot(key)), key...)
 }
 
-// withZeroCRC appends the smallest number, two letters and a colon with which the CRC of the whole is zero.
-// That is a CRC's starting value, so whatever follows hashes as it would alone.
+// withZeroCRC appends a salt to head: a number, two letters and a colon, chosen so that the CRC of the result is zero. Zero is
+// the CRC's starting value, so any text that follows has the same CRC as it would alone.
 func withZeroCRC(head string) string {
 	isLetter := func(c byte) bool { return 'a' <= c|0x20 && c|0x20 <= 'z' }
 	start := crc16(0, []byte(head))
@@ -81,8 +82,8 @@ func withZeroCRC(head string) string {
 	}
 }
 
-// zeroBeforeColon is the two bytes that, followed by a colon, have a CRC of zero.
-// XORed with any other CRC, they do the same behind the text that has it.
+// zeroBeforeColon is the pair of bytes that has a CRC of zero when a colon follows it. The CRC is linear, so after a text whose
+// CRC is c, the pair c XOR zeroBeforeColon and a colon bring the CRC to zero too.
 const zeroBeforeColon = 0x7daf
 
 // CompanionOwner undoes Companion and CompanionV1. It reports false for a name that neither gives.
@@ -103,7 +104,7 @@ func CompanionOwner(name string) (kind string, key []byte, ok bool) {
 	return kind, key, true
 }
 
-// CompanionPrefixes returns the texts with which the names of one kind of companion start, and those of no other kind.
+// CompanionPrefixes returns the prefixes that match every companion of this kind, and none of another kind.
 func CompanionPrefixes(kind string) []string {
 	return []string{ReservedPrefix + kind + "{", ReservedPrefix + kind + "@"}
 }

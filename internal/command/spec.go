@@ -1,4 +1,6 @@
-// Package command knows what each Redis command does to keys and to its connection.
+// Package command knows what each Redis command does to keys and to its connection. A Table combines the server's reply to
+// COMMAND with the built-in lists in builtin.go and role.go. The package also computes Cluster slots, and names the proxy's own
+// keys.
 package command
 
 import (
@@ -18,7 +20,7 @@ const (
 	Write
 	// Grows marks a write that may create its key.
 	Grows
-	// Blocking commands wait for other clients, and must stop waiting when their own leaves.
+	// Blocking commands wait for other clients, and must be ended when their own client leaves.
 	Blocking
 	// Slow commands may leave Redis silent past the timeout.
 	Slow
@@ -59,7 +61,7 @@ type Spec struct {
 
 	meaning
 	keys        []keyRange
-	subcommands index // the empty name stands for any other
+	subcommands index // the entry with the empty name stands for any unknown subcommand
 	unblocked   *Spec // the same command without the option BLOCK
 }
 
@@ -76,10 +78,10 @@ type keyRange struct {
 	keyword string // the keys follow this argument
 	last    int    // relative to the first key; negative counts from the end
 	step    int
-	limit   int // the keys take 1/limit of the remaining arguments
-	counted bool
-	countAt int // relative to start
-	firstAt int // relative to start
+	limit   int  // the keys take 1/limit of the remaining arguments
+	counted bool // an argument gives the number of keys
+	countAt int  // the index of that argument, relative to start
+	firstAt int  // the index of the first counted key, relative to start
 }
 
 // Keys yields the index in args of each key, and what the command does to it.

@@ -13,10 +13,11 @@ type Table struct {
 	specs index
 }
 
-// unknown assumes the worst: that every argument is a key that gets changed.
+// unknown stands for a command that the table lacks. It assumes the worst: that the command changes every argument as a key.
 var unknown = &Spec{Flags: Opaque | Slow | Write, keys: []keyRange{{access: Updates, start: 1, last: -1, step: 1}}}
 
-// garbled is a name with a NUL in it. Redis takes that for the command before the NUL, or not, depending on a hash.
+// garbled stands for a name with a NUL in it. Depending on a hash, Redis sometimes runs the command before the NUL and
+// sometimes refuses it.
 var garbled = &Spec{Role: Garbled}
 
 // Lookup returns the Spec for a command, never nil. It does not allocate.
@@ -49,7 +50,7 @@ func unlessGarbled(spec *Spec, name []byte) *Spec {
 	return spec
 }
 
-// newTable adds what we know ourselves to the specs that a server or the built-in list gave.
+// newTable completes the specs from a server or from the built-in list with this package's roles, flags and meanings.
 func newTable(specs map[string]*Spec) *Table {
 	named := func(name string) *Spec {
 		if specs[name] == nil {

@@ -8,7 +8,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// maxInBatch is the size of the largest command that joins a batch. Beside a larger one, a Call of its own costs nothing.
+// maxInBatch is the size of the largest command that joins a batch. For a larger command, the cost of a Call of its own is
+// negligible.
 const maxInBatch = 8 << 10
 
 // Batcher gathers consecutive commands for the shared connection into a batch. Only the dispatcher uses it.
@@ -17,19 +18,20 @@ type Batcher struct {
 	gathering *batch // has no place in the queue yet
 }
 
-// batch is commands whose replies are expected to go to the client as they are. They take one place in
-// the queue, and are sent and answered in one piece. One whose reply does not pass its filter becomes a Call of its own.
+// batch is consecutive commands whose replies are expected to go to the client unchanged. They take one place in the queue, and
+// are sent and answered in one piece. A command that is lost, or whose reply does not pass its filter, is split off into a Call
+// of its own.
 type batch struct {
 	q *Queue
 
 	// These are fixed before it is sent.
 	upstream.Batch
 	filtered []filteredCommand
-	notes    []byte // the requests of filtered
+	notes    []byte // copies of the requests in filtered, for their filters
 	writes   bool   // some command does more than read
 
 	// Only its receiving methods change these, under Queue.Mutex.
-	place       *Call // of the replies to come
+	place       *Call // where the remaining replies go
 	nextCommand int   // indexes the first command that is unanswered
 	nextFilter  int   // indexes the first of filtered whose command is unanswered
 }
@@ -44,8 +46,8 @@ type filteredCommand struct {
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
-// Add makes the current command part of the batch, or reports that it cannot be. slot is that of its one key, on a Cluster.
-// If filter is not nil it sees the reply, and key is as in feature.Request.
+// Add makes the current command part of the batch, or reports that it cannot be. On a Cluster, slot is the slot of the
+// command's only key. If filter is not nil it sees the reply, and key is as in feature.Request.
 func (br *Batcher) Add(slot uint16, filter feature.ReplyFilter, key feature.Key) bool {
 	q := br.q
 	raw := q.Command.Raw
@@ -73,8 +75,8 @@ func (br *Batcher) Add(slot uint16, filter feature.ReplyFilter, key feature.Key)
 // adjoins reports whether b starts where a ends, in one buffer.
 func adjoins(a, b []byte) bool { return cap(a)-len(a) >= len(b) && &a[:len(a)+1][len(a)] == &b[0] }
 
-// Send ends the batch that is being gathered, if any. The Queue does so before it
-// handles any other command. The dispatcher must do so before it lets go of the commands' bytes.
+// Send queues and sends the batch that is being gathered, if any. The Queue calls it before it handles any other command. The
+// dispatcher must call it before the read buffer is reused, since a batch points into that buffer.
 func (br *Batcher) Send() {
 	if br.gathering != nil {
 		br.send()
@@ -110,7 +112,7 @@ func (b *batch) Fail(err error) upstream.Flusher { return b.split().Fail(err) }
 
 // ReceiveSeveral implements upstream.BulkReceiver.
 func (b *batch) ReceiveSeveral(replies [][]byte) upstream.Flusher {
-	q := b.q // The batch is in use again once it has its last reply.
+	q := b.q // After its last reply the batch is recycled, and b.q is no longer valid.
 	for len(replies) > 0 {
 		n, filtered := b.passing(replies)
 		if n > 0 && b.pass(replies[:n], filtered) {
@@ -141,7 +143,7 @@ func (b *batch) passing(replies [][]byte) (n, filtered int) {
 	return len(replies), filtered
 }
 
-// pass gives the client the next replies. If they are all that it awaits, it writes them, and reports true.
+// pass gives the client the next replies. If nothing else is left in the queue, it also writes them, and reports true.
 func (b *batch) pass(replies [][]byte, filtered int) (flushed bool) {
 	q, call := b.q, b.place
 	q.Mutex.Lock()
@@ -177,8 +179,8 @@ func (b *batch) pass(replies [][]byte, filtered int) (flushed bool) {
 	return true
 }
 
-// split returns a Call for the next command alone. It takes over the batch's
-// place, with the replies that wait there, and the rest of the batch gets one behind it.
+// split returns a Call for the next command alone. That Call takes over the batch's place in the queue, with the replies parked
+// there. The rest of the batch gets a new place behind it.
 func (b *batch) split() *Call {
 	q, call := b.q, b.place
 	q.Mutex.Lock()

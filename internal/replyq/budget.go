@@ -7,7 +7,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// chargeStep is the unit in which memory is charged to the total, so that small traffic never touches it.
+// chargeStep is the unit in which memory is charged to the total, so that clients with little traffic never write to that
+// shared counter.
 const chargeStep = 16 << 10
 
 // Budget bounds the memory that clients hold: unfinished requests, and replies that they have not read.
@@ -16,7 +17,7 @@ type Budget struct {
 
 	used atomic.Int64
 
-	mu     sync.Mutex // is taken before any Queue's
+	mu     sync.Mutex // is taken before any Queue.Mutex
 	queues map[*Queue]struct{}
 }
 
@@ -64,7 +65,8 @@ func (b *Budget) chargeLocked(q *Queue) bool {
 	return change > 0
 }
 
-// evictLocked disconnects a client that holds too much. It is told why, unless that would land in the middle of a reply.
+// evictLocked disconnects a client that holds too much. The client gets an error that says why only if it has no reply
+// outstanding, since the error would otherwise be mistaken for that reply or corrupt it.
 func (b *Budget) evictLocked(q *Queue, setting string, limit int) {
 	q.Evicted(setting, limit)
 	if q.list.head != nil || q.Output.Len() > 0 || q.Stopped() {

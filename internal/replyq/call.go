@@ -13,16 +13,18 @@ import (
 // keptBytes is the largest buffer that a finished call keeps for its next use.
 const keptBytes = 512
 
-// origin is what matters of a command if it is lost.
+// origin is what Losses needs to know about a command that is lost.
 type origin struct {
 	pipeline  uint64
 	onlyReads bool
 	unheard   bool // the client has turned its replies off
-	// A script can return any error text. So once it is sent, only Call.Fail shows that it was lost.
+	// scriptSent is set once a client's script has been sent. A script can return any error text, even that of a loss, so from
+	// then on only Call.Fail counts as a loss.
 	scriptSent bool
 }
 
-// Call is the place in the queue of one reply, or of a batch's replies. It is used again once they are in the Output.
+// Call is a place in the queue, for one command's reply or for a batch's replies. It returns to a pool once they are in the
+// Output, and must not be used after that.
 type Call struct {
 	q    *Queue
 	next *Call
@@ -38,20 +40,20 @@ type Call struct {
 	size   int // of the request
 
 	// These belong to the reader of the connection to Redis.
-	left    int // replies still to come
-	partial []byte
+	left    int    // replies still to come
+	partial []byte // the replies so far, if the request has several
 
 	// Queue.Mutex guards these.
-	order    uint64 // among the client's commands
+	order    uint64 // its position among the client's commands
 	awaiting bool   // Redis has yet to answer
 	finished bool
 	muted    bool
-	batch    *batch // nil unless it has replies to come here
-	others   int    // how many more commands than one have their place here
-	reply    []byte // kept only while an earlier call is unfinished
-	pushes   []byte
-	kept     int           // bytes that its hook holds on to until it is finished
-	signal   chan struct{} // for a held reply: closed when it is overtaken
+	batch    *batch        // the batch whose remaining replies come here, or nil
+	others   int           // how many commands it stands for, less one
+	reply    []byte        // parked here while an earlier call is unfinished
+	pushes   []byte        // frames that must follow the reply
+	kept     int           // the bytes that its hook is taken to hold until the call is finished
+	signal   chan struct{} // the Overtaken signal of a held reply
 	keyRead
 }
 
@@ -79,7 +81,7 @@ func (call *Call) Receive(reply []byte) upstream.Flusher {
 	case reply != nil:
 		call.finishLocked(reply)
 	case call.finished:
-		q.advanceLocked() // Finish came first.
+		q.advanceLocked() // The feature called Finish before its hook returned.
 	default:
 		call.kept = size + len(call.note)
 		q.account.parked += call.kept
@@ -95,7 +97,7 @@ func (call *Call) Fail(err error) upstream.Flusher {
 	q.Losses.noteLocked(call.origin)
 	switch {
 	case errors.Is(err, upstream.ErrLogin):
-		// Once it reconnects, the client hears from Redis what is wrong with its password.
+		// The client is closed, so that it logs in again and gets Redis's own error for its password.
 		q.stopLocked()
 	case errors.Is(err, upstream.ErrAbandoned):
 		call.muted = call.muted || q.hungUp
@@ -162,7 +164,7 @@ func (l *callList) add(q *Queue) *Call {
 	return call
 }
 
-// insertAfter links in a call that stands for no command yet. before is nil for an empty list.
+// insertAfter links in a new call, without counting it in commands. before is nil for an empty list.
 func (l *callList) insertAfter(before *Call, q *Queue) *Call {
 	call := calls.Get().(*Call)
 	call.q = q
@@ -189,6 +191,7 @@ func (l *callList) removeHead() {
 	calls.Put(call)
 }
 
+// emptied returns b for reuse, or nil if it is too large to keep.
 func emptied(b []byte) []byte {
 	if cap(b) > keptBytes {
 		return nil

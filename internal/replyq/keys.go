@@ -8,26 +8,27 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 )
 
-// Keys orders a client's reads and writes of one key. A feature may answer a read long after Redis
-// did, so it must hear of the client's later writes, and of replies that wait behind one that it holds.
+// Keys orders a client's reads and writes of one key. A feature may answer a read long after Redis did, for example after a
+// load or a hold. Keys tells the feature when the client has since written that key, and when a held reply delays other
+// replies.
 type Keys struct {
 	q       *Queue
-	writing atomic.Int32 // unfinished calls that write
+	writing atomic.Int32 // how many unfinished calls write
 
 	// Queue.Mutex guards these.
-	reading    int // unfinished commands with a keyRead
+	reading    int // how many unfinished commands have a keyRead
 	held       []heldCall
-	lastParked uint64 // the order of the newest call whose reply has had to wait behind another
+	lastParked uint64 // the order of the newest call whose reply has been parked
 }
 
-// keyRead is an unfinished read of a key, with what the client has written there since.
+// keyRead is an unfinished read of a key, and what the client has written to that key since.
 type keyRead struct {
 	key       feature.Key
-	overtaken bool // a later write must not show in its reply
-	awaited   bool // a later write was the fill that it may be held for
+	overtaken bool // the client has written the key since, and this read must not return that write
+	awaited   bool // the client has since sent the fill for which this read may be held
 }
 
-// heldCall is a held reply that no other has yet had to wait behind.
+// heldCall is a reply that a feature holds back, and that delays no other reply yet.
 type heldCall struct {
 	order    uint64
 	delaying chan struct{}
@@ -37,7 +38,7 @@ type heldCall struct {
 func (ks *Keys) Await(key feature.Key) {
 	ks.q.await(func() bool {
 		for range ks.readsLocked(key) {
-			// It may be held by choice, and the fill may be behind this command.
+			// The read may be held for a fill that this client has pipelined behind the current command, so the hold must end.
 			ks.endHoldsLocked()
 			return false
 		}
@@ -117,7 +118,7 @@ func (ks *Keys) hold(call *Call) feature.HoldSignals {
 	} else {
 		ks.held = append(ks.held, heldCall{call.order, delaying})
 	}
-	// With the queue full, the commands behind are not even read, and the fill may be among them.
+	// While the queue is full no further commands are read, and the awaited fill may be among them.
 	if q.list.commands >= maxQueued {
 		ks.endHoldsLocked()
 	}
@@ -128,7 +129,7 @@ func (ks *Keys) hold(call *Call) feature.HoldSignals {
 	return feature.HoldSignals{Delaying: delaying, Overtaken: call.signal}
 }
 
-// endHoldsLocked tells every reply that is held, or will be, that it delays another command.
+// endHoldsLocked signals Delaying to every call now in the queue that is held, or is held later.
 func (ks *Keys) endHoldsLocked() {
 	for _, h := range ks.held {
 		close(h.delaying)
@@ -136,7 +137,7 @@ func (ks *Keys) endHoldsLocked() {
 	ks.held, ks.lastParked = nil, ks.q.list.lastOrder+1
 }
 
-// finishedLocked ends call's own hold. Unless it is muted, its reply now waits for those ahead.
+// finishedLocked ends call's own hold. Unless call is muted, the held replies ahead of it are told that they delay it.
 func (ks *Keys) finishedLocked(call *Call) {
 	ks.countLocked(call, -1)
 	if call == ks.q.list.head && len(ks.held) == 0 {

@@ -10,26 +10,27 @@ import (
 )
 
 const (
-	// The client must be silent for two of these, so that a pause of the proxy itself does not count.
+	// A client counts as silent after two silenceTicks. Counting ticks, and not reading the clock, keeps a pause of the proxy
+	// itself from passing for silence.
 	silenceTick = 50 * time.Millisecond
-	// Libraries write a long pipeline in pieces of 4 kB or more. Anything shorter than this is no such piece.
+	// Libraries write a long pipeline in pieces of 4 kB or more, so input of at most shortPipeline bytes is a whole pipeline.
 	shortPipeline = 1 << 10
 )
 
-// ErrBehindLoss is the answer to a command that came together with a lost write.
+// ErrBehindLoss is the answer to a command that was pipelined behind a lost write.
 var ErrBehindLoss = errors.New("an earlier command got no reply from Redis, so this one was not sent")
 
-// Losses follows the commands that were lost with a connection to Redis.
+// Losses decides what happens to a client after one of its commands was lost with a connection to Redis.
 //
-// Once a write is lost, nothing that the client sent before it heard of that may run, or its pipeline
-// would have a hole. Closing the client ensures that, but makes many libraries send the write again.
-// So the error is kept back for a moment. A client that stays silent is waiting for it, and stays
-// connected. Any other is closed after the replies to what has been read.
+// The writes that have run must be a prefix of those that were sent. So after a lost write, no command may run that the client
+// sent before it read the error. Closing the client would ensure that, but many libraries then send the write again. So the
+// error is held back for two silenceTicks. A client that sends nothing in that time is waiting for the error, and stays
+// connected. Any other client is closed, after the replies to the commands that have been read. A lost read closes no client.
 type Losses struct {
 	q           *Queue
 	routeFailed atomic.Bool // the shared route refuses further commands
-	writeLost   atomic.Bool // and the client has yet to hear of it
-	dispatching atomic.Bool
+	writeLost   atomic.Bool // a write was lost, and its error has not been released to the client
+	dispatching atomic.Bool // the dispatcher is between BeginInput and Queue.EndInput
 
 	// Queue.Mutex guards these.
 	lostPipeline uint64
@@ -37,8 +38,9 @@ type Losses struct {
 	latest       Input // the sum of the latest pipeline's reads
 }
 
-// BeginInput starts the dispatcher's work on a read. It reports whether a command has been lost
-// since the last, in which case the shared route must be replaced. It may stop the Queue.
+// BeginInput starts the dispatcher's work on a read. It reports whether a command has been lost since the previous read, in
+// which case the caller must replace the shared route. It stops the Queue if the client has sent this input without waiting for
+// the error of a lost write.
 func (l *Losses) BeginInput() (routeFailed bool) {
 	l.dispatching.Store(true)
 	if !l.routeFailed.Load() {
@@ -71,14 +73,14 @@ func (l *Losses) endInputLocked(input Input) {
 	l.dispatching.Store(false)
 }
 
-// noteLocked is told of a command that Redis did not answer.
+// noteLocked records a command that Redis did not answer.
 func (l *Losses) noteLocked(lost origin) {
 	l.routeFailed.Store(true)
 	if lost.onlyReads {
 		return
 	}
 	if lost.unheard {
-		l.q.stopLocked() // Only a close can tell this client.
+		l.q.stopLocked() // The client has turned its replies off, so only a close can tell it of the loss.
 	}
 	if !l.writeLost.Swap(true) {
 		l.lostPipeline, l.silentTicks = lost.pipeline, 0
@@ -87,13 +89,15 @@ func (l *Losses) noteLocked(lost origin) {
 	}
 }
 
-// noteReplyLocked finds the losses that come as a reply: from a feature, or for a command that was split among nodes.
+// noteReplyLocked detects a loss that is reported as an error reply and not through Call.Fail. Features report losses that way,
+// and so does a command that was split among a Cluster's nodes.
 func (l *Losses) noteReplyLocked(reply []byte, to origin) {
 	if resp.IsError(reply) && !to.scriptSent && upstream.IsLoss(reply) {
 		l.noteLocked(to)
 	}
 }
 
+// checkSilence runs at each silenceTick after a lost write. It releases the error, closes the client, or waits another tick.
 func (l *Losses) checkSilence() {
 	q := l.q
 	q.Mutex.Lock()
@@ -106,9 +110,9 @@ func (l *Losses) checkSilence() {
 	if dispatching || q.list.head != nil {
 		l.silentTicks = 0
 	}
-	// The lost write's pipeline must be complete, and the last that the client has begun.
+	// The client may stay only if the lost write's pipeline is complete, and no later pipeline has begun.
 	sentMore := q.pipeline != l.lostPipeline+1 || l.latest.More
-	// A long one may be a piece of one that is longer still.
+	// A long pipeline may be only the first piece of what the client is writing.
 	mayHaveMore := l.latest.Commands > 1 && l.latest.Bytes > shortPipeline
 	switch {
 	case !dispatching && (sentMore || mayHaveMore):

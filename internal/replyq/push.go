@@ -1,6 +1,6 @@
 package replyq
 
-// maxBacklog is how far a client may be behind with its messages before further ones are left in Redis.
+// maxBacklog is how many bytes of messages a client may leave unread before the proxy stops reading more from Redis.
 const maxBacklog = 1 << 20
 
 // Pushes adds the frames that answer no command, such as pub/sub messages, to the replies. Any goroutine may use it.
@@ -9,7 +9,7 @@ type Pushes struct {
 
 	// Queue.Mutex guards these.
 	behind   *Call         // the last call that Redis answered, if it is still queued
-	backlog  int           // at most so many bytes in the Output are pushes
+	backlog  int           // an upper bound on the bytes of pushes in the Output
 	caughtUp chan struct{} // closed when the client has read most of them
 }
 
@@ -28,13 +28,14 @@ func (p *Pushes) Add(frame []byte) {
 	q.account.parked += len(frame)
 }
 
-// Backlog returns nil if more frames are welcome, and else a channel that is closed when they may be.
+// Backlog returns nil if the client can take more frames. Otherwise it returns a channel that is closed when it is worth asking
+// again.
 func (p *Pushes) Backlog() <-chan struct{} {
 	q := p.q
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
-	// The limit is lifted while the dispatcher works. It may need a reply from behind the messages,
-	// and the client may read nothing until its whole pipeline is taken, which would be a deadlock.
+	// The limit is lifted while the dispatcher works, to avoid a deadlock: the dispatcher may need a reply that lies behind the
+	// messages, and the client may read nothing until the dispatcher has taken its whole pipeline.
 	if !p.backloggedLocked() || q.Losses.dispatching.Load() || q.Stopped() {
 		return nil
 	}

@@ -1,8 +1,9 @@
-// Package replyq keeps one client's replies in the order of its commands, and bounds what the
-// client may have outstanding. It knows no socket: bytes leave through an Output, and requests through a Route.
+// Package replyq keeps one client's replies in the order of its commands, and bounds what the client may have outstanding. It
+// uses no socket: replies leave through an Output, and requests through a Route.
 //
-// One goroutine, the client's dispatcher, adds commands. Replies come from the readers of the
-// connections to Redis and from features, on any goroutine and in any order.
+// One goroutine, the client's dispatcher, adds commands. Each takes a place in the queue, which is a Call. Replies come from
+// the readers of the connections to Redis and from features, on any goroutine and in any order. A reply is parked in its Call
+// until all earlier ones are in the Output.
 package replyq
 
 import (
@@ -21,12 +22,12 @@ import (
 const (
 	// eagerFlush is how much output may gather while the dispatcher is still working through its input.
 	eagerFlush = 256 << 10
-	// worthAWrite is how much output is written even though more replies to the same pipeline are on their way.
+	// worthAWrite is the amount of output that is written without waiting for the rest of its pipeline's replies.
 	worthAWrite = 16 << 10
-	// blockGrace is how long a command that may block, from a client that has left, gets
-	// to answer before it is taken to be blocked and the commands behind it are dropped.
+	// blockGrace is how long a blocking command may still take after its client has hung up. After that it counts as blocked:
+	// it is ended, and the commands behind it are dropped.
 	blockGrace = 100 * time.Millisecond
-	// noPipeline is the number of no pipeline.
+	// noPipeline is the pipeline number of a push, which belongs to no pipeline.
 	noPipeline = ^uint64(0)
 )
 
@@ -45,7 +46,8 @@ type Route interface {
 	SendBatch(upstream.Batch, upstream.BatchReceiver)
 	// Flush writes the requests that are queued.
 	Flush()
-	// Unblock ends the command that blocks on the private connection. With abandon, every other one there fails too. It must not block.
+	// Unblock ends the command that is blocked on the private connection. With abandon it closes that connection, so all its
+	// outstanding commands fail. It must not block.
 	Unblock(abandon bool)
 }
 
@@ -53,22 +55,22 @@ type Route interface {
 type Config struct {
 	ClientID int
 	Client   feature.Client
-	Command  *feature.Command // the one that is being dispatched
+	Command  *feature.Command // the command that is being dispatched
 	Output   Output
 	Route    Route
 	Budget   *Budget
 	// These are called with Queue.Mutex held, and must not block.
-	Disconnect func(now bool) // ends the dispatcher's reading and, with now, all writing
+	Disconnect func(now bool) // stops reading from the client and, if now is true, writing to it too
 	Evicted    func(setting string, limit int)
 }
 
-// phase is how far a client is on its way out.
+// phase is how far the disconnection of a client has gone.
 type phase = int32
 
 const (
 	open     phase = iota
 	stopping       // nothing more is dispatched, and the client is closed after the outstanding replies
-	killed         // those replies are dropped
+	killed         // the client is closed at once, and its outstanding replies are dropped
 )
 
 // Queue is one client's replies. Methods are for the dispatcher unless they say otherwise.
@@ -82,20 +84,22 @@ type Queue struct {
 	current *Call // the place of the current command's reply, once it has one
 	muted   bool  // the current command's reply is dropped
 
+	// feature.Peer explains gone, closed and left.
 	gone, closed chan struct{}
 	left         atomic.Bool
 	phase        atomic.Int32 // changes under Mutex
 
-	// Mutex guards the rest, and the parts above where they say so. It is never held while sending to Redis.
+	// Mutex guards the fields below, and the fields of Keys, Pushes and Losses that say so. It is never held while sending to
+	// Redis.
 	Mutex   sync.Mutex
 	changed sync.Cond // wakes the dispatcher
-	waiting bool
-	hungUp  bool // the client has closed its sending side
+	waiting bool      // the dispatcher is waiting on changed
+	hungUp  bool      // the client has closed its sending side
 	list    callList
 	window  window
 	account account
-	// A pipeline is what the client has sent together. They are numbered as they come.
-	pipeline, outPipeline uint64 // the current one, and that of the newest reply in the Output
+	// A pipeline is the commands that the client has sent together. Pipelines are numbered in order of arrival.
+	pipeline, outPipeline uint64 // the pipeline being dispatched, and that of the newest reply in the Output
 }
 
 // New returns an empty Queue. Its client must call Close.
@@ -108,7 +112,7 @@ func New(config Config) *Queue {
 	return q
 }
 
-// Begin starts on a new command, whose reply has no place in the queue yet.
+// Begin makes Config.Command the current command. With muted, its reply is dropped.
 func (q *Queue) Begin(muted bool) { q.current, q.muted = nil, muted }
 
 // Unmute lets the client have the current command's reply after all.
@@ -141,8 +145,8 @@ func (q *Queue) Reply(reply []byte) {
 	}
 }
 
-// Expect returns the receiver for the replies to a request, which the caller must send.
-// With hookOnly they are for its hook alone, and the current command's own reply is still to come.
+// Expect returns the Call that receives the replies to a request, which the caller must then send. With hookOnly the replies go
+// only to the request's hook, and the current command still needs a reply of its own.
 func (q *Queue) Expect(request feature.Request, hookOnly bool) *Call {
 	q.Batcher.Send()
 	q.Mutex.Lock()
@@ -160,9 +164,9 @@ func (q *Queue) Expect(request feature.Request, hookOnly bool) *Call {
 	call.left, call.size = request.Size()
 	call.flags, call.awaiting = q.Command.Spec.Flags, true
 	if call.state&feature.InMulti != 0 {
-		call.flags = 0 // It is only being queued.
+		call.flags = 0 // Inside MULTI the command is only queued, so it cannot block or be slow.
 	}
-	// Nobody knows which keys a blocking or administrative command changes.
+	// A command that cannot be shared, such as a blocking or an administrative one, may change any key.
 	if call.writes = request.Writes; call.flags&command.Shared == 0 {
 		call.writes = feature.AnyKey
 	}
@@ -175,6 +179,7 @@ func (q *Queue) origin() origin {
 	return origin{pipeline: q.pipeline, onlyReads: q.Command.Spec != nil && q.Command.Spec.OnlyReads(), unheard: q.muted}
 }
 
+// currentLocked returns the current command's Call, and adds it to the queue first if need be.
 func (q *Queue) currentLocked() *Call {
 	if q.current == nil {
 		q.awaitPlaceLocked()
@@ -190,7 +195,7 @@ func (q *Queue) enqueueLocked(muted bool) *Call {
 	return call
 }
 
-// giveLocked puts a reply in the Output or, if call is not the first in the queue, keeps it in call.
+// giveLocked appends a reply to the Output if call is first in the queue, and otherwise parks the reply in call.
 func (q *Queue) giveLocked(call *Call, reply []byte) {
 	switch {
 	case q.phase.Load() == killed:
@@ -205,7 +210,7 @@ func (q *Queue) giveLocked(call *Call, reply []byte) {
 // advanceLocked moves replies from the head of the queue to the Output.
 func (q *Queue) advanceLocked() {
 	for call := q.list.head; call != nil; call = q.list.head {
-		// A batch's first replies may wait in a call that is unfinished.
+		// An unfinished batch may already have parked its first replies.
 		if len(call.reply) > 0 {
 			q.Output.Append(call.reply)
 			q.account.parked -= len(call.reply)
@@ -226,14 +231,16 @@ func (q *Queue) advanceLocked() {
 	}
 }
 
-// Flush writes the replies that are ready. Any goroutine may call it, and one does after each change that the dispatcher may be waiting for.
+// Flush writes the replies that are ready, and wakes the dispatcher. Any goroutine may call it. It must follow every change
+// that the dispatcher may be waiting for.
 func (q *Queue) Flush() {
 	q.Mutex.Lock()
 	q.flushAndUnlock()
 }
 
 func (q *Queue) flushAndUnlock() {
-	// Like Redis, the proxy answers a pipeline in one write, so it waits for a reply that Redis is about to give.
+	// Like Redis, the proxy answers a pipeline in one write. So it holds the output back while the next reply belongs to the
+	// same pipeline and its command cannot block.
 	call := q.list.head
 	restComing := call != nil && call.awaiting && call.pipeline == q.outPipeline && call.flags&command.Shared != 0
 	if !restComing || q.Output.Len() >= worthAWrite {
@@ -251,8 +258,8 @@ func (q *Queue) flushAndUnlock() {
 
 // Input describes one read from the client, after its whole commands have been dispatched.
 type Input struct {
-	Commands, Bytes int  // that were dispatched
-	Unfinished      int  // the memory that a part of a request takes
+	Commands, Bytes int  // how many were dispatched
+	Unfinished      int  // the bytes of memory held for an incomplete request
 	More            bool // the pipeline goes on in the next read
 }
 
@@ -270,7 +277,7 @@ func (q *Queue) EndInput(input Input) {
 // Wrote must be called, with Mutex held, after each write of the Output that had to wait or that failed.
 func (q *Queue) Wrote(err error) {
 	if err != nil {
-		// Its replies are dropped from now on, but what it has sent still runs.
+		// The client's replies are dropped from now on, but the commands that it has sent still run.
 		q.hangUpLocked()
 	}
 	q.Budget.chargeLocked(q)
@@ -306,9 +313,10 @@ func (q *Queue) await(done func() bool) {
 	q.awaitLocked(done)
 }
 
-// awaitLocked blocks the dispatcher until done, which is called with Mutex held.
-// Every outstanding reply comes in the end, if only as an error, provided that
-// a client that has left does not go on blocking in Redis.
+// awaitLocked blocks the dispatcher until done reports true. done is called with Mutex held.
+//
+// The wait always ends, because every outstanding command gets a reply or an error. The exception would be a command that
+// blocks in Redis after its client has left, so awaitLocked ends such a command.
 func (q *Queue) awaitLocked(done func() bool) {
 	if done() {
 		return
@@ -334,14 +342,15 @@ func (q *Queue) awaitLocked(done func() bool) {
 	}
 }
 
-// Patient reports whether a command is outstanding for which Redis may take as long as it likes. Any goroutine may ask.
+// Patient reports whether a blocking or slow command is outstanding, to which the timeout for Redis does not apply. Any
+// goroutine may call it.
 func (q *Queue) Patient() bool {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	return q.window.blocked+q.window.slow > 0
 }
 
-// Bulky is set when the client's replies are too large for a shared connection. The dispatcher clears it.
+// Bulky returns the flag that is set when the client's replies are too large for a shared connection. The dispatcher clears it.
 func (q *Queue) Bulky() *atomic.Bool { return &q.window.bulky }
 
 // Peer describes the client. Any goroutine may call it.
@@ -352,8 +361,8 @@ func (q *Queue) Peer() feature.Peer {
 // Stopped reports whether the client is being disconnected. Any goroutine may ask.
 func (q *Queue) Stopped() bool { return q.phase.Load() != open }
 
-// HangUp notes that the client will send nothing more. Like Redis, the proxy still answers
-// what it has sent, but nothing waits on its behalf. Any goroutine may call it.
+// HangUp notes that the client will send nothing more. Like Redis, the proxy still answers the commands that it has sent, but
+// it ends those that block. Any goroutine may call it.
 func (q *Queue) HangUp() {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
@@ -396,6 +405,7 @@ func (q *Queue) killLocked() {
 	q.leaveLocked()
 }
 
+// leaveLocked tells the features and the dispatcher that the client is going away.
 func (q *Queue) leaveLocked() {
 	if !wake.Happened(q.gone) {
 		close(q.gone)

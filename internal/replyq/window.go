@@ -8,13 +8,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// These bound what one client may have outstanding. Past them the dispatcher waits for
-// Redis, never for the client to read: many write a whole pipeline first.
+// These bound what one client may have outstanding. Past them the dispatcher waits for Redis to answer. It never waits for the
+// client to read, because many clients write a whole pipeline before they read anything.
 const (
-	maxQueued   = 1024
-	firstWindow = 32
-	windowBytes = 4 << 20
-	// After a reply past maxSharedReply the client is Bulky.
+	maxQueued   = 1024    // commands in the queue, and the largest window
+	firstWindow = 32      // the window before the size of any reply is known
+	windowBytes = 4 << 20 // bytes of requests in flight, and of the replies that are expected to them
+	// A reply larger than maxSharedReply sets Queue.Bulky.
 	maxSharedReply = 1 << 20
 )
 
@@ -27,8 +27,8 @@ type window struct {
 
 	inflight      int // commands that await Redis
 	inflightBytes int
-	blocked, slow int       // of those in flight
-	blockedAt     time.Time // when the last that may block was sent
+	blocked, slow int       // how many commands in flight are Blocking, and how many are Slow
+	blockedAt     time.Time // when the latest Blocking command was sent
 }
 
 func (w *window) init() {
@@ -40,6 +40,7 @@ func (w *window) full() bool { return w.inflight >= w.size || w.inflightBytes > 
 
 func (w *window) halfEmpty() bool { return w.inflight <= w.size/2 && w.inflightBytes <= windowBytes/2 }
 
+// resize grows the window by one for each reply, but only as far as replies of the largest size would fit in windowBytes.
 func (w *window) resize(replies, largest int) {
 	w.size = min(w.size+replies, maxQueued)
 	if largest*w.size > windowBytes {

@@ -11,10 +11,10 @@ import (
 
 const ownPrefix = "ERR cacheproxy: "
 
-// OK is the reply +OK. Nobody may change it.
+// OK is the reply +OK. It must not be changed.
 var OK = []byte("+OK\r\n")
 
-// The requests that several packages send. Nobody may change them.
+// These are requests that several packages send. They must not be changed.
 var (
 	Ping    = Command("PING")
 	Asking  = Command("ASKING")
@@ -35,13 +35,13 @@ func AppendCommand[T string | []byte](b []byte, args ...T) []byte {
 // Command encodes args as a request.
 func Command(args ...string) []byte { return AppendCommand(nil, args...) }
 
-// Millis writes a duration as an argument.
+// Millis formats a duration as an argument in whole milliseconds.
 func Millis(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // Args splits a frame from a RequestFramer or from AppendCommand, reusing buf.
 // It also returns what follows the frame. Both borrow from frame.
 func Args(frame []byte, buf [][]byte) (args [][]byte, rest []byte) {
-	// redcon trusts lengths, but a checked frame cannot fail it.
+	// redcon trusts the lengths in a frame, which is safe here because the frame is known to be well formed.
 	_, args, _, rest, _ = redcon.ReadNextCommand(frame, buf)
 	return args, rest
 }
@@ -59,7 +59,8 @@ func Err(replies ...[]byte) error {
 	return nil
 }
 
-// Error returns the reply for an error. An ErrorReply goes to the client as it came, and any other is marked as the proxy's own.
+// Error encodes err as a reply. An ErrorReply is returned unchanged. Any other error gets the prefix that marks it as the
+// proxy's own.
 func Error(err error) []byte {
 	if reply, ok := err.(ErrorReply); ok { //nolint:errorlint // one that is wrapped has words of the proxy's added
 		return []byte(reply)
@@ -87,7 +88,8 @@ func Array(elements [][]byte) []byte {
 	return b
 }
 
-// Is reports whether Redis takes arg for word: in any letter case, and up to a NUL. word must be lower-case ASCII.
+// Is reports whether Redis would read arg as the keyword word: it ignores letter case, and anything after a NUL. word must be
+// lower-case ASCII.
 func Is(arg []byte, word string) bool {
 	if len(arg) > len(word) && arg[len(word)] == 0 {
 		arg = arg[:len(word)]

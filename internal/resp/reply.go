@@ -17,14 +17,14 @@ type ReplyFramer struct {
 	MaxNesting int
 
 	pos     int   // where the next value starts; may lie past the bytes seen
-	scanned int   // bytes of an unfinished line that hold no line end
+	scanned int   // how many bytes of an unfinished line have been searched for its end
 	open    []int // values still to come in each open aggregate
 	ended   bool  // the last value has begun, and ends at pos
 	tooDeep bool
 }
 
-// Next returns the length of the reply at the start of buf, or 0 while it is
-// unfinished. Until then each call must pass the same bytes again, and more.
+// Next returns the length of the reply at the start of buf, or 0 while the reply is unfinished. After a 0, the next call must
+// pass the same bytes followed by new ones.
 func (f *ReplyFramer) Next(buf []byte) (n int, tooDeep bool, err error) {
 	for !f.ended {
 		if f.pos+f.scanned >= len(buf) {
@@ -53,14 +53,15 @@ func (f *ReplyFramer) Next(buf []byte) (n int, tooDeep bool, err error) {
 	return n, tooDeep, nil
 }
 
-// Skip lets go of an unfinished reply's first bytes, of the have bytes that
-// Next last saw. It returns how many the caller must drop.
+// Skip lets the caller discard the start of an unfinished reply that is too large to keep. have is the length of the buffer
+// that Next last saw. Skip returns how many of those bytes the caller must drop.
 func (f *ReplyFramer) Skip(have int) int {
 	n := min(f.pos, have)
 	f.pos -= n
 	return n
 }
 
+// count records a value that has this many children, and closes the aggregates that it completes.
 func (f *ReplyFramer) count(children int) {
 	if children > 0 {
 		if len(f.open) == 0 || len(f.open) < f.MaxNesting {

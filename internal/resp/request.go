@@ -1,5 +1,5 @@
-// Package resp finds where Redis requests and replies end, without copying
-// them and without trusting the lengths that they announce.
+// Package resp reads and writes the Redis protocol. Its framers find where requests and replies end, without copying them and
+// without trusting the lengths that they announce.
 package resp
 
 import (
@@ -36,11 +36,11 @@ const sizeSetting = "request_size"
 // RequestFramer splits a client's bytes into commands. It resumes where it
 // stopped, so a request costs the same however it is cut into reads.
 type RequestFramer struct {
-	// Args is the last frame that Next returned, split. Its memory serves the next one.
+	// Args are the arguments of the frame that Next last returned. The next call overwrites them.
 	Args [][]byte
 
 	pos     int // where the next length line starts; may lie past the bytes seen
-	scanned int // bytes of an unfinished line that hold no line end
+	scanned int // how many bytes of an unfinished line have been searched for its end
 	total   int // arguments announced
 	left    int // arguments whose length line is still to come
 }
@@ -48,12 +48,12 @@ type RequestFramer struct {
 // Arguments returns how many arguments of the unfinished request have begun.
 func (f *RequestFramer) Arguments() int { return f.total - f.left }
 
-// Next looks for one request at the start of buf, which must begin with the
-// same bytes as in the previous call if that found none. It returns the request
-// as a well-formed array and the bytes to drop. n is 0 while the request is
-// unfinished; frame is nil for an empty request, which Redis never answers.
+// Next looks for one request at the start of buf. If the previous call found none, buf must begin with the same bytes. Next
+// returns the request as a well-formed array, and the number of bytes to drop. n is 0 while the request is unfinished. frame is
+// nil for an empty request, which Redis never answers.
 //
-// frame borrows from buf, whose line ends Next may repair: Redis skips them unread.
+// frame borrows from buf. Redis skips the bytes of a line end without checking them, so Next accepts any bytes there too, and
+// overwrites them with CR LF.
 func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n int, err error) {
 	f.Args = f.Args[:0]
 	if frame, n, err = f.resume(buf, limits); frame != nil && len(f.Args) == 0 {
@@ -65,7 +65,7 @@ func (f *RequestFramer) Next(buf []byte, limits *RequestLimits) (frame []byte, n
 // keptArguments is the longest argument list whose memory is kept for the next request.
 const keptArguments = 512
 
-// Forget lets go of the bytes that Args borrows.
+// Forget clears Args, so that it does not keep the read buffer alive.
 func (f *RequestFramer) Forget() {
 	if cap(f.Args) > keptArguments {
 		f.Args = nil
@@ -80,7 +80,7 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 	if buf[0] != '*' {
 		return f.inline(buf, limits)
 	}
-	// The bytes may have moved since the last call, so only a request that has come whole is split as it is framed.
+	// The buffer may move between calls, so Args is filled here only for a request that arrives whole. Next splits any other.
 	begins := f.pos == 0
 	if begins {
 		count, end, ok := f.length(buf)
@@ -127,9 +127,10 @@ func (f *RequestFramer) resume(buf []byte, limits *RequestLimits) (frame []byte,
 	return nil, 0, nil
 }
 
-// length reads the line at f.pos, which is a type's byte and a number. end is the index of its CR once the byte after that is there, or -1.
+// length reads the line at f.pos, which is a type byte and a number. end is the index of the line's CR, or -1 until the byte
+// after the CR has arrived. ok is false if the number is malformed.
 func (f *RequestFramer) length(buf []byte) (n int64, end int, ok bool) {
-	// Nearly every line is a few digits, which are added up on the way to its end.
+	// The fast path parses a short number in the same pass that finds the end of the line.
 	const fewDigits = 9
 	start, last := f.pos+1, len(buf)-1
 	for end = start; end < min(start+fewDigits, last) && buf[end]-'0' <= 9; end++ {

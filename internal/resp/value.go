@@ -2,10 +2,9 @@ package resp
 
 import "bytes"
 
-// The functions in this file look into whole replies, as a ReplyFramer passed
-// them. Their results borrow from their arguments.
+// The functions in this file take complete replies that a ReplyFramer has checked. Their results borrow from their arguments.
 
-// Cut returns the first of a run of replies, and the others.
+// Cut splits concatenated replies into the first and the rest.
 func Cut(replies []byte) (first, rest []byte) {
 	end := 0
 	for left := 1; left > 0 && end < len(replies); left-- {
@@ -17,7 +16,7 @@ func Cut(replies []byte) (first, rest []byte) {
 	return replies[:end:end], replies[end:]
 }
 
-// Split returns each of a run of replies.
+// Split splits concatenated replies.
 func Split(replies []byte) [][]byte {
 	var all [][]byte
 	for len(replies) > 0 {
@@ -28,8 +27,8 @@ func Split(replies []byte) [][]byte {
 	return all
 }
 
-// Contents returns the elements of an aggregate as a run of replies, a map's
-// keys and values in turn. Any other reply has none.
+// Contents returns the elements of an aggregate, still concatenated. A map's keys and values alternate. It returns nil for any
+// other reply.
 func Contents(reply []byte) []byte {
 	line := firstLine(reply)
 	if _, children, _ := header(line); children == 0 {

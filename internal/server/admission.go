@@ -13,11 +13,12 @@ import (
 
 const tlsHandshakeTimeout = 10 * time.Second
 
-// admission repeats the checks that Redis makes of a new client, and of one on another host.
+// admission applies the checks that Redis would make of a new client: its login, and its address. Redis sees only the proxy's
+// address, so the proxy has to apply protected mode and the limits on remote clients itself.
 type admission struct {
 	c       *client
-	remote  bool // it comes from another host
-	exposed bool // protected mode shuts it out, unless Redis turns out to ask for a password
+	remote  bool // the client is on another host
+	exposed bool // protected mode refuses the client, unless Redis asks for a password
 }
 
 func (a *admission) limits() *resp.RequestLimits {
@@ -52,9 +53,9 @@ func (a *admission) checkPeer() error {
 	return nil
 }
 
-// admit has Redis judge a client that has not logged in. An open shared
-// connection proves nothing, since it outlives a change of password. admit
-// reports whether the current command may go on, and has answered it if not.
+// admit asks Redis whether a client that has not logged in may run commands. An open shared connection does not prove that,
+// since it stays logged in after a password is set. admit reports whether the current command may go on, and has answered it if
+// not.
 func (a *admission) admit() bool {
 	c := a.c
 	role := c.cmd.Spec.Role
@@ -84,7 +85,7 @@ func (a *admission) admit() bool {
 	return true
 }
 
-// admitLarge is admit for a request that is too large for a client that has yet to log in.
+// admitLarge is admit for a request that is past the limits before login. It reports true if Redis needs no login.
 func (a *admission) admitLarge() bool {
 	c := a.c
 	needsPassword, ok := a.needsPassword()
@@ -122,7 +123,8 @@ func (a *admission) needsPassword() (needs, ok bool) {
 // protectedSettings are those that Redis guards with enable-protected-configs.
 var protectedSettings = []string{"dir", "dbfilename"}
 
-// localOnly repeats Redis's check of the client's address, which Redis cannot see through the proxy.
+// localOnly refuses DEBUG, MODULE and changes to protectedSettings to a client on another host, unless Redis allows them to
+// all.
 func (a *admission) localOnly() {
 	c := a.c
 	setting := a.guardingSetting()

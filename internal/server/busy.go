@@ -1,8 +1,9 @@
 package server
 
-// While a script is past the busy threshold, Redis refuses SELECT, so a new private connection
-// cannot enter a client's database. Most commands then get Redis's BUSY, as they would anyway.
-// For the few that a busy Redis does run, such as MULTI and SCRIPT KILL, the proxy first calls enterDatabase, and goes another way if that fails.
+// While a script is past Redis's busy threshold, Redis refuses SELECT, so a new private connection cannot enter the client's
+// database. Most commands then get the BUSY error, as they would from Redis. A busy Redis does run a few commands, such as
+// MULTI and SCRIPT KILL. For those the proxy calls enterDatabase first, and if that fails it postpones the command or runs it
+// in database 0.
 
 import (
 	"slices"
@@ -16,7 +17,8 @@ var (
 	endScripts = []string{"script|kill", "function|kill", "function|stats", "shutdown"}
 )
 
-// enterDatabase gives the client a private connection, unless a busy script prevents that. It then returns Redis's BUSY.
+// enterDatabase gives the client a private connection in its database. If a busy script prevents that, it returns Redis's BUSY
+// reply.
 func enterDatabase(r *route) (busy []byte) {
 	r.goPrivate()
 	if r.identity.DB == 0 || r.private.Ready() {
@@ -29,7 +31,8 @@ func enterDatabase(r *route) (busy []byte) {
 	return nil
 }
 
-// endBusyScript runs one of endScripts in database 0 if need be, and reports whether it did.
+// endBusyScript runs one of endScripts in database 0 if a busy script keeps the client out of its own database. It reports
+// whether it did.
 func endBusyScript(c *client) bool {
 	if c.route.identity.DB == 0 || !slices.Contains(endScripts, c.cmd.Spec.Name) || enterDatabase(&c.route) == nil {
 		return false

@@ -17,8 +17,8 @@ import (
 // lastWriteTimeout is how long a departing client gets to read its last replies.
 const lastWriteTimeout = 10 * time.Second
 
-// client is one client's connection. One goroutine, the dispatcher, reads and dispatches its commands,
-// and owns every part below that has no lock. Replies arrive in the queue from other goroutines.
+// client is one client's connection. Its dispatcher goroutine owns every field that has no lock. Other goroutines only add
+// replies to the queue.
 type client struct {
 	server  *Server
 	id      int
@@ -27,8 +27,8 @@ type client struct {
 	replies *replyq.Queue
 
 	framer resp.RequestFramer
-	cmd    feature.Command // the one that is being dispatched
-	readAt time.Time       // when its bytes were read
+	cmd    feature.Command // the command that is being dispatched
+	readAt time.Time       // when the bytes of cmd were read
 
 	state     state
 	admission admission
@@ -52,7 +52,7 @@ func newClient(s *Server, conn net.Conn, id int) *client {
 	return c
 }
 
-// serve is the dispatcher.
+// serve is the dispatcher. It handles commands until the input ends, writes the outstanding replies and closes the socket.
 func (c *client) serve() {
 	err := c.admission.checkPeer()
 	if err == nil {
@@ -71,8 +71,8 @@ func (c *client) serve() {
 	_ = c.socket.Close()
 }
 
-// linger reads on for a moment before the close. Closing with input unread
-// resets the connection, which can destroy the last reply on its way.
+// linger discards input for a moment before the socket is closed. Closing a socket with unread input resets the connection, and
+// the client may then lose its last reply.
 func linger(socket *wire.Conn) {
 	socket.CloseWrite()
 	buf := make([]byte, 4096)
@@ -103,7 +103,8 @@ func (c *client) replyAndStop(reply []byte) {
 	c.replies.Stop()
 }
 
-// replyToChange answers a command that changes the connection's state. If it was lost, what is pipelined behind it must not run.
+// replyToChange answers a command that changes the connection's state. If Redis's reply was lost, the state is unknown, so the
+// commands pipelined behind it are not run.
 func (c *client) replyToChange(reply []byte) {
 	c.replies.Reply(reply)
 	if resp.IsOwnError(reply) {

@@ -15,12 +15,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream/cluster"
 )
 
-// answerAsOneNode handles the commands that would show a client the Cluster behind
-// the proxy, or that cannot span its nodes. It reports whether it has answered.
+// answerAsOneNode handles the commands that would reveal the Cluster behind the proxy, or that cannot span its nodes. It
+// reports whether it has dealt with the current command.
 func answerAsOneNode(c *client) bool {
 	spec := c.cmd.Spec
 	if c.route.mayBlock {
-		// What is behind a blocking command must not run on another node meanwhile.
+		// While a command blocks on one node, the commands behind it must not run on another.
 		c.replies.Drain()
 	}
 	c.route.mayBlock = spec.Is(command.Blocking)
@@ -58,8 +58,8 @@ func answerAsOneNode(c *client) bool {
 	return true
 }
 
-// asSubscriber answers a RESP2 subscriber as Redis would. Redis refuses its commands only on a connection that is subscribed,
-// and the client's connections to other nodes would run them.
+// asSubscriber answers a RESP2 subscriber's command as one Redis would. On a Cluster only the subscribed connections would
+// refuse the command, and the client's connections to other nodes would run it.
 func asSubscriber(args [][]byte) []byte {
 	if resp.Is(args[0], "ping") && len(args) <= 2 {
 		return resp.AppendCommand(nil, []byte("pong"), append(args, nil)[1])
@@ -123,7 +123,8 @@ func clusterView(c *client, name string) []byte {
 	return nil
 }
 
-// replaceReply sends raw, so that Redis checks the client's access, and has change make the reply.
+// replaceReply sends raw, so that Redis checks the client's access. Unless Redis answers an error, the client gets what change
+// returns.
 func replaceReply(c *client, raw []byte, change func(reply []byte) []byte) {
 	c.Send(feature.Request{Raw: raw, Hook: feature.Rewrite(func(reply []byte) []byte {
 		if resp.IsError(reply) {

@@ -6,8 +6,20 @@ package server
 //	                                                                    │ (takes a place in the queue)      │
 //	client ◀─ wire.Outbox ◀─ replyq.Queue, in order ◀─ the feature's filter ◀─ the connection's reader ◀────┘
 //
-// The upper row runs on the client's goroutine and the lower row on the reader's.
-// A command that cannot join a batch goes by route.relay, and has a replyq.Call of its own.
+// The upper row runs on the client's dispatcher, and the lower row on the reader of the connection to Redis
+// (upstream/reader.go, then replyq/batch.go). A command that cannot join a batch goes through route.relay, and gets a
+// replyq.Call of its own. Under a rule, the feature is package cache: it may answer from a local copy at once, and its filter
+// takes a miss out of the batch.
+//
+// Five things keep this path fast:
+//
+//  1. Requests and replies are framed in the read buffer and not decoded, so a relayed command allocates nothing.
+//  2. Up to upstream.MaxBatch consecutive commands form a batch, which takes one place in the queue and is sent and answered in
+//     one piece.
+//  3. Clients share connections, so Redis reads and writes many commands in one system call.
+//  4. The connection's reader writes replies straight to the client's socket. Only TLS, and bytes that the socket does not take
+//     at once, need another goroutine, so the reader never waits for a client.
+//  5. Apart from the shared connections, no lock or counter on this path is common to all clients.
 
 import (
 	"errors"
@@ -30,7 +42,7 @@ var (
 	errGarbled = resp.Errorf("unknown command: its name has a NUL in it")
 )
 
-// consume dispatches the whole commands in buf, then writes them to Redis together.
+// consume dispatches every complete command in buf, and then writes them to Redis together.
 func (c *client) consume(buf []byte) (used int, err error) {
 	if c.state.mode == unadmitted {
 		c.server.Redis.AwaitCommands()
@@ -71,7 +83,8 @@ func (c *client) consume(buf []byte) (used int, err error) {
 func (c *client) dispatch(frame []byte, table *command.Table) error {
 	cmd := &c.cmd
 	cmd.Raw, cmd.Args = frame, c.framer.Args
-	cmd.Draw += 0x9e3779b97f4a7c15 // Adding 2^64 over the golden ratio spreads the draws of any regular series of commands evenly.
+	// Steps of 2^64 divided by the golden ratio spread the draws evenly, even over every nth command of a client.
+	cmd.Draw += 0x9e3779b97f4a7c15
 	cmd.Spec = table.Lookup(cmd.Args)
 	if c.route.private != nil {
 		c.route.checkPrivate()
@@ -92,12 +105,13 @@ func (c *client) dispatch(frame []byte, table *command.Table) error {
 	return nil
 }
 
-// answeredEarly reports whether the current command could not go the usual way, and has been answered.
+// answeredEarly makes the checks that come before the features, and reports whether one of them has answered the current
+// command.
 func (c *client) answeredEarly() bool {
 	if err := c.replies.Losses.Err(); err != nil {
 		c.Reply(resp.Error(err))
 		if c.cmd.Spec.Role != command.Ordinary {
-			c.replies.Stop() // The command, such as SELECT or MULTI, has not run, and those behind it rely on it.
+			c.replies.Stop() // A command such as SELECT or MULTI has not run, and the commands behind it rely on its effect.
 		}
 		return true
 	}
@@ -109,7 +123,7 @@ func (c *client) answeredEarly() bool {
 
 // forward offers the command to the features, and relays it if none wants it.
 func (c *client) forward() {
-	// Redis refuses data commands to a RESP2 subscriber, and should say so itself.
+	// Redis refuses data commands from a RESP2 subscriber, so no feature may answer one.
 	if c.state.mode != subscriber {
 		if observer := c.server.Observer; observer != nil {
 			observer.Observe(c, &c.cmd)
@@ -124,7 +138,7 @@ func (c *client) forward() {
 	c.pass()
 }
 
-// pass sends the command as it is.
+// pass sends the current command to Redis unchanged.
 func (c *client) pass() {
 	if c.state.inMulti() {
 		c.tx.Queue(feature.Step{Raw: c.cmd.Raw})
@@ -187,7 +201,8 @@ func (c *client) connectionCommandOutsideMulti() {
 	}
 }
 
-// reject answers a request that cannot be framed, and returns the error that ends the client.
+// reject answers a request that is malformed or past a limit, and returns the error that ends the client. It returns nil if the
+// limit was the one before login and Redis needs no login. The request is then framed again.
 func (c *client) reject(cause error) error {
 	if c.replies.Stopped() {
 		return errStopped

@@ -15,26 +15,28 @@ import (
 // parallelSteps bounds how many steps of one transaction load or invalidate at once.
 const parallelSteps = 128
 
-// transaction follows a MULTI that is open on the private connection. Redis
-// does the queueing; this keeps only the steps that need more than relaying.
+// transaction tracks a MULTI that is open on the private connection. Redis queues the commands. The proxy keeps only the steps,
+// which are the commands that need work before or after EXEC.
 type transaction struct {
-	identity   *upstream.Identity // as it will be at this point of EXEC
-	queued     int                // commands that Redis has been sent, guards included
+	identity   *upstream.Identity // the identity under which the next queued command will run
+	queued     int                // how many commands Redis has been sent, guards included
 	steps      []queuedStep
-	subscribes bool
+	subscribes bool // a subscribe or unsubscribe command is queued
 	replaced   map[feature.Key]bool
-	refused    bool        // the proxy has turned a command down
-	failed     atomic.Bool // Redis has
+	refused    bool        // the proxy has refused a command, so EXEC must abort
+	failed     atomic.Bool // Redis has refused a command, and will abort EXEC
 }
 
+// queuedStep is what is left to do at EXEC for a feature.Step, or for a command that changes the connection's state.
 type queuedStep struct {
-	at, guards   int // its place in EXEC's reply, and how many elements behind it are hidden
+	at, guards   int // its index in EXEC's reply, and how many results after that belong to its guards
 	load, before func() error
 	after        func(reply []byte, guards [][]byte) []byte
-	effect       func(reply []byte) // on the connection's state; runs on the dispatcher
+	effect       func(reply []byte) // records a change to the connection's state; runs on the dispatcher
 }
 
-// Replied is the hook for queued commands.
+// Replied implements feature.Hook for a queued command and its guards. The client gets the first error among their replies, or
+// else the command's QUEUED.
 func (tx *transaction) Replied(_ feature.Call, replies []byte) []byte {
 	first, _ := resp.Cut(replies)
 	for reply := []byte(nil); len(replies) > 0; {
@@ -46,6 +48,7 @@ func (tx *transaction) Replied(_ feature.Call, replies []byte) []byte {
 	return first
 }
 
+// prepare runs every step's load, and then every step's before. So nothing is invalidated if a load fails.
 func (tx *transaction) prepare() error {
 	failures := make([]error, len(tx.steps))
 	tx.each(func(i int, s *queuedStep) {
@@ -64,7 +67,8 @@ func (tx *transaction) prepare() error {
 	return cmp.Or(failures...)
 }
 
-// conclude turns Redis's reply to EXEC into the client's.
+// conclude runs every step's after, and turns Redis's reply to EXEC into the client's. A nil reply means that the outcome is
+// unknown.
 func (tx *transaction) conclude(reply []byte) []byte {
 	results := resp.Elements(reply)
 	ran := reply != nil && len(results) == tx.queued

@@ -11,7 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// exchange returns Redis's reply to a command that needs no connection of the client's own.
+// exchange returns Redis's reply to a command that needs no private connection. It uses the client's private connection if
+// there is one, so that the command takes effect there.
 func exchange(c *client, raw []byte) []byte {
 	if c.route.private != nil && enterDatabase(&c.route) == nil {
 		return c.route.ask(raw)
@@ -23,7 +24,7 @@ func exchange(c *client, raw []byte) []byte {
 func askAsNewClient(c *client, raw []byte) []byte {
 	identity, labels := c.route.identity, c.route.labels
 	if upstream.LogsIn(c.cmd.Spec, c.cmd.Args) || c.cmd.Spec.Role == command.Reset {
-		// Its earlier password may have been withdrawn, and no longer matters.
+		// The command replaces the client's login, so it must work even if the earlier password has been withdrawn.
 		identity, labels = anonymous, upstream.Labels{}
 	}
 	c.route.Flush()
@@ -37,6 +38,7 @@ func askAsNewClient(c *client, raw []byte) []byte {
 	return reply
 }
 
+// handshake handles AUTH, HELLO, SELECT and the other commands with the role command.Handshake.
 func handshake(c *client) {
 	var reply []byte
 	switch {
@@ -58,8 +60,8 @@ func handshake(c *client) {
 	}
 }
 
-// logIn always tries the credentials on a connection that was just reset. On the client's private one, an earlier command
-// may have had more or fewer replies than expected, and another's OK could then be taken for the answer to AUTH.
+// logIn always tries the credentials on a connection that was just reset. On the client's private connection, an earlier
+// command may have had more or fewer replies than expected, and its OK could then be mistaken for the answer to AUTH.
 func logIn(c *client) []byte {
 	reply := askAsNewClient(c, c.cmd.Raw)
 	if resp.IsError(reply) {
@@ -67,7 +69,8 @@ func logIn(c *client) []byte {
 	}
 	r := &c.route
 	if r.private == nil && r.identity.DB != 0 {
-		// If the new user may not SELECT, no later connection could enter the client's database. So it gets a private one now, under the old user.
+		// If the new user may not SELECT, no later connection could enter the client's database. So the client opens a private
+		// connection now, as the old user, and keeps it.
 		if next, _ := afterHandshake(*r.identity, r.labels, c.cmd.Spec.Name, texts(c.cmd.Args)); !c.server.Redis.Handshakes.MaySelect(*next) {
 			r.attach()
 			c.state.set(settings, true)
@@ -80,7 +83,7 @@ func logIn(c *client) []byte {
 	return reply
 }
 
-// afterHandshake returns a client's state after a command that Redis has accepted, and whose arguments are therefore sound.
+// afterHandshake returns a client's state after a handshake. Redis has accepted the command, so its arguments need no checks.
 func afterHandshake(identity upstream.Identity, labels upstream.Labels, name string, args []string) (*upstream.Identity, upstream.Labels) {
 	user := identity.User
 	switch name {
@@ -176,7 +179,7 @@ func setReplyMode(c *client) {
 		next = max(skipNext, c.state.replies)
 	}
 	if next != repliesOn {
-		raw = resp.Command("CLIENT", "REPLY", "ON") // This only checks the client's right to the command.
+		raw = resp.Command("CLIENT", "REPLY", "ON") // Redis must go on replying, so this only checks the client's access.
 	}
 	reply := exchange(c, raw)
 	if !resp.IsError(reply) {

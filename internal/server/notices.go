@@ -10,7 +10,8 @@ import (
 
 var ownPrefix = []byte(command.ReservedPrefix)
 
-// withoutOwnKeys takes the proxy's own keys out of an invalidation or a keyspace notification. It returns nil if nothing is left.
+// withoutOwnKeys removes the proxy's own keys from a tracking invalidation or a keyspace notification. It returns nil if
+// nothing is left.
 func withoutOwnKeys(frame []byte) []byte {
 	if !bytes.Contains(frame, ownPrefix) {
 		return frame

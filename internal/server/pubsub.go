@@ -8,13 +8,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// pubsub handles a client's subscriptions and MONITOR. On its private connection it
-// tells the frames that answer a command from those that Redis sends unasked.
+// pubsub handles a client's subscriptions and MONITOR. It sorts the frames on the private connection into replies to commands
+// and messages that Redis sends unasked.
 type pubsub struct {
 	c *client
 
-	mu    sync.Mutex // The dispatcher and the connection's reader both use the rest.
-	resp3 bool       // messages are pushes, and so cannot be taken for replies
+	mu    sync.Mutex // guards the rest, which the dispatcher and the connection's reader both use
+	resp3 bool       // messages have the push type, and so cannot be mistaken for replies
 	subscribed
 }
 
@@ -25,8 +25,8 @@ type subscribed struct {
 	spilled                    int // results of an EXEC that will come as frames of their own, as messagesIn explains
 
 	// A subscribe or unsubscribe command gets one confirmation per channel. The last counts as its reply.
-	confirming    string // the command that is under way
-	confirmations int    // how many are to come; 0 for an unsubscribe from all, which ends when none is left
+	confirming    string // the name of the command whose confirmations are awaited
+	confirmations int    // how many are to come; 0 for an unsubscribe from all, which ends when no subscription is left
 }
 
 func (s *pubsub) hasSubscriptions() bool { return s.channels+s.patterns+s.shards > 0 }
@@ -105,6 +105,7 @@ func isMessage(frame []byte, resp2 bool) bool {
 	return bytes.HasSuffix(resp.Text(kind), []byte("message")) || frame[0] == '>' && string(resp.Text(kind)) == "invalidate"
 }
 
+// answers reports whether a frame completes the reply to the command in flight. It counts the confirmations that it sees.
 func (s *pubsub) answers(frame []byte) bool {
 	if s.monitoring && len(frame) > 1 && frame[0] == '+' && '0' <= frame[1] && frame[1] <= '9' && bytes.Contains(frame, []byte(" [")) {
 		return false
@@ -153,7 +154,8 @@ func (s *pubsub) subscribe() {
 	c.replyToChange(reply)
 }
 
-// confirmed ends a subscribe or unsubscribe command. confirmation is nil unless it came inside a reply, where isReply has not counted it.
+// confirmed ends a subscribe or unsubscribe command. confirmation is nil if isReply has counted it already. isReply does not
+// see one that comes inside EXEC's reply, or among those that a Cluster's router has gathered.
 func (s *pubsub) confirmed(confirmation []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -167,7 +169,7 @@ func (s *pubsub) confirmed(confirmation []byte) {
 func (s *pubsub) monitor() {
 	c := s.c
 	c.route.attach()
-	// Only the dispatcher changes monitoring.
+	// Only the dispatcher changes monitoring, so it may read it without the lock.
 	if s.monitoring && len(c.cmd.Args) == 1 {
 		return // Redis ignores it, with no reply.
 	}

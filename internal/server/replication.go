@@ -6,8 +6,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// replConf keeps REPLCONF ACK and GETACK from Redis. They mean nothing from a
-// client that is no replica, and get no reply, so the next command's reply would be taken for theirs.
+// replConf handles REPLCONF before SYNC. It does not send ACK or GETACK: Redis ignores them from a client that is not a replica
+// and sends no reply, so the next command's reply would be taken for theirs.
 func replConf(c *client) {
 	args := c.cmd.Args
 	for i := 1; i < len(args) && len(args)%2 == 1 && c.state.mode != subscriber; i += 2 {
@@ -33,13 +33,14 @@ func startReplicating(c *client) {
 	replicate(c)
 }
 
-// tunnel returns the private connection. It is a single one, since SYNC is refused on a Cluster.
+// tunnel returns the private connection. The assertion holds because SYNC is refused on a Cluster.
 func tunnel(c *client) *upstream.Conn { return c.route.private.Private.(*upstream.Conn) }
 
-// maxUnsent bounds what a replica may have waiting for Redis. A replica sends only short acknowledgements, but they get no replies, so nothing else would slow a flood of them.
+// maxUnsent bounds the bytes from a replica that may wait to be written to Redis. Acknowledgments get no replies, so the reply
+// queue's window does not slow a flood of them.
 const maxUnsent = 64 << 10
 
-// replicate passes on the commands that a replica needs. Any other closes the client, since no rule sees what goes through the tunnel.
+// replicate passes on the commands that a replica needs. Any other command closes the client, since it would bypass the rules.
 func replicate(c *client) {
 	role := c.cmd.Spec.Role
 	if role != command.ReplConf && role != command.Sync && c.cmd.Spec.Name != "ping" || tunnel(c).Unsent()+len(c.cmd.Raw) > maxUnsent {

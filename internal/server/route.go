@@ -13,21 +13,32 @@ import (
 )
 
 const (
-	// Redis closes a connection whose request is past its own limits, which can
-	// be set as low as 1 MB. That must not happen to a shared one.
+	// maxSharedRequest is the largest request on a shared connection. Redis closes a connection whose request is past its own
+	// limits, which can be set as low as 1 MB.
 	maxSharedRequest = 512 << 10
-	// Under maxmemory-clients it also closes the one whose replies take the most memory. So a client tries out
-	// a read with more than wideRead arguments on a private connection, and stays there if the replies are large.
+	// wideRead is the number of arguments above which a read may have a huge reply. Under maxmemory-clients, Redis closes the
+	// connection whose replies take the most memory. So a client first tries such a read on a private connection, and stays
+	// there if the reply is large.
 	wideRead = 16
-	// After so many shareable commands in a row, a private connection with no state is given up.
+	// backToSharing is how many shareable commands in a row make a client give up a private connection that has no state.
 	backToSharing = 256
 )
 
-// anonymous is where every connection to Redis starts.
+// anonymous is the identity of a new connection to Redis: no login, database 0 and RESP2.
 var anonymous = &upstream.Identity{Protocol: 2}
 
-// route is where a client's commands go. A client uses one connection at a
-// time, and changes only when Redis has answered all it sent, which keeps them in order.
+// route chooses the connection to Redis for each of a client's commands.
+//
+// Clients with the same user, database and protocol share connections. A command may use a shared connection only if it has the
+// flag command.Shared: Redis gives it exactly one reply, it cannot block, and it leaves no state. Any other command moves the
+// client to a private connection, as do a very large request and large replies. The client moves back after backToSharing
+// commands that did not need the private connection.
+//
+// AUTH, HELLO, SELECT and CLIENT SETNAME need no private connection. They run on upstream.Handshakes, and what Redis accepted
+// is kept in identity and labels, to be repeated on whichever connection the client uses later.
+//
+// A client uses one connection at a time, and changes only once Redis has answered all that it sent. That keeps its commands in
+// order. replyq.Losses explains what happens when a connection is lost.
 type route struct {
 	c        *client
 	identity *upstream.Identity
@@ -35,19 +46,19 @@ type route struct {
 	shared   upstream.Shared
 	private  *privateConn
 
-	unsent     bool // there is something to flush
-	mayBlock   bool // the last command may be blocked; followed only on a Cluster
-	needsFence bool // the client's writes may have gone another way than the private connection, so WAIT needs a fence
-	widest     int  // the arguments of the widest read that the client has tried out
+	unsent     bool // commands are queued for the next Flush
+	mayBlock   bool // the previous command can block; set only on a Cluster
+	needsFence bool // the client may have written on another connection than the private one; see wait
+	widest     int  // the most arguments of any read that the client has tried on a private connection
 }
 
 // privateConn is a client's own connection, and its upstream.Owner.
 type privateConn struct {
 	upstream.Private
 	c         *client
-	attached  atomic.Bool // it holds state that the client relies on
-	pinned    bool        // it may hold state that the proxy does not follow
-	shareable int         // commands in a row that had no need of it
+	attached  atomic.Bool // it holds state that the client relies on, so its loss closes the client
+	pinned    bool        // it may hold state that the proxy does not know of, so the client stays on it
+	shareable int         // how many commands in a row could have used a shared connection
 }
 
 func (p *privateConn) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bool) {
@@ -75,7 +86,8 @@ func (p *privateConn) Lost() {
 	replies.Stop()
 }
 
-// review acts on what the replies have shown since the last read.
+// review runs before each read's commands are dispatched. It gives up a shared route that has lost a command, and moves a
+// client with large replies to a private connection.
 func (r *route) review(sharedFailed bool) {
 	if sharedFailed {
 		r.releaseShared()
@@ -109,6 +121,7 @@ func (r *route) batch(filter feature.ReplyFilter, key feature.Key) bool {
 	return r.c.replies.Batcher.Add(slot, filter, key)
 }
 
+// isWide reports whether the current command is a read with over twice the arguments of any that the client has tried.
 func (r *route) isWide() bool { return len(r.c.cmd.Args) > 2*r.widest && r.c.cmd.Spec.OnlyReads() }
 
 // relay sends a request, whose reply is the current command's.
@@ -128,7 +141,7 @@ func (r *route) choose(size int) {
 	case r.isWide():
 		r.widest = len(r.c.cmd.Args)
 		if r.goPrivate(); p == nil {
-			r.private.shareable = backToSharing // This one reply shows whether they are large.
+			r.private.shareable = backToSharing // If this reply is small, the next command returns to sharing.
 		}
 	case p != nil && !p.pinned && !p.attached.Load():
 		p.shareable++
@@ -162,7 +175,7 @@ func (r *route) dropPrivate() {
 	r.private, r.needsFence = nil, true
 }
 
-// borrowPrivate puts a new connection in place of the private one, which must be drained, until restore.
+// borrowPrivate replaces the private connection with a new one until restore is called. No reply may be outstanding.
 func (r *route) borrowPrivate(identity upstream.Identity) (restore func()) {
 	own := r.private
 	r.openPrivate(identity, upstream.Labels{})
@@ -172,7 +185,8 @@ func (r *route) borrowPrivate(identity upstream.Identity) (restore func()) {
 	}
 }
 
-// attach ties the client's life to its private connection, which is about to get state.
+// attach is called before a command that gives the private connection state. Losing that connection then closes the client, so
+// that no command runs without the state that it assumes.
 func (r *route) attach() {
 	r.goPrivate()
 	r.private.attached.Store(true)
@@ -184,7 +198,7 @@ func (r *route) detachIfStateless() {
 	}
 }
 
-// checkPrivate lets go of a private connection that was lost. If state went with it, so does the client.
+// checkPrivate drops a private connection that was lost. If the connection held state, it closes the client instead.
 func (r *route) checkPrivate() {
 	if !r.private.Dead() {
 		return
@@ -196,7 +210,8 @@ func (r *route) checkPrivate() {
 	}
 }
 
-// become gives the client a new identity, which its private connection, if any, has already.
+// become records the client's identity and labels after a handshake. The caller has already sent that handshake on the private
+// connection, if there is one.
 func (r *route) become(identity *upstream.Identity, labels upstream.Labels) {
 	r.labels = labels
 	if r.private != nil {
@@ -221,7 +236,7 @@ func (r *route) send(call *replyq.Call, request feature.Request) {
 	case request.Commands == nil || r.c.server.clustered: // A Cluster's router keeps the replies in order only within one Send.
 		r.private.Send(joined(request), replies, call)
 	default:
-		// All replies are asked for at once, so that a loss between two commands cannot fail call from two goroutines.
+		// The first Send asks for all the replies. Otherwise a loss between two Sends could fail the call from two goroutines.
 		for _, command := range request.Commands {
 			r.private.Send(command, replies, call)
 			replies = 0
@@ -246,7 +261,8 @@ func joined(request feature.Request) []byte {
 	return bytes.Join(request.Commands, nil)
 }
 
-// failBehindLoss fails a request if a write was lost while it waited to be sent, and reports whether it did.
+// failBehindLoss fails a request instead of sending it if an earlier write of the client has been lost, and reports whether it
+// did.
 func (r *route) failBehindLoss(call *replyq.Call, replies int) bool {
 	err := r.c.replies.Losses.Err()
 	if err == nil {
@@ -329,6 +345,7 @@ func (r *route) ask(raw []byte) []byte {
 	return r.roundTrip(feature.Request{Raw: raw}, r.send)
 }
 
+// roundTrip sends a request and waits for its replies, which go to the caller and not to the client.
 func (r *route) roundTrip(request feature.Request, send func(*replyq.Call, feature.Request)) (kept []byte) {
 	request.Hook = feature.Rewrite(func(got []byte) []byte {
 		kept = bytes.Clone(got)

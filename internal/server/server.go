@@ -1,5 +1,7 @@
-// Package server accepts Redis clients and relays their commands, letting the features step in.
-// dispatch.go is the place to start.
+// Package server accepts Redis clients and relays their commands, after offering each command to the features.
+//
+// Each client has one goroutine, its dispatcher, which reads and sends its commands. dispatch.go follows a GET from end to end,
+// and is the place to start. route.go explains shared and private connections, and state.go the modes that a client can be in.
 package server
 
 import (
@@ -25,7 +27,7 @@ import (
 // ErrClosed is what Serve returns after Stop.
 var ErrClosed = errors.New("the proxy is shut down")
 
-// argumentsBeforeAuth is how many arguments Redis takes from a client that has yet to log in.
+// argumentsBeforeAuth is how many arguments Redis allows in a command from a client that has not logged in.
 const argumentsBeforeAuth = 10
 
 // Config is what a Server is built from.
@@ -36,13 +38,13 @@ type Config struct {
 	Observer      feature.Observer  // may be nil
 	Limits        policy.Limits
 	ProtectedMode bool
-	TLS           func() *tls.Config // for the next client; it returns nil for a plain connection
+	TLS           func() *tls.Config // is called for each new client, and returns nil for a plain connection
 	Watcher       *wire.Watcher
 	Log           *slog.Logger
 	Metrics       stats.Metrics
 }
 
-// Server has the connected clients.
+// Server accepts clients and keeps track of those that are connected.
 type Server struct {
 	Config
 	clustered        bool
@@ -56,7 +58,8 @@ type Server struct {
 
 	serving sync.WaitGroup // the clients' dispatchers
 
-	// mu is taken before the Budget's, and that before any Queue's.
+	// mu guards the fields below. The lock order is Server.mu, replyq.Budget.mu, replyq.Queue.Mutex, and then the locks of
+	// package upstream.
 	mu        sync.Mutex
 	stopped   bool
 	listeners []net.Listener
@@ -118,7 +121,7 @@ func (s *Server) Serve(listener net.Listener) error {
 		case errors.Is(err, net.ErrClosed):
 			return err
 		default:
-			// This is mostly a lack of file descriptors, which passes as clients leave.
+			// The usual cause is a lack of file descriptors, which ends as clients leave.
 			s.Log.Warn("cannot accept a client", "error", err)
 			time.Sleep(100 * time.Millisecond)
 		}
@@ -152,6 +155,7 @@ func (s *Server) accept(conn net.Conn) {
 	}
 }
 
+// turnAway refuses a client that would exceed limits.clients.
 func (s *Server) turnAway(conn net.Conn) {
 	socket := s.Watcher.Wrap(conn, nil)
 	defer socket.Close()

@@ -1,23 +1,24 @@
 package server
 
-// mode decides what becomes of a client's next command.
+// mode decides how a client's next command is handled. RESET leads back to unadmitted from every mode but replicating.
 //
-//	unadmitted ──▶ normal ──▶ inMulti ──▶ normal        RESET leads from any mode but the last to unadmitted.
-//	               ├──▶ multiPending ──▶ inMulti
-//	               ├──▶ subscriber ──▶ normal
-//	               └──▶ replicating
+//	unadmitted ──▶ normal ──▶ inMulti ──▶ normal
+//	                 ├──▶ multiPending ──▶ inMulti
+//	                 ├──▶ subscriber ──▶ normal
+//	                 └──▶ replicating
 type mode uint8
 
 const (
-	unadmitted   mode = iota // Redis has yet to accept its credentials, or its lack of them
+	unadmitted   mode = iota // Redis has not yet accepted the client's login, or said that none is needed
 	normal                   // features see its commands
 	inMulti                  // between MULTI and EXEC
-	multiPending             // the same, but Redis was too busy to be sent MULTI
+	multiPending             // like inMulti, but a busy script has kept MULTI from being sent
 	subscriber               // subscribed in RESP2, where Redis refuses most commands
 	replicating              // after SYNC or PSYNC, its private connection is a plain tunnel
 )
 
-// redisState is a set of things that a client has set up on its private connection. The client is closed if it loses one.
+// redisState is the set of things that a client has set up on its private connection. While it is not empty, losing that
+// connection closes the client.
 type redisState uint8
 
 const (
@@ -27,7 +28,8 @@ const (
 	settings // such as CLIENT NO-EVICT and MONITOR, which only a close is sure to end
 )
 
-// replyMode follows CLIENT REPLY. Redis itself goes on answering, because replies are matched to commands by counting.
+// replyMode is the setting of CLIENT REPLY. The proxy drops the replies itself: Redis must go on sending them, because they are
+// matched to commands by counting.
 type replyMode uint8
 
 const (
@@ -54,7 +56,8 @@ func (s *state) set(what redisState, on bool) {
 	}
 }
 
-// nextIsMuted reports whether the next command's reply is dropped.
+// nextIsMuted reports whether the next command's reply is dropped. It uses up a CLIENT REPLY SKIP, so call it once for each
+// command.
 func (s *state) nextIsMuted() bool {
 	muted := s.replies != repliesOn
 	if s.replies == skipNext {

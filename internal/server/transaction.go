@@ -19,7 +19,7 @@ type transactions struct {
 	c           *client
 	open        *transaction    // in the modes inMulti and multiPending
 	execReply   []byte          // if not nil, the next EXEC answers this and runs nothing
-	mayUseMulti *upstream.Login // Redis has accepted a MULTI from this user
+	mayUseMulti *upstream.Login // the last login from which Redis accepted a MULTI; its next MULTI need not wait for the reply
 }
 
 func (t *transactions) watch() {
@@ -56,7 +56,7 @@ func (t *transactions) multi() {
 	if valid && t.mayUseMulti != nil && *t.mayUseMulti == c.route.identity.Login {
 		c.route.relay(feature.Request{Raw: c.cmd.Raw, Hook: feature.Rewrite(func(reply []byte) []byte {
 			if resp.IsError(reply) && !resp.IsOwnError(reply) {
-				c.replies.Stop() // Redis has refused it after all, so the proxy's picture of the connection is wrong.
+				c.replies.Stop() // The right to MULTI was withdrawn, and the proxy wrongly takes the client to be in a transaction.
 			}
 			return reply
 		})})
@@ -83,7 +83,7 @@ func (t *transactions) end() {
 	t.c.state.set(watch, false)
 }
 
-// beginLate sends the MULTI that Redis was too busy for. It reports false if it has answered the current command.
+// beginLate tries again to send a MULTI that a busy script held up. It reports false if it has answered the current command.
 func (t *transactions) beginLate() bool {
 	c := t.c
 	busy := enterDatabase(&c.route)
@@ -150,18 +150,20 @@ func (t *transactions) connectionCommand() {
 	}
 }
 
-// foreseeSelect finds the database that the commands queued next will run in, so that its rules apply to them.
+// foreseeSelect handles a SELECT inside MULTI. It tries the SELECT on another connection, to learn the database in which the
+// commands queued next will run, and so the rules that apply to them.
 func (t *transactions) foreseeSelect() {
 	c := t.c
 	if reply, err := c.server.Redis.Handshakes.Try(*c.route.identity, upstream.Labels{}, c.cmd.Raw); err != nil {
 		t.FailExec(err)
 	} else if resp.HasCode(reply, "BUSY ") {
-		t.open.refused = true // The script may end before Redis sees the client's own SELECT.
+		t.open.refused = true // The database is unknown, since the script may end before EXEC runs the SELECT.
 	} else if !resp.IsError(reply) {
 		t.open.identity, _ = afterHandshake(*t.open.identity, upstream.Labels{}, "select", texts(c.cmd.Args))
 	}
 }
 
+// queueLogin handles AUTH, or HELLO with AUTH, inside MULTI. It first tries the credentials on another connection.
 func (t *transactions) queueLogin() {
 	c := t.c
 	reply := askAsNewClient(c, c.cmd.Raw)
@@ -170,7 +172,7 @@ func (t *transactions) queueLogin() {
 	}
 	switch {
 	case resp.HasCode(reply, "WRONGPASS"):
-		// Redis 8 would leave its result out of EXEC's reply.
+		// Redis 8 would leave WRONGPASS out of EXEC's reply, so a harmless HELLO is queued and its result is replaced.
 		replaceReply(c, bareHello, func([]byte) []byte { return reply })
 	case resp.IsError(reply):
 		c.pass()
@@ -179,6 +181,7 @@ func (t *transactions) queueLogin() {
 	}
 }
 
+// queueWithEffect queues a command that changes the connection's state. The change is recorded when EXEC has run it.
 func (t *transactions) queueWithEffect() {
 	t.open.steps = append(t.open.steps, queuedStep{at: t.open.queued, effect: effectOf(t.c)})
 	t.c.pass()
@@ -246,15 +249,16 @@ func (t *transactions) exec() {
 	}
 
 	if !slices.ContainsFunc(tx.steps, func(s queuedStep) bool { return s.effect != nil }) {
-		// If EXEC's reply is lost, the client must get an error and not a close, which would make it send all again.
+		// If EXEC's reply is lost, the client must get an error and stay connected. Many libraries answer a close by sending
+		// the transaction again.
 		c.route.detachIfStateless()
 	}
 	reply := c.route.ask(c.cmd.Raw)
 	switch {
 	case tx.failed.Load():
-		// Redis has aborted it, and no step has begun.
+		// Redis has aborted the transaction, and prepare was not called, so no step needs to be concluded.
 	case (c.state.has(subscriptions) || tx.subscribes) && messagesIn(reply, tx.subscribes) > 0:
-		// The results are out of place, so nobody can say what became of each step.
+		// Messages among the results have shifted them (see messagesIn), so they cannot be matched to the steps.
 		tx.conclude(nil)
 		defer c.replies.Stop()
 	default:

@@ -8,9 +8,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// wait makes WAIT cover the client's writes on other connections. Redis's WAIT
-// covers the last write on its own connection, and with it all earlier ones. So
-// each primary first gets a fence: a write that leaves no trace.
+// wait handles WAIT and WAITAOF. Redis waits only for the replication of the last write on the same connection, but the
+// client's writes may have used other connections. So each primary first gets a fence: a SET and a DEL of one of the proxy's
+// keys. Replication is in order, so waiting for the fence also waits for every earlier write.
 func wait(c *client) {
 	redis := c.server.Redis
 	c.route.goPrivate()
@@ -31,7 +31,7 @@ func wait(c *client) {
 		c.replies.Reply(resp.Error(err))
 		return
 	} else {
-		// The user may WAIT, but not write the fence.
+		// The user may run WAIT but may not write the fence, so the proxy's own user runs both.
 		defer c.route.borrowPrivate(redis.OwnIdentity(c.route.identity.DB, 2))()
 	}
 

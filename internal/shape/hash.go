@@ -3,10 +3,11 @@ package shape
 import "unicode/utf8"
 
 const (
-	// MaxHashed is as much of a key as Hash reads.
+	// MaxHashed is how many bytes of a key Hash reads.
 	MaxHashed = 256
 	// A varying part of tokenLength bytes or more is a digest, a UUID or a session's token, and not a row's number.
 	tokenLength = 24
+	// A word of more than maxNameWord letters counts as a varying part.
 	maxNameWord = 32
 
 	// These stand for the varying parts in the hash. No UTF-8 text holds them.
@@ -45,8 +46,8 @@ var classes = func() (classes [256]byteClass) {
 
 // Hash returns the same number for keys that differ only in their numbers and tokens, in every process. It allocates nothing.
 //
-// One key cannot show whether a word varies, so every word of letters counts: page:home and page:about have two
-// shapes. A caller that keeps something for each shape must bound their number.
+// One key cannot show whether a word varies, so every word of letters counts as fixed: page:home and page:about have two
+// shapes. A caller that keeps something for each shape must therefore bound the number of shapes.
 func Hash(key []byte) uint64 {
 	key = key[:min(len(key), MaxHashed)]
 	hash := uint64(fnvOffset)
@@ -79,7 +80,7 @@ func fieldLength(key []byte) (length int) {
 
 func mix(hash uint64, b byte) uint64 { return (hash ^ uint64(b)) * fnvPrime }
 
-// namesLength returns the length of the names that a field starts with, such as product_ in product_7, or item in item42.
+// namesLength returns the length of the fixed words at the start of a field, such as product_ in product_7, or item in item42.
 func namesLength(field []byte) int {
 	const uuidLength = 36
 	if len(field) == uuidLength && field[8] == '-' && field[13] == '-' && field[18] == '-' && field[23] == '-' {

@@ -6,8 +6,8 @@ import (
 	"unicode/utf8"
 )
 
-// Name writes out what Hash keeps of a key, with * for each varying part, as in user:*:orders.
-// The first literal bytes are kept whatever they are. What cannot be printed becomes U+FFFD.
+// Name returns a key's shape as Hash sees it, with * for each varying part, as in user:*:orders. literal is the number of
+// leading bytes that are kept as they are, such as a rule's prefix. Characters that cannot be printed become U+FFFD.
 func Name(key []byte, literal int) string {
 	key = key[:min(len(key), MaxHashed)]
 	var name []byte

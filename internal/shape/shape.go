@@ -1,5 +1,5 @@
-// Package shape says what a family of keys has in common. Learn finds shapes in a set of keys, for people to read.
-// Hash goes by one key alone, and is quick enough for every command.
+// Package shape finds what a family of keys has in common, such as user:<int>:orders. Shapes.Learn compares a set of keys, and
+// gives shapes for people to read. Hash looks at one key alone, and is fast enough to run for every command.
 package shape
 
 import (
@@ -14,7 +14,8 @@ import (
 type Shape string
 
 const (
-	// ManyKeys is how many distinct keys make a word literal. How often each is used does not count.
+	// ManyKeys is how many distinct keys must have a word in the same place before it counts as literal. How often each key is
+	// used does not matter.
 	ManyKeys = 10
 	maxParts = 16
 
@@ -38,7 +39,7 @@ func (s Shapes) Learn() {
 	s.split(keys, "", maxParts)
 }
 
-// cursor is a key's name, and the end of it that has no shape yet.
+// cursor is a key's name, and the rest of that name which is not yet part of a shape.
 type cursor struct{ name, rest string }
 
 // split finds the next part of the shape for keys whose shapes share start, and then does the same for each group.
@@ -97,13 +98,13 @@ func firstWord(s string) string {
 
 var uuid = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
 
-// isInt admits only what fits an int parameter.
+// isInt accepts only numbers that would fit an int parameter of a rule.
 func isInt(s string) bool {
 	return s == "0" || s != "" && len(s) <= 18 && s[0] != '0' && strings.TrimLeft(s, "0123456789") == ""
 }
 
-// isName reports whether a word could be a programmer's name for something.
-// A token is none, even if it is part of many keys, as in cart:TOKEN:ITEM.
+// isName reports whether a word looks like a name that a programmer chose. A token is not a name, even if it is part of many
+// keys, as in cart:TOKEN:ITEM.
 func isName(word string) bool {
 	text := strings.TrimRight(word, wordEnds)
 	wholeField := !strings.ContainsAny(word, "._-")
@@ -114,6 +115,6 @@ func isName(word string) bool {
 	case strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '+' }):
 		return false
 	}
-	// Ten letters and digits admit Symfony's namespaces, which are hashes of that length.
+	// Words of up to ten letters and digits pass, because Symfony's namespaces are hashes of that length.
 	return wholeField && len(text) <= 10 && strings.ContainsFunc(text, unicode.IsLetter)
 }

@@ -1,4 +1,5 @@
-// Package stats registers metrics, and throttles warnings.
+// Package stats has the tools with which other packages report what happens: metrics, throttled warnings, and how a rule's
+// latest load ended.
 package stats
 
 import (

@@ -20,13 +20,14 @@ type LastLoad struct {
 
 // Succeeded notes that loads work.
 func (l *LastLoad) Succeeded() {
-	// Most calls then only read a cache line that all cores share.
+	// Loading first means that most calls do not write to a cache line that all cores share.
 	if l.failed.Load() {
 		l.failed.Store(false)
 	}
 }
 
-// Failed notes a failure. A load that was turned away only follows from the failure before it, which stays the one that is reported.
+// Failed records a failed load. turnedAway means that the source refused the load without trying it. That is usually a result
+// of an earlier failure, so it does not replace a failure that still lasts.
 func (l *LastLoad) Failed(key []byte, err error, turnedAway bool) {
 	const longestKey = 200
 	if !turnedAway || !l.failed.Load() {

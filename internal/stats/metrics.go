@@ -8,7 +8,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
-// Metrics registers a proxy's metrics. Its methods return the function that gives a series by its labels' values.
+// Metrics registers a proxy's metrics. Most of its methods return a function that looks up a series by the values of its
+// labels.
 type Metrics struct{ prometheus.Registerer }
 
 // Counter registers a counter.
@@ -52,7 +53,8 @@ func (m Metrics) Func(name, help string, series func(Emit), labels ...string) {
 	m.MustRegister(&collector{prometheus.NewDesc(name, help, labels, nil), kind, series})
 }
 
-// collector keeps its description while it has no series, since a registry knows it by that.
+// collector implements Func. It describes its metric even while there are no series, since a registry identifies a collector by
+// its description.
 type collector struct {
 	desc   *prometheus.Desc
 	kind   prometheus.ValueType

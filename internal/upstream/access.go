@@ -13,21 +13,22 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// accessChecks asks what users may do. CLIENT PAUSE WRITE stalls a write even when it is only
-// being queued, so these questions have connections apart from those that admit new clients.
+// accessChecks asks Redis what a user may do. CLIENT PAUSE WRITE stalls a write even when MULTI only queues it, so these
+// questions use other connections than those that admit new clients.
 type accessChecks struct {
 	*Handshakes
-	noDryRun atomic.Bool
+	noDryRun atomic.Bool // the proxy's user may not run ACL DRYRUN, or the server lacks it
 }
 
-// CheckACL asks whether Redis's access rules allow a command to a user in its database, without running it.
-// If they do not, the error is Redis's own resp.ErrorReply. Any other means that Redis could not be asked.
+// CheckACL asks whether Redis's access rules let a user run a command in its database, without running the command. A refusal
+// is a resp.ErrorReply with Redis's own words. Any other error means that Redis could not be asked.
 func (r *Redis) CheckACL(who *Identity, command []byte) error {
 	if refusal, ok := r.access.dryRun(who, command); ok {
 		if refusal != nil {
 			return resp.Err(refusal)
 		}
-		// DRYRUN goes by the user's name. Only a live connection shows that the login has not been revoked.
+		// DRYRUN checks the user's name and not the password. A HELLO on a connection with that login shows that it still
+		// works.
 		route := r.Shared(Identity{Login: who.Login, Protocol: 2}, 0)
 		defer route.Release()
 		replies, err := roundTrip(route, [][]byte{helloCommand})
@@ -38,13 +39,14 @@ func (r *Redis) CheckACL(who *Identity, command []byte) error {
 	}
 	refusal, err := r.access.queueAndDiscard(command, Identity{Login: who.Login, DB: who.DB, Protocol: 2})
 	if errors.Is(err, ErrLogin) && who.Given && !r.Handshakes.MaySelect(*who) {
-		// A user who may not SELECT can be in a database by logging in there.
+		// A user who may not SELECT can still be in that database, by logging in on a connection that has selected it.
 		refusal, err = r.access.queueAndDiscard(command, r.OwnIdentity(who.DB, 2), Identity{Login: who.Login, Protocol: 2})
 	}
 	return cmp.Or(err, resp.Err(refusal))
 }
 
-// queueAndDiscard asks by MULTI, on a connection that has taken each of the identities in turn.
+// queueAndDiscard checks access by sending MULTI, the command and DISCARD, on a connection that has taken each of the
+// identities in turn. Redis checks a command's access when it queues it.
 func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (refusal []byte, err error) {
 	var g greeting
 	for _, identity := range identities {
@@ -65,7 +67,7 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 			return err
 		}
 		replies, err := c.Do(slices.Concat([][]byte{command, resp.Discard}, c.undo(g.commands()))...)
-		// Redis counts the arguments before it looks at access.
+		// Redis checks the number of arguments before access, so that error leaves the question open and counts as a refusal.
 		if resp.IsRefusal(replies[0]) || resp.HasCode(replies[0], "ERR wrong number") {
 			refusal = replies[0]
 		}
@@ -75,8 +77,8 @@ func (h *accessChecks) queueAndDiscard(command []byte, identities ...Identity) (
 	return refusal, err
 }
 
-// dryRun asks by ACL DRYRUN, which also works for users who may not use MULTI, if the proxy's own user may use it.
-// Valkey judges in the database of the connection that asks.
+// dryRun checks access by ACL DRYRUN, which also works for users who may not use MULTI. ok is false if that gave no answer. It
+// asks in the user's database, because Valkey's rules can depend on the database of the asking connection.
 func (h *accessChecks) dryRun(who *Identity, command []byte) (refusal []byte, ok bool) {
 	if h.noDryRun.Load() {
 		return nil, false

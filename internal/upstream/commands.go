@@ -23,7 +23,7 @@ func newCommandSource() *commandSource {
 	return s
 }
 
-// connected is told of each connection that Redis has accepted.
+// connected is called for each connection that Redis has accepted.
 func (s *commandSource) connected() {
 	if s.interrupted.Swap(false) {
 		wake.Signal(s.stale)

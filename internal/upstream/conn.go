@@ -15,9 +15,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/wire"
 )
 
-// Receiver takes the replies to what was sent, one call for each, in order.
-// Its methods run on the connection's reader and must not block. They return
-// what to flush once the reader has nothing more at hand, or nil.
+// Receiver takes the replies to what was sent, one call for each, in order. Its methods run on the connection's reader and must
+// not block. They return nil, or a Flusher that the reader calls after it has delivered all the replies of one read. So many
+// replies to one client cost one write.
 type Receiver interface {
 	// Receive takes a reply, which is valid until it returns.
 	Receive(reply []byte) Flusher
@@ -38,7 +38,7 @@ type awaited struct {
 	replies int
 }
 
-// Flusher has output waiting. Its dynamic type must be comparable.
+// Flusher has output waiting to be written. Its dynamic type must be comparable, since the reader skips repeats.
 type Flusher interface{ Flush() }
 
 // purpose is what a Conn was opened for.
@@ -47,8 +47,8 @@ type purpose uint8
 const (
 	forCommands purpose = iota
 	asSpare             // for commands, while a shared connection is stalled
-	unchecked           // it does not wait for the ServerCheck
-	forProbing          // nor does this, and its failure is no news
+	unchecked           // does not wait for the ServerCheck
+	forProbing          // does not wait for the ServerCheck, and its failure is not reported
 )
 
 // Conn is one pipelined connection to Redis. It dials in the background, and
@@ -59,7 +59,7 @@ type Conn struct {
 	node     string
 	identity Identity
 	labels   Labels
-	extra    greeting      // sent after what identity and labels need
+	extra    greeting      // further steps, sent after the greeting for identity and labels
 	owner    Owner         // nil unless private
 	onStall  func()        // nil unless shared
 	patience time.Duration // how long Redis may stay silent
@@ -70,31 +70,32 @@ type Conn struct {
 	mu        sync.Mutex
 	out       wire.Outbox
 	socket    *wire.Conn
-	awaiting  []awaited // behind those that the reader has taken
-	sent      uint64    // replies asked for
-	writes    uint64    // steps of a long upload
-	yielding  bool      // a sender is about to flush
+	awaiting  []awaited // the receivers that come after those in reader.taken
+	sent      uint64    // how many replies have been asked for
+	writes    uint64    // counts partial writes, so that the watchdog sees a long upload progress
+	yielding  bool      // a sender in flushTogether is about to flush
 	finishing bool      // close the sending side once the outbox is empty
 	cause     error     // why the connection is closing
 	watchdog  watchdog
 
 	ready    atomic.Bool // the identity was accepted, so commands may have been sent
-	stalled  atomic.Bool
+	stalled  atomic.Bool // a shared connection has been silent for two stallTicks
 	dead     atomic.Bool
 	tunnel   atomic.Bool
-	broken   atomic.Bool // a write has failed
-	received atomic.Uint64
-	reads    atomic.Uint64
+	broken   atomic.Bool   // a write has failed
+	received atomic.Uint64 // how many replies have been delivered
+	reads    atomic.Uint64 // counts reads from the socket, for the watchdog
 }
 
-// Send queues raw, which holds commands with so many replies, for the next Flush.
+// Send queues the commands in raw for the next Flush. r gets their replies, of which there must be exactly replies.
 func (c *Conn) Send(raw []byte, replies int, r Receiver) {
 	if _, ok := c.trySend(raw, replies, r); !ok {
 		c.refuse(replies, r)
 	}
 }
 
-// trySend returns the number of the last reply that it asks for. It does nothing if the connection is dead.
+// trySend is Send, but does nothing and reports false if the connection is dead. Replies are numbered from 1, and last is the
+// number of the last reply to raw.
 func (c *Conn) trySend(raw []byte, replies int, r Receiver) (last uint64, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -128,7 +129,7 @@ func (c *Conn) foundBusy() bool {
 	return busy
 }
 
-// fail gives r an error in place of a reply. Beside a busy script, that is the one that Redis itself would give.
+// fail gives r an error in place of a reply. If a busy script was the cause, r gets Redis's BUSY as an ordinary reply.
 func fail(r Receiver, err error) Flusher {
 	if busy, ok := errors.AsType[*busyError](err); ok {
 		return r.Receive(busy.reply)
@@ -143,10 +144,12 @@ func (c *Conn) Flush() {
 	c.mu.Unlock()
 }
 
-// fullBatch is worth a write of its own: Redis can work on it while the next is gathered.
+// fullBatch is the amount of commands that is written without waiting for other senders, so that Redis can work on them while
+// more are gathered.
 const fullBatch = 8 << 10
 
-// flushTogether lets other senders that are ready to run add their commands, then writes them all at once.
+// flushTogether saves system calls on a shared connection. The first sender yields the processor once, so that other senders
+// can add their commands, and then writes for all of them.
 func (c *Conn) flushTogether() {
 	c.mu.Lock()
 	if c.out.Len() >= fullBatch {
@@ -171,7 +174,7 @@ func (c *Conn) Dead() bool { return c.dead.Load() }
 // Ready implements Private.
 func (c *Conn) Ready() bool { return c.ready.Load() }
 
-// Become implements Private. The connection has changed by itself.
+// Become implements Private. There is nothing to do, since the handshake has run on this very connection.
 func (c *Conn) Become(Identity, Labels) {}
 
 // Unsent returns the bytes that are queued.
@@ -238,7 +241,7 @@ func (c *Conn) closeIfIdle() bool {
 
 func (c *Conn) wrote(err error) {
 	if err != nil {
-		// The reader still collects Redis's last words, then sees the close.
+		// The connection is not aborted here, so that the reader still gets the replies that Redis sent before it closed.
 		c.broken.Store(true)
 		return
 	}
@@ -248,7 +251,8 @@ func (c *Conn) wrote(err error) {
 	c.finishLocked()
 }
 
-// run is the connection's reader, from the dial to the last failed reply.
+// run is the connection's reader goroutine. It dials, delivers replies until the connection ends, and fails those that never
+// came.
 func (c *Conn) run() {
 	r := &reader{conn: c}
 	r.framer.MaxNesting = c.pool.limits.ReplyNesting
@@ -266,7 +270,7 @@ func (c *Conn) run() {
 	}
 	busy := c.foundBusy()
 	if busy {
-		// BUSY is an answer and no loss, so each SharedRoute is free to take another connection.
+		// The receivers get BUSY as a reply, so nothing counts as lost, and each SharedRoute may move to another connection.
 		c.received.Add(lost)
 		cause = ErrAbandoned
 	}
@@ -318,7 +322,7 @@ func (c *Conn) dialAndRead(r *reader) error {
 	return socket.ReadLoop(r.consume)
 }
 
-// open lets commands through.
+// open starts sending the queued commands, once Redis has accepted the greeting.
 func (c *Conn) open() {
 	c.mu.Lock()
 	defer c.mu.Unlock()

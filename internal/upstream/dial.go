@@ -15,8 +15,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Without redis.timeout, a slow Redis gets defaultPatience, and a host that answers nothing gets defaultTimeout.
-// That is below the 5 s after which go-redis gives up, so that the client reads the proxy's error.
+// These apply when redis.timeout is not set. defaultPatience is how long a live Redis may take to reply. defaultTimeout is how
+// long a host may acknowledge nothing. It is below the 5 s after which an application's go-redis gives up, so that the
+// application reads the proxy's error.
 const (
 	defaultPatience = time.Minute
 	defaultTimeout  = 4 * time.Second
@@ -29,10 +30,10 @@ type dialer struct {
 	credentials atomic.Pointer[credentials]
 	patience    time.Duration
 	timeout     time.Duration
-	probesHosts bool // a dead host is noticed before patience runs out
+	probesHosts bool // redis.timeout is not set, so TCP probes must notice a dead host before patience runs out
 }
 
-// credentials are what new connections to Redis and Sentinel log in with. They never change.
+// credentials are what new connections to Redis and Sentinel log in with. A reload replaces the value and never changes it.
 type credentials struct {
 	tls           *tls.Config
 	own, sentinel Login
@@ -97,7 +98,8 @@ func (d *dialer) Patience() time.Duration { return d.patience }
 // Timeout is how long to wait for something that does not depend on Redis's other work, such as a dial.
 func (d *dialer) Timeout() time.Duration { return d.timeout }
 
-// OwnIdentity is the identity of Redis.Own, for commands that go-redis must not send twice or whose replies must stay as bytes.
+// OwnIdentity returns the identity of Redis.Own, with the credentials of redis.url. It is for running the proxy's own commands
+// on a Conn, when they must not be sent twice or their replies must stay as bytes.
 func (d *dialer) OwnIdentity(db, protocol int) Identity {
 	return Identity{Login: d.credentials.Load().own, DB: db, Protocol: protocol}
 }

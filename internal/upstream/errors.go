@@ -30,12 +30,13 @@ var lossReplies = [][]byte{
 	bytes.TrimSpace(resp.Error(ErrPartial)),
 }
 
-// IsLoss reports whether reply stands for ErrNotSent or ErrOutcomeUnknown.
+// IsLoss reports whether reply stands for ErrNotSent, ErrOutcomeUnknown or ErrPartial.
 func IsLoss(reply []byte) bool {
 	return slices.ContainsFunc(lossReplies, func(loss []byte) bool { return bytes.HasPrefix(reply, loss) })
 }
 
-// evictionSuspects is how many senders, from the oldest that is unanswered, are suspected when Redis closes a connection.
+// Under maxmemory-clients, Redis closes a connection whose replies are too large, and does not say which reply was. So when
+// Redis closes a connection, the oldest evictionSuspects unanswered requests are marked as possible causes.
 const evictionSuspects = 4
 
 type evictionSuspect struct{ error }

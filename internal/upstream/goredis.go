@@ -53,7 +53,8 @@ func (d *dialer) SentinelOptions(address string, secure bool) *redis.Options {
 	return options
 }
 
-// ownSockets closes the sockets of go-redis, which has no way to be told that a node has been replaced.
+// ownSockets can close the sockets that go-redis has open to a node, since go-redis cannot be told that a node has been
+// replaced.
 type ownSockets struct {
 	mu    sync.Mutex
 	nodes map[string]nodeContext
@@ -64,7 +65,7 @@ type nodeContext struct {
 	cancel context.CancelFunc
 }
 
-// context ends at the next close of node.
+// context returns a context that ends when close is next called for node.
 func (o *ownSockets) context(node string) context.Context {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -110,8 +111,8 @@ func (s ownSocket) Close() error {
 	return s.Conn.Close()
 }
 
-// neverFailing turns a failed dial into a connection that fails. After a run
-// of failed dials go-redis tries only once a second, which would delay recovery by that much.
+// neverFailing turns a failed dial into a connection whose reads and writes fail. After a run of failed dials, go-redis dials
+// only once a second, which would delay recovery by up to that long.
 func neverFailing(conn net.Conn, err error) (net.Conn, error) {
 	if err != nil {
 		pipe, _ := net.Pipe()

@@ -21,16 +21,16 @@ const handshakePoolSize = 4
 
 var resetCommand = resp.Command("RESET")
 
-// Handshakes is a few connections on which Redis answers a client's handshake and
-// questions about its rights. Each question has a connection to itself and starts
-// with RESET, so Redis judges it as it would that of a client that has just connected.
+// Handshakes is a few connections on which Redis answers clients' handshakes, such as AUTH and SELECT, and questions about
+// their rights. Each question has a connection to itself and starts with RESET, so Redis treats it as coming from a client that
+// has just connected.
 //
-// Only RESET can log a connection out. On a server that lacks it, questions
-// that log in therefore have a second set of connections.
+// Only RESET can log a connection out. On a server that lacks RESET, questions that log in therefore use a second set of
+// connections.
 type Handshakes struct {
 	redis           *Redis
-	idle, idleLogin chan *handshakeConn // nil stands for one that is not yet open
-	splitsLogins    atomic.Bool         // some connection has found no RESET
+	idle, idleLogin chan *handshakeConn // nil stands for a connection that is not yet open
+	splitsLogins    atomic.Bool         // the server has no RESET, so questions that log in use idleLogin
 	waiting         singleflight.Group
 }
 
@@ -43,12 +43,12 @@ func newHandshakes(r *Redis) *Handshakes {
 	return h
 }
 
-// Try returns Redis's reply to a handshake command from a client in the given state. Nobody may change the reply.
+// Try returns Redis's reply to a handshake command from a client in the given state. The caller must not change the reply.
 //
-// Clients that connect in a crowd mostly ask the same. Those that do so before
-// the question is sent share its answer, which is thus never older than they are.
+// Clients that connect at the same time mostly ask the same question. All that ask before the question is sent share its
+// answer, so no client gets an answer that is older than its own request.
 func (h *Handshakes) Try(identity Identity, labels Labels, command []byte) ([]byte, error) {
-	// No handshake's reply depends on the database, and SELECT would fail beside a busy script.
+	// No handshake's reply depends on the database, and SELECT would fail while a script is busy.
 	identity.DB = 0
 	g, err := identity.greeting(labels)
 	if err != nil {
@@ -67,14 +67,14 @@ func (h *Handshakes) Try(identity Identity, labels Labels, command []byte) ([]by
 	return answer.([]byte), err
 }
 
-// MaySelect reports false if Redis refuses identity's user its database.
+// MaySelect reports false if Redis's access rules keep identity's user from selecting identity's database.
 func (h *Handshakes) MaySelect(identity Identity) bool {
 	reply, err := h.Try(identity, Labels{}, resp.Command("SELECT", strconv.Itoa(identity.DB)))
 	return err != nil || !resp.IsRefusal(reply)
 }
 
-// TryAnonymously returns Redis's reply to any command from a client that has
-// not logged in, when NeedsPassword has said that Redis will refuse it.
+// TryAnonymously returns Redis's reply to any command from a client that has not logged in. It is for use after NeedsPassword
+// has said that Redis will refuse the command, so that the client gets Redis's own error.
 func (h *Handshakes) TryAnonymously(command []byte) (reply []byte, err error) {
 	err = h.use(false, func(c *handshakeConn) error {
 		reply, err = c.try(nil, command)
@@ -102,7 +102,7 @@ func LogsIn(spec *command.Spec, args [][]byte) bool {
 	return spec.Name == "auth"
 }
 
-// use lends ask a connection. On a Cluster it calls ask again if the node turns out to be down.
+// use calls ask with a connection from the pool. On a Cluster it calls ask again if the home node turns out to be down.
 func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 	idle := h.idle
 	if logsIn && h.splitsLogins.Load() {
@@ -128,7 +128,7 @@ func (h *Handshakes) use(logsIn bool, ask func(*handshakeConn) error) error {
 		err := ask(c)
 		stop()
 		failed := c.Dead()
-		// A login stays for good without RESET, and must not get among the anonymous connections.
+		// Without RESET a login is permanent, so this connection must not go back among the anonymous ones.
 		if c.unusable || (c.noReset && logsIn && idle == h.idle) {
 			c.Close()
 		}
@@ -156,26 +156,28 @@ func (c *handshakeConn) fits(home *Home, logsIn bool) bool {
 	return !c.noReset || logsIn || c.isAnonymous()
 }
 
-// isAnonymous reports whether a connection that has never logged in has the rights of a new one.
-// One that was opened while no password was needed stays logged in after one is set.
+// isAnonymous reports whether a connection that has never logged in still has only the rights of a new connection. It may have
+// more: a connection that was opened while no password was needed stays logged in after one is set.
 func (c *handshakeConn) isAnonymous() bool {
 	if replies, _ := c.Do(resp.Ping); resp.HasCode(replies[0], "NOAUTH") {
 		return true
 	}
-	// Any password is right for a user that needs none.
+	// A random password is accepted only while the default user needs none.
 	replies, _ := c.Do(resp.Command("AUTH", "default", rand.Text()))
 	return !resp.IsError(replies[0])
 }
 
-// try runs command as a new client would that has sent g.
+// try runs command as a new client would after sending the greeting g, and then undoes its effects.
 func (c *handshakeConn) try(g greeting, command []byte) ([]byte, error) {
 	return c.begin(g, command, c.undo)
 }
 
-// begin is try with a choice of what follows command. That may depend on whether the server has RESET.
+// begin resets the connection, sends g, command and whatever follow returns, and returns the reply to command. follow is a
+// function because it may depend on whether the server has RESET, which the first use of a connection finds out.
 func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [][]byte) [][]byte) ([]byte, error) {
 	commands := append(g.commands(), command)
-	// Redis 8 sends no reply to a wrong password while an earlier reply is waiting to be written.
+	// RESET is normally pipelined with the rest. It goes alone before a login, because Redis 8 sends no reply to a wrong
+	// password while an earlier reply is waiting to be written.
 	together := c.used && !c.noReset && !c.set.logsIn(commands[0])
 	if !together && !c.noReset {
 		replies, err := c.Do(resetCommand)
@@ -200,12 +202,13 @@ func (c *handshakeConn) begin(g greeting, command []byte, follow func(commands [
 		err = g[i].check(replies[i])
 	}
 	reply, undone := replies[len(g)], resp.FirstError(replies[len(commands):])
-	// A connection that needs a password has refused the commands too, so there was nothing to undo.
+	// If the undoing got NOAUTH, so did the commands before it, and there was nothing to undo.
 	stateUnknown := (err != nil && c.noReset) || (undone != nil && !resp.HasCode(undone, "NOAUTH"))
 	c.unusable = c.unusable || stateUnknown || resp.HasCode(reply, "ERR Protocol error")
 	return reply, err
 }
 
+// wasReset checks the reply to RESET. An error on a new connection means that the server has no RESET.
 func (c *handshakeConn) wasReset(reply []byte) error {
 	switch {
 	case !resp.IsError(reply):
@@ -219,8 +222,8 @@ func (c *handshakeConn) wasReset(reply []byte) error {
 	return nil
 }
 
-// undo returns the commands that take back what commands leave behind. A client's name must go
-// at once, since CLIENT LIST would show it. The next RESET sees to the rest, if there is one.
+// undo returns the commands that remove the state which commands leave behind. A client's name must be removed at once, since
+// CLIENT LIST would show it. If the server has RESET, the next question's RESET removes the rest.
 func (c *handshakeConn) undo(commands [][]byte) (undo [][]byte) {
 	var named, selected bool
 	for _, raw := range commands {

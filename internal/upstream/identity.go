@@ -40,13 +40,15 @@ type Identity struct {
 	Login
 	DB       int
 	Protocol int // 2 or 3
-	// Apart keeps it off the clients' connections, whose reads would otherwise wait behind a write that Redis has paused.
+	// Apart gives the proxy's own writes connections of their own. On a client's connection, a write that Redis has paused
+	// would hold up the reads behind it.
 	Apart bool
-	// Bulk keeps a large upload off the connection on which small commands would wait behind it.
+	// Bulk gives large uploads connections of their own, so that small commands do not wait behind them.
 	Bulk bool
 }
 
-// Labels are what a client has called itself. They change no data command's reply.
+// Labels are what a client has set with CLIENT SETNAME and SETINFO. They change no data command's reply, so they are sent only
+// on private connections.
 type Labels struct {
 	Name, Library, Version string
 }

@@ -16,15 +16,16 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// maxShared bounds the shared connections of one identity. Redis runs commands
-// on one thread, and fewer connections give it larger batches.
+// maxShared bounds the shared connections of one identity to one node. Below it, there is one for every two of Go's scheduler
+// threads. Redis runs commands on one thread, and fewer connections give it larger batches.
 const maxShared = 4
 
 var errDemoted = errors.New("that server is no longer the primary")
 
-// ServerCheck is called before commands go to a server that may be new to the proxy: for each new connection
-// to one of Primaries, and when a Cluster's node becomes a primary. Those commands wait until it returns.
-// Calls overlap, and ctx ends when nothing waits any more. It may reach Redis only through OpenUnchecked.
+// ServerCheck is called before commands go to a server that may be new to the proxy: for each new connection to one of
+// Primaries, and when a Cluster's node becomes a primary. The commands wait until it returns. Calls may overlap, and ctx ends
+// when the commands no longer wait. A ServerCheck may reach Redis only through OpenUnchecked, since any other connection would
+// wait for the check itself.
 type ServerCheck func(ctx context.Context, node string)
 
 // Pool opens connections to nodes, and keeps track of those that are open.
@@ -44,7 +45,7 @@ type Pool struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
-	// mu is taken before any Conn's.
+	// mu guards the fields below. It is taken before any Conn.mu.
 	mu     sync.Mutex
 	shared map[sharedKey]*sharedConn
 	conns  map[*Conn]struct{}
@@ -105,7 +106,8 @@ func (p *Pool) OpenProbe(node string, identity Identity, patience time.Duration)
 	return p.start(c)
 }
 
-// Probe runs one command on a connection from OpenProbe, and closes it. With an error, the reply says the same.
+// Probe runs one command on a connection from OpenProbe, and closes the connection. If err is not nil, reply is an error reply
+// with the same text.
 func (p *Pool) Probe(node string, identity Identity, patience time.Duration, command []byte) (reply []byte, err error) {
 	conn := p.OpenProbe(node, identity, patience)
 	defer conn.Close()
@@ -125,7 +127,7 @@ func (p *Pool) start(c *Conn) *Conn {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.ctx.Err() != nil {
-		go c.run() // It fails at its dial.
+		go c.run() // The pool is closed, so the dial fails at once and the commands get errors.
 		return c
 	}
 	p.conns[c] = struct{}{}
@@ -196,7 +198,7 @@ func (p *Pool) Leave(node string) {
 	}
 }
 
-// closed is told by each connection's reader why it ended, and how many replies it left unanswered.
+// closed is called by a connection's reader when it ends, with the cause and the number of replies that never came.
 func (p *Pool) closed(c *Conn, cause error, unanswered int) {
 	p.mu.Lock()
 	delete(p.conns, c)

@@ -13,9 +13,9 @@ type reader struct {
 	framer   resp.ReplyFramer
 	greeting greeting // the part that is still unanswered
 
-	taken    []awaited // swapped out of Conn.awaiting, so that most replies take no lock
-	next     int
-	bulk     BulkReceiver // the one that is next, while replies are gathered for it
+	taken    []awaited    // taken from Conn.awaiting in one swap, so that most replies need no lock
+	next     int          // indexes the receiver in taken that gets the next reply
+	bulk     BulkReceiver // that receiver, while replies are being gathered for it
 	gathered [][]byte
 	skipping bool // the current reply is too large, and is being dropped as it comes
 	toFlush  []Flusher
@@ -35,7 +35,8 @@ func (r *reader) consume(buf []byte) (used int, err error) {
 	return used, err
 }
 
-// awaitOwner reads nothing while the owner is behind with its messages. They then pile up in Redis, which applies its own limits.
+// awaitOwner stops reading while the owner is behind with its messages. They then pile up in Redis, which applies its own
+// client-output-buffer-limit.
 func (r *reader) awaitOwner() {
 	c := r.conn
 	for caughtUp := c.owner.Backlog(); caughtUp != nil && !c.Dead(); caughtUp = c.owner.Backlog() {
@@ -43,8 +44,9 @@ func (r *reader) awaitOwner() {
 		case <-caughtUp:
 		case <-c.ctx.Done():
 		case <-time.After(slowTick):
-			c.reads.Add(1) // The silence is not Redis's.
-			// A close waits behind the unread messages, and shows only when a write fails. Redis ignores an empty line.
+			c.reads.Add(1) // The watchdog must not blame Redis for this silence.
+			// If Redis has closed the connection, the unread messages hide that, and only a failed write shows it. An empty
+			// line is a write that Redis ignores.
 			c.trySend([]byte("\r\n"), 0, nil)
 			c.Flush()
 			if c.broken.Load() {
@@ -107,7 +109,7 @@ func (r *reader) deliver(reply []byte) error {
 			return nil
 		}
 	case reply[0] == '>':
-		return nil // A notice from the server to a connection that is no client's own.
+		return nil // This push belongs to no client, since the connection is not private.
 	case !awaited:
 		return errors.New("a reply came that no command asked for")
 	}
@@ -116,7 +118,7 @@ func (r *reader) deliver(reply []byte) error {
 	}
 	next := &r.taken[r.next]
 	if r.bulk == nil {
-		// On a private connection a push may come between two replies, and must stay there.
+		// Replies are not gathered on a private connection, since a push between two of them must keep its place.
 		bulk, ok := next.Receiver.(BulkReceiver)
 		if !ok || c.owner != nil {
 			r.flushLater(r.count(1).Receive(reply))
@@ -130,7 +132,7 @@ func (r *reader) deliver(reply []byte) error {
 	return nil
 }
 
-// count notes so many replies for the Receiver that is next, and returns it.
+// count records that the next Receiver has got this many replies, and returns that Receiver.
 func (r *reader) count(replies int) Receiver {
 	next := &r.taken[r.next]
 	receiver := next.Receiver
@@ -159,7 +161,8 @@ func (r *reader) greeted(reply []byte) error {
 	return nil
 }
 
-// flushLater notes output to flush. One client's replies mostly come in a row, and flushing twice does no harm.
+// flushLater adds f to what is flushed after this read. It skips only an immediate repeat, because one client's replies mostly
+// come in a row and flushing twice does no harm.
 func (r *reader) flushLater(f Flusher) {
 	if n := len(r.toFlush); f != nil && (n == 0 || r.toFlush[n-1] != f) {
 		r.toFlush = append(r.toFlush, f)

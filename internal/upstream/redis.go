@@ -1,5 +1,15 @@
-// Package upstream holds the connections to Redis: those that clients share,
-// private ones, and the proxy's own.
+// Package upstream holds the connections to Redis. There are four kinds:
+//
+//   - Shared connections (shared.go) carry the commands of all clients that have the same Identity.
+//   - A private connection belongs to one client, for commands that block or leave state behind.
+//   - Handshakes (handshake.go) are a few connections on which Redis checks logins and answers questions about access.
+//   - Redis.Own is a go-redis client for the proxy's own work.
+//
+// The first three are Conns (conn.go), which carry raw bytes and never send a command twice. go-redis may send a command again
+// after a lost reply. A Topology says which server a connection leads to.
+//
+// The lock order is SharedRoute.mu, sharedConn.mu, Pool.mu, Conn.mu. The reader of a shared connection never blocks, since many
+// clients depend on it.
 package upstream
 
 import (
@@ -29,7 +39,7 @@ type Options struct {
 	Topology func(*Redis) Topology
 }
 
-// Redis is the server behind the proxy.
+// Redis is the proxy's access to the server or servers behind it.
 type Redis struct {
 	Topology
 	*Pool
@@ -65,12 +75,12 @@ func (r *Redis) Close() {
 	r.running.Wait()
 }
 
-// Reload takes up the passwords and TLS files of settings. After an error nothing has changed.
+// Reload applies the credentials and TLS files of settings to new connections. After an error nothing has changed.
 func (r *Redis) Reload(settings policy.Redis) error {
 	user := r.OwnIdentity(0, 2).User
 	err := r.reload(settings)
 	if r.OwnIdentity(0, 2).User != user {
-		r.ownSockets.close() // They have the rights of the former user.
+		r.ownSockets.close() // go-redis's open connections are logged in as the former user.
 		r.access.noDryRun.Store(false)
 	}
 	return err
@@ -79,7 +89,7 @@ func (r *Redis) Reload(settings policy.Redis) error {
 // Commands returns what is known of the server's commands.
 func (r *Redis) Commands() *command.Table { return r.commands.table.Load() }
 
-// AwaitCommands waits until Redis has been asked for its commands once.
+// AwaitCommands waits until the first attempt to fetch the server's commands has ended, whether or not it succeeded.
 func (r *Redis) AwaitCommands() { <-r.commands.learned }
 
 func (r *Redis) askForCommands() (reply []byte, err error) {
@@ -94,13 +104,14 @@ func (r *Redis) PingPrimary(node string) error {
 	return nil
 }
 
-// Do runs commands that may be shared as identity, and returns their replies.
-// One that is lost is an error reply. Unlike go-redis, it never sends one twice.
+// Do runs commands on a shared connection of identity, and returns their replies. The commands must have the flag
+// command.Shared. A lost reply becomes an error reply. Unlike go-redis, Do never sends a command twice.
 func (r *Redis) Do(identity Identity, commands ...[]byte) [][]byte {
 	return doShared(r.Shared(identity, 0), commands)
 }
 
-// DoEach is Do for so many commands that are already joined. It copies no reply: take gets each in turn, and must neither block nor keep it.
+// DoEach is Do for commands that are already joined in raw. It copies no reply: take gets each in turn on the connection's
+// reader, and must neither block nor keep the bytes.
 func (r *Redis) DoEach(identity Identity, raw []byte, commands int, take func(reply []byte)) {
 	doEach(r.Shared(identity, 0), raw, commands, take)
 }
@@ -112,7 +123,7 @@ func (r *Redis) DoEachOn(node string, identity Identity, raw []byte, commands in
 
 func doEach(route Shared, raw []byte, commands int, take func(reply []byte)) {
 	defer route.Release()
-	_ = exchange(route, raw, commands, take) // take has seen it as an error reply.
+	_ = exchange(route, raw, commands, take) // take has already received any error as a reply.
 }
 
 // DoOn is Do on one node of a Cluster. It follows no redirection.
@@ -141,7 +152,7 @@ func (r *Redis) Own(db int) redis.UniversalClient {
 	return client.(redis.UniversalClient)
 }
 
-// EachPrimary gives visit the part of Own that leads to each primary. It may call it from several goroutines at once.
+// EachPrimary calls visit with Own's client for each primary. It may do so from several goroutines at once.
 func (r *Redis) EachPrimary(ctx context.Context, db int, visit func(context.Context, *redis.Client) error) error {
 	client := r.Own(db)
 	if shards, ok := client.(*redis.ClusterClient); ok {
@@ -150,9 +161,9 @@ func (r *Redis) EachPrimary(ctx context.Context, db int, visit func(context.Cont
 	return visit(ctx, client.(*redis.Client))
 }
 
-// TryAgainHandler is offered each command that a Cluster has answered with TRYAGAIN, because its slot is
-// being moved and no node has all its keys. It must not block. It returns nil to have the command retried
-// as usual, or else a function that runs it another way. The sender's later commands in that slot wait for it.
+// TryAgainHandler is offered each command that a Cluster has answered with TRYAGAIN, because its slot is being moved and no
+// node has all its keys. The handler must not block. It returns nil to have the command retried as usual, or else a function
+// that runs the command another way. The sender's later commands in that slot wait for that function.
 type TryAgainHandler func(command []byte) (run func(who Identity) (reply []byte))
 
 // SetTryAgainHandler replaces the TryAgainHandler. At first there is none.

@@ -6,18 +6,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/resp"
 )
 
-// Shared is one client's way to Redis over connections that others use too.
-// Only commands with command.Shared may take it. One goroutine uses it at a time.
-// Once a command has failed on a node, all later ones for that node fail too.
+// Shared is one client's route to Redis over connections that other clients use too. Only commands with the flag command.Shared
+// may take it. One goroutine uses it at a time. Once a command has failed on a node, all later commands for that node fail too.
 type Shared interface {
-	// Send queues raw, which holds commands with so many replies, for the next Flush.
-	// No other client's command comes between a MULTI and an EXEC in it.
+	// Send queues the commands in raw for the next Flush. r gets their replies, of which there must be exactly replies. No
+	// other client's command comes between a MULTI and an EXEC in raw.
 	Send(raw []byte, replies int, r Receiver)
 	// SendBatch is Send for a Batch.
 	SendBatch(batch Batch, r BatchReceiver)
 	// Flush writes what is queued.
 	Flush()
-	// Release gives it up. No reply may be outstanding.
+	// Release ends the use of the route. No reply may be outstanding.
 	Release()
 }
 
@@ -39,18 +38,18 @@ type BatchCommand struct {
 // BatchReceiver takes the replies to a Batch.
 type BatchReceiver interface {
 	BulkReceiver
-	// Charge adds to the bytes that are kept for it because they came ahead of
-	// their turn. Replies that are not wanted any more may be replaced by errors.
+	// Charge adds to the bytes that count against the client's memory for replies that came ahead of their turn. A negative
+	// number takes them away. If wanted is false the client is gone, and its replies may be replaced by errors.
 	Charge(bytes int) (_ Flusher, wanted bool)
 }
 
-// Private is one client's own way to Redis. One goroutine uses it at a time.
+// Private is a route to Redis that only one client uses. One goroutine uses it at a time.
 type Private interface {
-	// Send queues raw, which holds commands with so many replies, for the next Flush.
+	// Send is as in Shared, for any commands.
 	Send(raw []byte, replies int, r Receiver)
 	// Flush writes what is queued.
 	Flush()
-	// Become tells it what a handshake that was sent on it has changed.
+	// Become records the identity and labels that a handshake on this route has set.
 	Become(Identity, Labels)
 	// Ready reports whether Redis has accepted its Identity.
 	Ready() bool
@@ -64,18 +63,19 @@ type Private interface {
 
 // Owner is the client of a private connection. Its methods must not block.
 type Owner interface {
-	// Unsolicited takes a frame that answers no command, such as a pub/sub
-	// message, and reports whether it was one. With awaited false it must be.
+	// Unsolicited is offered every frame. It takes one that answers no command, such as a pub/sub message, and reports whether
+	// it did. If awaited is false no reply is outstanding, and it must take the frame.
 	Unsolicited(frame []byte, awaited bool) (Flusher, bool)
 	// Patient reports whether Redis may stay silent past the timeout.
 	Patient() bool
-	// Backlog returns nil if more frames are welcome, and else a channel that is closed when they may be.
+	// Backlog returns nil if the owner can take more frames. Otherwise it returns a channel that is closed when it is worth
+	// asking again.
 	Backlog() <-chan struct{}
 	// Lost is called once the connection is gone, and its outstanding replies have failed.
 	Lost()
 }
 
-// Do runs commands and returns their replies. If err is not nil, some of them are error replies that say the same.
+// Do runs commands and returns their replies. If err is not nil, each reply that was lost is an error reply with its text.
 func (c *Conn) Do(commands ...[]byte) (replies [][]byte, err error) { return roundTrip(c, commands) }
 
 func roundTrip(route sender, commands [][]byte) ([][]byte, error) {

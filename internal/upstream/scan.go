@@ -9,8 +9,8 @@ import (
 // scanPage is how many keys Redis looks at for one SCAN.
 const scanPage = 1000
 
-// Scan calls page with the names in a database that match glob, once for each SCAN on each primary, even if
-// that one found none. It may call it from several goroutines at once. An error ends that primary's scan.
+// Scan lists the keys in a database that match glob, on every primary. It calls page once for each SCAN, even if that found no
+// keys, and may do so from several goroutines at once. An error ends the scan of that primary.
 func (r *Redis) Scan(ctx context.Context, db int, glob string, page func(names []string) error) error {
 	return r.EachPrimary(ctx, db, func(ctx context.Context, node *redis.Client) error {
 		// One connection serves the whole scan, since a cursor means nothing to a server that has restarted.

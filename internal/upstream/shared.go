@@ -14,7 +14,7 @@ import (
 const (
 	// linger keeps an unused shared connection open for clients that connect once per request.
 	linger = 3 * time.Second
-	// maxSpares bounds the spare connections for reads, and those for other commands.
+	// maxSpares bounds the spare connections of each kind: for reads, and for other commands.
 	maxSpares = 4
 	// spareLinger is how long a spare stays open after the last stall.
 	spareLinger = 10 * time.Second
@@ -28,9 +28,9 @@ type sharedKey struct {
 
 // sharedConn is the connection that clients of one Identity share. When it is lost, the next command dials again.
 //
-// Redis can stall one connection and serve others: CLIENT PAUSE WRITE does so at the first write.
-// Clients with nothing outstanding then use spares, and reads are kept apart from what may stall again.
-// A spare is used only once Redis has answered on it, so nothing moves when the whole server is silent.
+// Redis can stall one connection and serve others: CLIENT PAUSE WRITE stalls a connection at its first write. Clients with no
+// reply outstanding then use spare connections. Reads get spares of their own, since a write would stall a spare too. A spare
+// is used only once Redis has answered on it, so no client moves when the whole server is silent.
 type sharedConn struct {
 	pool  *Pool
 	key   sharedKey
@@ -43,13 +43,13 @@ type sharedConn struct {
 	dropSpare *time.Timer
 }
 
-// SharedRoute is one client's use of a sharedConn. While a reply is outstanding it stays on one
-// connection, which keeps the client's commands in order. Once a command has failed there it stays for
-// good, so that all later ones fail too: what has run is always a prefix of what was sent.
+// SharedRoute is one client's use of a sharedConn. While a reply is outstanding the route stays on one connection, which keeps
+// the client's commands in order. Once a command has failed, the route stays on that dead connection, so that all later
+// commands fail too. The commands that have run are therefore always a prefix of those that were sent.
 type SharedRoute struct {
 	shared *sharedConn
 
-	mu   sync.Mutex // on a Cluster, readers send the commands that are redirected
+	mu   sync.Mutex // is needed because, on a Cluster, readers send redirected commands
 	conn *Conn
 	last uint64 // the number on conn of the last reply that was asked for
 }
@@ -81,7 +81,7 @@ func (sr *SharedRoute) Send(raw []byte, replies int, r Receiver) {
 		// The last reply may have come just before the close, and then nothing is lost.
 		if conn.received.Load() < sr.last {
 			if !conn.foundBusy() {
-				sr.last = math.MaxUint64 // Replies that are still being read must not reopen the route.
+				sr.last = math.MaxUint64 // The route stays failed, even if the reader still delivers the outstanding replies.
 			}
 			sr.mu.Unlock()
 			conn.refuse(replies, r)
@@ -146,7 +146,8 @@ func (s *sharedConn) expire() {
 	}
 }
 
-// send chooses a connection for a client with nothing outstanding. It returns that, and the number of the last reply.
+// send queues commands for a client with no reply outstanding, on the main connection or a spare. It returns the connection,
+// and the number of the last reply as trySend does.
 func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
 	if conn := s.main.Load(); conn != nil && !conn.stalled.Load() {
 		if last, ok := conn.trySend(raw, replies, r); ok {
@@ -188,7 +189,7 @@ func (s *sharedConn) newConn(purpose purpose) *Conn {
 	return conn
 }
 
-// openSpares sees to it that a spare of each kind is working, or on its way.
+// openSpares is called when a connection stalls. It opens a spare of each kind unless one is working or being opened.
 func (s *sharedConn) openSpares() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -20,14 +20,15 @@ var (
 // Single is the Topology of one primary, which redis.url leads to.
 type Single struct {
 	redis    *Redis
-	readOnly chan Identity // of a connection that was refused a write
+	readOnly chan Identity // gets the identity of a connection whose server has answered READONLY
 }
 
 // NewSingle returns a Single.
 func NewSingle(r *Redis) *Single { return &Single{redis: r, readOnly: make(chan Identity, 1)} }
 
-// Follow leaves a demoted primary once redis.url leads to another server, which is how managed services fail over.
-// A proxy that was put in front of a replica on purpose keeps its connections.
+// Follow implements Topology. After a READONLY reply it dials redis.url again, and closes the old connections if the URL now
+// leads to a primary. That is how managed services fail over. A proxy that was put in front of a replica on purpose keeps its
+// connections.
 func (s *Single) Follow(ctx context.Context, found func()) {
 	found()
 	for {
@@ -37,7 +38,7 @@ func (s *Single) Follow(ctx context.Context, found func()) {
 				s.redis.Leave("")
 			}
 			wake.Sleep(ctx, recheckPause)
-			// What came meanwhile is about the connections that have just been closed, or will come again.
+			// A report from during the pause concerns the connections that were just closed, or else it will be repeated.
 			select {
 			case <-s.readOnly:
 			default:

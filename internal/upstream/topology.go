@@ -6,14 +6,15 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// Topology says which servers make up Redis, and how commands reach them. Single is one, and
-// the packages sentinel and cluster have the others. Any goroutine may use it.
+// Topology says which servers make up Redis, and how commands reach them. Single implements it for one server, and the packages
+// sentinel and cluster have the other implementations. Any goroutine may use it.
 //
-// A node is a server's address. Outside a Cluster, the one primary is the node "", wherever it is at the time.
+// A node is a server's address. Outside a Cluster, the node "" stands for whichever server is the primary.
 type Topology interface {
-	// Follow keeps up with failovers until ctx ends. It calls found once it has looked for the first time.
+	// Follow keeps up with failovers until ctx ends. It calls found once, as soon as connections may be opened.
 	Follow(ctx context.Context, found func())
-	// Suspect hears that a connection has failed or, with readOnly, that its server has refused a write as a replica would. It must not block.
+	// Suspect reports a sign that the primaries may have changed: a connection of identity has failed or, with readOnly, its
+	// server has answered READONLY. It must not block.
 	Suspect(identity Identity, readOnly bool)
 	// Address says where to dial for a node.
 	Address(ctx context.Context, node string) (network, address string, err error)
@@ -24,7 +25,7 @@ type Topology interface {
 	Primaries() []string
 	// PrimaryOf names the node that holds key.
 	PrimaryOf(key []byte) string
-	// SlotTags returns, for each primary, what a key's name must contain to lie there.
+	// SlotTags returns, for each primary, a hash tag that puts a key on that primary. Outside a Cluster the tag is empty.
 	SlotTags() []string
 	// Home returns the node that answers handshakes and commands with no key. With check, it first sees whether that node still answers.
 	Home(check bool) *Home
@@ -38,7 +39,7 @@ type Topology interface {
 	Private(identity Identity, labels Labels, owner Owner) Private
 	// NewClient returns a go-redis client for Redis.Own.
 	NewClient(db int) redis.UniversalClient
-	// Ping checks that there is a primary that answers. With ownWork it must also accept the proxy's own credentials.
+	// Ping checks that some primary answers. With ownWork, the primary must also accept the proxy's own credentials.
 	Ping(ctx context.Context, ownWork bool) error
 }
 

@@ -6,14 +6,16 @@ import (
 )
 
 const (
-	// A shared connection counts as stalled once it has been silent for two of these.
+	// A shared connection counts as stalled once it has been silent for two stallTicks.
 	stallTick = 8 * time.Millisecond
-	slowTick  = 250 * time.Millisecond
+	// slowTick is the watchdog's tick at all other times, unless redis.timeout needs a shorter one.
+	slowTick = 250 * time.Millisecond
 	// probeAfter is the silence after which TCP is made to check that the host is still there.
 	probeAfter = time.Second
 )
 
-// watchdog times a connection's silence while a reply is outstanding. Conn.mu guards it.
+// watchdog measures how long a connection is silent while a reply is outstanding. It marks a shared connection as stalled, and
+// closes any connection that is silent for too long or whose host is dead. Conn.mu guards it.
 //
 // It adds up its own ticks and reads no clock, so a pause of the whole proxy is not blamed on Redis.
 type watchdog struct {
@@ -21,11 +23,11 @@ type watchdog struct {
 	timer   *time.Timer
 	running bool
 	probing bool
-	tick    time.Duration // the one that is running
+	tick    time.Duration // the length of the current tick
 
 	reads, writes uint64        // the connection's counts at the last tick
 	silent        time.Duration // since the last read
-	overdue       time.Duration // the part of that which counts towards the timeout
+	overdue       time.Duration // the silence that counts toward the timeout; an upload or a blocking command resets it
 }
 
 func (w *watchdog) init(c *Conn) {

@@ -1,5 +1,8 @@
-// Package wire moves bytes between sockets and buffers with as few system
-// calls and goroutine switches as the platform allows.
+// Package wire moves bytes between sockets and buffers with as few system calls and goroutine switches as the platform allows.
+//
+// A Conn reads into a buffer that grows with the bytes that arrive, and an Outbox writes without ever blocking its caller. On
+// Linux both use bare system calls (direct_linux.go), and a Watcher notices peers that hang up. A message of several megabytes
+// is read into a memory mapping of its own, and sent on from there (region.go).
 package wire
 
 import (
@@ -24,10 +27,11 @@ type Conn struct {
 	in      inbox
 }
 
-// Consumer handles the bytes read so far. It returns how many it is done
-// with; the others are passed again. The bytes are valid until it returns.
+// Consumer handles the bytes read so far, and returns how many it has used. The rest are passed again after the next read. The
+// bytes are valid until it returns.
 type Consumer func(buf []byte) (n int, err error)
 
+// longAgo is a deadline in the past, which interrupts a read or a write.
 var longAgo = time.Unix(1, 0)
 
 // ReadLoop feeds consume until it fails, the peer closes or StopReading is called.
@@ -37,7 +41,8 @@ func (c *Conn) ReadLoop(consume Consumer) error {
 		if err := c.direct.readLoop(c, consume); !errors.Is(err, os.ErrDeadlineExceeded) {
 			return err
 		}
-		// The watcher interrupted us: the peer has hung up, and no further event will come.
+		// The Watcher or StopReading has set the deadline. After a hang-up no further event will come, so the remaining bytes
+		// are read below with ordinary reads.
 		_ = c.SetReadDeadline(time.Time{})
 	}
 	var source io.Reader = c.Conn
@@ -93,7 +98,8 @@ func transport(conn net.Conn) net.Conn {
 	return conn
 }
 
-// plain returns conn if it is one of net's own sockets. A wrapper may have all their methods, but its bytes must go through its own.
+// plain returns conn if it is one of net's own sockets. A wrapper may embed a socket and so have the same methods, but its Read
+// and Write must not be bypassed.
 func plain(conn net.Conn) (socket syscall.Conn, ok bool) {
 	switch conn := conn.(type) {
 	case *net.TCPConn:

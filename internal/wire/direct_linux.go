@@ -10,13 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// direct reads and writes a non-blocking socket with bare system calls. They
-// cannot block, so the scheduler need not hear of them. recvfrom and sendto skip
-// the kernel's file layer, which read and write go through.
+// direct reads and writes a non-blocking socket with raw system calls. They cannot block, so Go's scheduler need not be told of
+// them. It uses recvfrom and sendto, which skip the kernel's file layer that read and write go through.
 type direct struct {
 	raw syscall.RawConn
 
-	// The one writer's state, kept here so that a write allocates nothing.
+	// These belong to the one goroutine that is writing. They are fields so that a write allocates nothing.
 	writeFn func(fd uintptr) bool
 	vectors []syscall.Iovec
 	written int
@@ -28,8 +27,9 @@ func newDirect(raw syscall.RawConn) *direct {
 	return d
 }
 
-// readLoop stays inside one RawConn.Read. A short read has emptied the socket,
-// so it waits for the next event and saves the read that would say EAGAIN.
+// readLoop runs inside one RawConn.Read. A short read means that the socket is empty, so the loop waits for readiness at once
+// and saves the read that would return EAGAIN. That read would also have found a FIN that came together with the data, which is
+// why the Watcher is needed.
 func (d *direct) readLoop(c *Conn, consume Consumer) error {
 	var failure error
 	err := d.raw.Read(func(fd uintptr) bool {
@@ -62,7 +62,8 @@ func (d *direct) readLoop(c *Conn, consume Consumer) error {
 	return err
 }
 
-// tryWrite returns how many bytes the socket took. The blocking write that follows a short one reports any error.
+// tryWrite returns how many bytes the socket took without blocking. It ignores errors: the Outbox follows a short write with a
+// blocking one, which reports them.
 func (d *direct) tryWrite(batch []*chunk) int {
 	d.vectors, d.written = d.vectors[:0], 0
 	for _, c := range batch {

@@ -7,16 +7,16 @@ import (
 
 const (
 	smallestBuffer = 2 << 10
-	// A busy connection's buffer grows this far for fewer reads; further only to hold one message.
+	// A busy connection's buffer grows up to busyBuffer, to save reads. It grows further only to hold one large message.
 	busyBuffer = 64 << 10
-	// Past pooledBuffer, a buffer is a region.
+	// A buffer larger than pooledBuffer is a region, and does not come from the pools.
 	pooledBuffer = 4 << 20
 )
 
 // buffers holds spare read buffers by the logarithm of their size.
 var buffers [64]sync.Pool
 
-// inbox is a read buffer that grows with the bytes that have really arrived.
+// inbox is a read buffer. It grows with the bytes that have arrived, never with a length that the peer has announced.
 type inbox struct {
 	buf        *[]byte
 	region     *region // nil unless buf is its data
@@ -31,7 +31,7 @@ func (in *inbox) space() []byte {
 	return (*in.buf)[in.end:]
 }
 
-// feed takes n more bytes and leaves room for the next read.
+// feed takes the n bytes just read into space, calls consume, and makes room for the next read.
 func (in *inbox) feed(n int, consume Consumer) error {
 	size := len(*in.buf)
 	in.end += n
@@ -41,7 +41,7 @@ func (in *inbox) feed(n int, consume Consumer) error {
 
 	switch left := in.end - in.start; {
 	case in.region != nil && used > 0:
-		// What was used may have been borrowed, so it must not be overwritten.
+		// An Outbox may still be sending the consumed bytes from this region, so the rest moves to a new buffer.
 		in.resize(max(busyBuffer, 1<<bits.Len(uint(left))))
 	case in.region != nil:
 		if full && !in.region.grow(2*size) {

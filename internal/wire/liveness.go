@@ -5,11 +5,11 @@ import (
 	"time"
 )
 
-// probing gives up on a host that has answered no probe for five seconds.
+// probing is the keep-alive setting under which TCP gives up on a host that has answered no probe for five seconds.
 var probing = net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 4}
 
-// Probe makes TCP check every second that the peer's host is there, or returns to the usual pace.
-// The host's kernel answers, however busy the peer is.
+// Probe makes TCP check every second that the peer's host is alive, or with false restores the usual keep-alive. The host's
+// kernel answers the probes, so a peer that is only busy passes them.
 func (c *Conn) Probe(on bool) {
 	if tcp, ok := transport(c.Conn).(*net.TCPConn); ok && on {
 		_ = tcp.SetKeepAliveConfig(probing)

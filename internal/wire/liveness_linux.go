@@ -7,8 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Unreachable reports whether TCP has been sending again for d with no acknowledgement. Probes are not sent meanwhile.
-// Unlike TCP_USER_TIMEOUT, it spares a peer that is alive but too busy to read.
+// Unreachable reports whether TCP has been retransmitting for d with no acknowledgment. Probe does not cover that case, since
+// TCP sends no keep-alive probes while data is unacknowledged. Unlike TCP_USER_TIMEOUT, this check spares a peer that is alive
+// but too busy to read.
 func (c *Conn) Unreachable(d time.Duration) (unreachable bool) {
 	if tcp, ok := transport(c.Conn).(*net.TCPConn); ok {
 		control(tcp, func(fd int) {

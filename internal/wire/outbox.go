@@ -36,19 +36,19 @@ func freeAll(all []*chunk) {
 	}
 }
 
-// Outbox queues bytes for a Conn. Whoever flushes writes what the socket takes
-// at once and leaves the rest to a goroutine, so nobody waits for the peer.
+// Outbox queues bytes for a Conn. Flush writes what the socket takes at once and leaves the rest to a goroutine, so the caller
+// never waits for the peer.
 //
-// Its owner's mutex guards it: every method is called with that mutex held.
+// The mutex given to Init guards it: every method must be called with that mutex held.
 type Outbox struct {
 	mu      *sync.Mutex
 	wrote   func(err error)
 	conn    *Conn
 	queued  []*chunk
-	sending []*chunk // belongs to the one writer, while writing
-	sent    int      // chunks of sending that are done
+	sending []*chunk // the chunks that the writer has taken from queued
+	sent    int      // how many chunks of sending are fully written
 	size    int
-	writing bool
+	writing bool // some goroutine is the writer; there is never more than one
 	inWrite bool // from batch to advance, while the writer reads sending without the mutex
 	closed  bool
 	paused  bool
@@ -67,7 +67,8 @@ func (o *Outbox) Attach(conn *Conn) { o.conn = conn }
 // Len returns the bytes not yet written.
 func (o *Outbox) Len() int { return o.size }
 
-// Append queues a copy of b. If b is a large message that a Consumer was given, it is sent from where it is, and must not be changed.
+// Append queues a copy of b. The exception is a large message in a region, which is sent from there without a copy, so the
+// caller must not change it.
 func (o *Outbox) Append(b []byte) {
 	if o.closed {
 		return
@@ -106,18 +107,18 @@ func (o *Outbox) dropSending() {
 	o.sending, o.sent = nil, 0
 }
 
-// Pause keeps back all that is not yet being written, until a Flush after Pause(false).
+// Pause(true) holds back all bytes that are not already being written. They go out at the first Flush after Pause(false).
 func (o *Outbox) Pause(paused bool) { o.paused = paused }
 
 func (o *Outbox) due() bool { return o.size > 0 && !o.paused }
 
-// Flush starts writing. It lets go of the mutex meanwhile, but never blocks.
+// Flush starts writing. It releases the mutex during the system call, and never blocks.
 func (o *Outbox) Flush() {
 	if o.writing || !o.due() || o.conn == nil {
 		return
 	}
 	o.writing = true
-	// A second round takes what others queued during the first. More would keep the caller from its own work.
+	// A second round writes what other goroutines queued during the first. More rounds would keep the caller from its own work.
 	for round := 0; round < 2 && o.due() && o.conn.direct != nil; round++ {
 		batch := o.batch()
 		o.mu.Unlock()
@@ -151,7 +152,7 @@ func (o *Outbox) drain() {
 }
 
 func write(conn net.Conn, batch []*chunk) (int, error) {
-	// A large message goes in parts, so that its progress is seen and it is not taken for a silent peer.
+	// A large message is written in parts, so that the owner sees progress and does not take the upload for a silent peer.
 	parts, room := make(net.Buffers, 0, len(batch)), maxChunks*chunkSize
 	for _, c := range batch {
 		part := c.data[c.start:min(c.end, c.start+room)]
@@ -165,7 +166,7 @@ func write(conn net.Conn, batch []*chunk) (int, error) {
 	}
 	var to io.Writer = conn
 	if _, ok := plain(conn); !ok {
-		// Otherwise WriteTo would go straight to a socket that the wrapper embeds.
+		// This hides the wrapper's other methods. WriteTo would otherwise write straight to a socket that the wrapper embeds.
 		to = struct{ io.Writer }{conn}
 	}
 	n, err := parts.WriteTo(to)

@@ -8,7 +8,7 @@ import (
 	"sync"
 )
 
-// maxReadAhead is how much a peer may send behind a command that waits, and still be seen to hang up.
+// maxReadAhead bounds the bytes that are read while the consumer is busy. A hang-up behind more than that is seen only later.
 const maxReadAhead = 256 << 10
 
 // readAhead reads a connection that the Watcher cannot watch, to learn when the peer hangs up while the consumer is busy.

@@ -5,12 +5,13 @@ import (
 	"unsafe"
 )
 
-// region is the read buffer for one large message. It grows without a copy, an Outbox can send from it
-// without another, and its memory goes back to the system at once. So a message takes its own size, and no more.
+// region is the read buffer for one large message. On Linux it is a memory mapping: it grows without a copy, an Outbox can send
+// from it without a copy, and its memory returns to the system as soon as it is released. So relaying a message takes about as
+// much memory as the message has bytes.
 type region struct {
 	data   []byte
 	mapped bool // data is not on Go's heap
-	users  int  // its inbox, and the chunks that borrow from it
+	users  int  // counts its inbox and the chunks that borrow from it
 }
 
 // regions guards the fields of every region, and lists those that are in use.
@@ -46,8 +47,8 @@ func (r *region) grow(size int) bool {
 	return err == nil
 }
 
-// borrow returns the region that b lies in, which stays as it is until release. It returns nil if
-// there is none, or if b is so small a part of it that keeping the whole would waste memory.
+// borrow returns the region that b lies in, and keeps that region unchanged until release. It returns nil if b lies in none, or
+// is so small a part of its region that keeping the region would waste memory.
 func borrow(b []byte) *region {
 	at := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
 	regions.Lock()

@@ -7,7 +7,7 @@ import (
 	"os"
 )
 
-// ReadTLSFiles reads a certificate with its key, and an authority. An empty name gives nil.
+// ReadTLSFiles reads a certificate with its key, and a file of certificate authorities. An empty file name gives a nil result.
 func ReadTLSFiles(cert, key, ca string) (certificates []tls.Certificate, authority *x509.CertPool, err error) {
 	if cert != "" {
 		pair, err := tls.LoadX509KeyPair(cert, key)

@@ -8,8 +8,8 @@ import (
 	"syscall"
 )
 
-// Watcher notices peers that hang up. A reader cannot be relied on for that:
-// data and FIN may reach it as one event, and it may be busy waiting elsewhere.
+// Watcher notices peers that hang up, through an epoll instance of its own. A connection's reader cannot always notice: data
+// and FIN may reach it as one event, and it may be waiting for something else, such as a blocked command.
 type Watcher struct {
 	epoll *os.File
 	raw   syscall.RawConn
@@ -26,7 +26,7 @@ func NewWatcher() (*Watcher, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
-	// Being non-blocking puts it under Go's own poller, so that it takes no thread.
+	// Go's own poller handles a non-blocking file, so waiting on the epoll instance takes no thread.
 	_ = syscall.SetNonblock(fd, true)
 	w := &Watcher{epoll: os.NewFile(uintptr(fd), "epoll"), done: make(chan struct{}), watched: map[int32]func(){}}
 	if w.raw, err = w.epoll.SyscallConn(); err != nil {

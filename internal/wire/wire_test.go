@@ -104,7 +104,7 @@ func TestStopReadingIsNoHangUp(t *testing.T) {
 	})
 }
 
-func TestAnOutboxNeverWaitsForThePeerAndHonoursAPause(t *testing.T) {
+func TestAnOutboxNeverWaitsForThePeerAndHonorsAPause(t *testing.T) {
 	eachKind(t, func(t *testing.T, conn *wire.Conn, peer *net.TCPConn, _ <-chan struct{}) {
 		var mu sync.Mutex
 		var out wire.Outbox

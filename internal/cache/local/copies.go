@@ -1,5 +1,8 @@
-// Package local keeps copies of hot replies in the proxy's memory, and drops
-// them when Redis says that their keys have changed.
+// Package local keeps copies of hot replies in the proxy's memory, and drops them when Redis says that their keys have changed.
+//
+// The notices come from Redis's broadcast tracking, on one connection to each primary (tracker.go). A copy is given only to the
+// identity whose read made it, so it never bypasses Redis's access rules. Redis sends no notice for a SWAPDB or an expired hash
+// field, so every copy also has a limited life.
 package local
 
 import (
@@ -18,31 +21,34 @@ import (
 const (
 	// maxCopies bounds the copies of one key, which differ by user, database, protocol and command.
 	maxCopies = 16
-	// What a key and a copy take beyond their bytes, roughly.
+	// These estimate the bytes that a key and a copy take beyond their data.
 	keyOverhead, copyOverhead = 160, 72
 
+	// These are the sizes of Copies.drops and Copies.seen.
 	dropCounters, seenSlots = 1 << 18, 1 << 19
 )
 
 var seed = maphash.MakeSeed()
 
-// Copies is the copies under one byte budget. When it is full, the keys read most often stay.
+// Copies holds the local copies of all rules, within one budget of bytes. When it is full, the keys read most often stay.
 type Copies struct {
 	byKey   *otter.Cache[uint64, []*replyCopy] // by the key's hash; the newest first
-	largest int
+	largest int                                // the size of the largest copy that is kept
 	tracker *tracker
-	tracks  func(key []byte) bool // whether each change to key will be told by Drop or Flush
-	clock   func() time.Duration  // since any fixed moment
+	tracks  func(key []byte) bool // reports whether every change to key will lead to a Drop or a Flush
+	clock   func() time.Duration  // returns the time since some fixed moment
 
-	// A notice can overtake the reply that it cancels. So each drop is counted, by the end of
-	// its key's hash, and a reply is kept only if the counts are as they were when it was asked for.
+	// Notices and replies use different connections, so a notice can arrive before the reply that it makes stale. Drops are
+	// therefore counted, in a counter chosen by the key's hash. A reply is kept only if that counter and flushes have not
+	// changed since its read was sent.
 	drops   [dropCounters]atomic.Uint32
 	flushes atomic.Uint64
 
-	// seen holds a fingerprint of recently read keys. Once memory is scarce, a key's first read makes no copy.
+	// seen holds fingerprints of recently read keys. While scarce is set, a key gets a copy only at its second read, so that a
+	// scan over many keys does not pay for copies that are never used.
 	seen   [seenSlots]atomic.Uint32
-	scarce atomic.Bool
-	swept  uint64 // flushes at the last tidy
+	scarce atomic.Bool // more than half of the budget is in use
+	swept  uint64      // the value of flushes at the last tidy
 }
 
 // replyCopy is one reply, to one identity. It never changes once it is stored.
@@ -50,13 +56,13 @@ type replyCopy struct {
 	identity    *upstream.Identity
 	data        []byte // the question, then the reply
 	questionEnd int
-	ofValue     bool // the question is a key, and the reply its value in any MGET
-	negative    bool
-	flushes     uint64
-	expires     time.Duration
+	ofValue     bool          // the copy is the key's element in any MGET, and the question is only the key
+	negative    bool          // the reply stands for a missing row
+	flushes     uint64        // Copies.flushes when the read was sent; a later Flush makes the copy invalid
+	expires     time.Duration // on Copies.clock
 }
 
-// question returns what tells a key's copies apart. A request has the key in it.
+// question returns the bytes that tell a key's copies apart: the whole request, or only the key for an element of an MGET.
 func question(key, request []byte) (_ []byte, ofValue bool) {
 	if request == nil {
 		return key, true
@@ -81,8 +87,8 @@ func newCopies(budget int, clock func() time.Duration) *Copies {
 	})}
 }
 
-// Get returns the reply that Redis gave this identity to this request, or nil. Nobody may change it.
-// No request stands for the key's value in an MGET.
+// Get returns the reply that Redis gave this identity to this request, or nil. The caller must not change the reply. A nil
+// request asks for the key's element in an MGET.
 func (c *Copies) Get(identity *upstream.Identity, key, request []byte) (reply []byte, negative bool) {
 	asked, ofValue := question(key, request)
 	copies, _ := c.byKey.GetIfPresent(maphash.Bytes(seed, key))
@@ -94,7 +100,7 @@ func (c *Copies) Get(identity *upstream.Identity, key, request []byte) (reply []
 	return nil, false
 }
 
-// Ticket is the right to keep the reply to a read that is about to be sent.
+// Ticket records the state of a key just before a read is sent, so that Keep can tell whether the reply may be stale.
 type Ticket struct {
 	copies *Copies
 	hash   uint64
@@ -109,7 +115,8 @@ func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticke
 	if fingerprint := uint32(hash >> 32); c.seen[hash%seenSlots].Swap(fingerprint) != fingerprint && c.scarce.Load() {
 		return nil
 	}
-	// This is read first, because the tracker flushes when it stops tracking a key.
+	// flushes is read before tracks. The tracker flushes after it stops tracking, so in this order a stop always cancels the
+	// ticket.
 	flushes := c.flushes.Load()
 	if !c.tracks(key) {
 		return nil
@@ -121,7 +128,7 @@ func (c *Copies) Ticket(identity *upstream.Identity, key, request []byte) *Ticke
 	}
 }
 
-// Keep stores the reply, to live so long from the ticket's issue, unless its key has been dropped since then.
+// Keep stores the reply, unless its key has been dropped since the ticket was issued. life also counts from that moment.
 func (t *Ticket) Keep(reply []byte, negative bool, life time.Duration) {
 	c, held := t.copies, t.held
 	if len(held.data)+len(reply) > c.largest {
@@ -130,7 +137,7 @@ func (t *Ticket) Keep(reply []byte, negative bool, life time.Duration) {
 	held.data, held.negative, held.expires = slices.Concat(held.data, reply), negative, t.issued+life
 	now := c.clock()
 	c.byKey.Compute(t.hash, func(old []*replyCopy, _ bool) ([]*replyCopy, otter.ComputeOp) {
-		// Drop counts first and removes second, so it either shows here or removes what is stored here.
+		// Drop raises the counter before it removes the key. So a concurrent Drop either fails this check or removes this copy.
 		if c.drops[t.hash%dropCounters].Load() != t.drops || c.flushes.Load() != held.flushes {
 			return old, otter.CancelOp
 		}
@@ -155,7 +162,7 @@ func (c *Copies) Drop(key []byte) {
 // Flush forgets everything at once. The memory is freed by the next tidy.
 func (c *Copies) Flush() { c.flushes.Add(1) }
 
-// tidy is called several times a second, by one goroutine.
+// tidy frees the memory of flushed copies and updates scarce. One goroutine calls it at each heartbeat.
 func (c *Copies) tidy() {
 	if flushes := c.flushes.Load(); flushes != c.swept {
 		c.swept = flushes

@@ -22,22 +22,23 @@ import (
 const (
 	// heartbeat is how often each primary is asked whether it is there and whether its users have changed.
 	heartbeat = 200 * time.Millisecond
-	// longestPause is the most time between two tries for a primary that does not track.
+	// longestPause is the longest wait before a primary that refuses tracking is asked again.
 	longestPause = 5 * time.Second
 )
 
 var listUsers = resp.Command("ACL", "LIST")
 
-// tracker has each primary broadcast its changes. While one does not, its keys have no copies.
+// tracker asks each primary to report changes to the keys of rules with local. While a primary does not, its keys have no
+// copies.
 type tracker struct {
 	copies *Copies
 	redis  *upstream.Redis
 	log    *slog.Logger
-	db     int // one that the proxy's user may select
-	track  []byte
+	db     int    // a database that the proxy's user may select
+	track  []byte // the CLIENT TRACKING command
 
-	tracking sync.Map    // the primaries that do
-	warned   atomic.Bool // since a primary last began to
+	tracking sync.Map    // maps each primary that reports its changes to its *listener
+	warned   atomic.Bool // a refusal has been logged since a primary last accepted tracking
 	tasks    *feature.Tasks
 }
 
@@ -56,7 +57,8 @@ func trackCommand(cfg *policy.Config) []byte {
 		return nil
 	}
 	args, last := []string{"CLIENT", "TRACKING", "ON", "BCAST"}, ""
-	// Redis refuses prefixes that overlap. In order, each comes right after any that covers it.
+	// Redis refuses prefixes that overlap. In sorted order, a prefix is followed directly by those that it covers, which are
+	// skipped.
 	for i, prefix := range slices.Sorted(slices.Values(prefixes)) {
 		if i == 0 || !strings.HasPrefix(prefix, last) {
 			args, last = append(args, "PREFIX", prefix), prefix
@@ -103,6 +105,7 @@ func (t *tracker) tracks(key []byte) bool {
 	return tracking
 }
 
+// share returns the fraction of the primaries that report their changes.
 func (t *tracker) share() float64 {
 	primaries, tracking := t.redis.Primaries(), 0
 	for _, node := range primaries {
@@ -136,7 +139,8 @@ func (t *tracker) run() {
 	}
 }
 
-// keepListening asks a primary to track until ctx ends. After a refusal it asks again ever more rarely, on the same connection.
+// keepListening keeps a primary tracking until ctx ends. After a refusal it asks again on the same connection, with growing
+// pauses.
 func (t *tracker) keepListening(ctx context.Context, node string) {
 	var l *listener
 	for pause := heartbeat; ; pause = min(2*pause, longestPause) {
@@ -162,13 +166,14 @@ func (t *tracker) keepListening(ctx context.Context, node string) {
 
 // listen lets a primary's keys have copies until its connection is lost.
 func (t *tracker) listen(l *listener, node string, users []byte) {
-	// A read may have been redirected to this node before it was known.
+	// A read may have been redirected to this node before it was tracking, and no notice would come for that copy.
 	t.copies.Flush()
 	t.tracking.Store(node, l)
 	defer t.copies.Flush()
 	defer t.tracking.CompareAndDelete(node, l)
 
-	// Redis sends no notice when a user's rights change, so the list is watched, if the proxy may see it.
+	// Redis sends no notice when a user's rights change, so ACL LIST is polled, and any change drops all copies. If the proxy's
+	// user may not run it, a PING only checks that the connection is alive.
 	question := listUsers
 	if resp.IsError(users) {
 		question = resp.Ping
@@ -202,7 +207,7 @@ func (l *listener) Unsolicited(frame []byte, awaited bool) (upstream.Flusher, bo
 	}
 	for _, name := range resp.Elements(keys) {
 		key := resp.Text(name)
-		// A change to a companion may end a negative entry.
+		// A negative entry is stored in the key's companion, so a change to the companion drops the key's copies.
 		if _, owner, ok := command.CompanionOwner(string(key)); ok {
 			key = owner
 		}

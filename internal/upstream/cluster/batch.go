@@ -13,14 +13,14 @@ const (
 	// A reply that comes before an earlier command's must be kept. A clusterBatch has roomPerReply bytes ready for each,
 	// and charges any more to the client's memory limit.
 	roomPerReply = 256
-	// A finished clusterBatch is used again unless its commands took more than keptBatch.
+	// A finished clusterBatch returns to the pool unless its commands took more than keptBatch bytes.
 	keptBatch = 64 << 10
 )
 
 var errUnwanted = resp.Errorf("the client has been disconnected")
 
-// clusterBatch is a Batch in flight on a Cluster. Each node gets its share in one piece,
-// and the replies are put back in order. A command that is redirected becomes a request.
+// clusterBatch is a Batch in flight on a Cluster. Each node gets its share of the commands in one piece, and the replies are
+// put back in order. A command that is redirected is split off as a request.
 type clusterBatch struct {
 	router      *router
 	to          upstream.BatchReceiver
@@ -28,7 +28,8 @@ type clusterBatch struct {
 	commands    []upstream.BatchCommand
 	nodeBatches []nodeBatch
 
-	// mu is held while the receiver is called, so that the nodes' readers take turns at it.
+	// mu is held while the receiver is called, so that only one node's reader calls it at a time. It is therefore taken before
+	// replyq.Queue.Mutex.
 	mu      sync.Mutex
 	replies [][]byte // nil until answered
 	next    int      // the index of the first reply that has not been passed on
@@ -42,7 +43,7 @@ type clusterBatch struct {
 type nodeBatch struct {
 	clusterBatch *clusterBatch
 	owner        uint16 // index in slotMap.primaries
-	node         string // empty if a request is following the redirections
+	node         string // empty if its one command has been split off as a request
 	count, next  uint8
 	indexes      [upstream.MaxBatch]uint8
 }
@@ -192,7 +193,8 @@ func (b *clusterBatch) deliverLocked() (flusher upstream.Flusher) {
 	return flusher
 }
 
-// keepLocked copies those of the replies at indexes that must still wait, and charges the receiver for all that do.
+// keepLocked copies the replies at indexes that must still wait, since the reader will reuse their bytes. It charges the
+// receiver for all waiting replies.
 func (b *clusterBatch) keepLocked(indexes []uint8) upstream.Flusher {
 	for _, reply := range b.replies[b.next:] {
 		b.charged += len(reply)

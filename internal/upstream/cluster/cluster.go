@@ -116,7 +116,8 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 			options.MaxRetries = -1
 			return redis.NewClient(options)
 		},
-		// A script on a key and its companion is told to try again for as long as their slot is being moved.
+		// A script on a key and its companion gets TRYAGAIN for as long as their slot is being moved, so the retries last about
+		// as long as the timeout.
 		MaxRedirects:    int(r.Timeout() / (2 * retryPause)),
 		MinRetryBackoff: retryPause,
 		MaxRetryBackoff: 2 * retryPause,
@@ -128,7 +129,7 @@ func (c *Cluster) NewClient(int) redis.UniversalClient {
 	return client
 }
 
-// Announced returns the one of nodes that go-redis calls address. It drops the host of a loopback address.
+// Announced returns the entry of nodes that go-redis calls address. go-redis drops the host from a loopback address.
 func Announced(address string, nodes []string) string {
 	for _, node := range nodes {
 		if strings.HasPrefix(address, ":") && strings.HasSuffix(node, address) {
@@ -138,7 +139,7 @@ func Announced(address string, nodes []string) string {
 	return address
 }
 
-// Ping implements upstream.Topology. One shard's failure leaves the others worth serving.
+// Ping implements upstream.Topology. One primary that answers is enough, since the proxy can still serve its keys.
 func (c *Cluster) Ping(context.Context, bool) error {
 	if err := c.refresh(); err != nil {
 		return err

@@ -45,12 +45,13 @@ func newDiscovery(r *upstream.Redis, seeds []string) *discovery {
 	return d
 }
 
-// anyNodes lists whom to try for something that any node can answer.
+// anyNodes returns the nodes to try for a question that any node can answer.
 func (d *discovery) anyNodes() []string {
 	m := d.slots.Load()
 	return slices.Concat(m.primaries, m.replicas, d.seeds)
 }
 
+// follow reads the slot map once a second, and sooner after a MOVED or a failed connection.
 func (d *discovery) follow() {
 	defer d.close()
 	for upstream.AwaitRecheck(d.ctx, d.stale) {
@@ -79,7 +80,8 @@ func (d *discovery) refresh() error {
 	})
 }
 
-// replaced acts on a new slot map: it leaves the nodes that have failed, and checks whether a promoted replica has lost writes.
+// replaced acts on a new slot map. It closes the connections to nodes that have failed, and runs the upstream.ServerCheck on
+// each promoted replica, which may have lost writes.
 func (d *discovery) replaced(old, next *slotMap) {
 	r := d.redis
 	if !slices.Contains(next.primaries, d.home.current.Load().Node) {
@@ -89,7 +91,8 @@ func (d *discovery) replaced(old, next *slotMap) {
 		switch {
 		case slices.Contains(next.replicas, node):
 		case !slices.Contains(next.primaries, node):
-			// It has failed, or has given its slots away and will still answer what it was sent.
+			// The node has left the map. If it only gave its slots away it will still answer what it was sent, so its
+			// connections are closed only if it does not answer a PING.
 			go func() {
 				if _, err := r.Probe(node, r.OwnIdentity(0, 2), discoveryTimeout, resp.Ping); err != nil && !errors.Is(err, upstream.ErrLogin) {
 					r.Leave(node)
@@ -117,7 +120,7 @@ func (d *discovery) ask(question func(context.Context, *redis.Client) error) (er
 	if d.source != nil && try() {
 		return nil
 	}
-	// Shuffled, so that a fleet does not all turn to one node.
+	// The order is random, so that the proxies of a fleet do not all ask the same node.
 	nodes := d.anyNodes()
 	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
 	for _, node := range nodes {
@@ -136,13 +139,14 @@ func (d *discovery) close() {
 	}
 }
 
-// isTarget reports, without blocking, whether it is known that a redirection to node may be followed.
+// isTarget reports, without blocking, whether node is already known as a valid target of a redirection. asked is true for an
+// ASK, which may name a node that has no slots yet.
 func (d *discovery) isTarget(node string, asked bool) bool {
 	return slices.Contains(d.slots.Load().primaries, node) || asked && slices.Contains(*d.members.Load(), node)
 }
 
-// vet asks whether node belongs to the Cluster. A script can return an error
-// that looks like a redirection, and credentials must not follow it elsewhere.
+// vet asks the Cluster whether node is one of its members. A script can return an error that looks like a redirection, and
+// following that would send credentials to any address that the script chose.
 func (d *discovery) vet(node string) bool {
 	belongs, _, _ := d.vetting.Do(node, func() (any, error) {
 		_ = d.refresh()

@@ -25,7 +25,7 @@ type homeFinder struct {
 	discovery *discovery
 	current   atomic.Pointer[homeNode]
 	finding   singleflight.Group
-	probe     *upstream.Conn // to the home; only a search uses it
+	probe     *upstream.Conn // a connection to the home, which only search uses
 }
 
 // homeInterval is how often the home is checked.
@@ -37,7 +37,7 @@ func (h *homeFinder) follow() {
 	}
 }
 
-// search checks the primaries now. It fails if no primary answers.
+// search moves the home to the first primary that answers a PING. It fails if none does.
 func (h *homeFinder) search() error {
 	_, err, _ := h.finding.Do("", func() (_ any, err error) {
 		primaries := h.discovery.slots.Load().primaries

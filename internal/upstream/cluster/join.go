@@ -8,7 +8,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// join makes the replies for one Receiver out of those to several parts, which come from different readers in any order.
+// join merges the replies to several parts of a request into the replies for one Receiver. The parts are answered by different
+// readers, in any order.
 type join struct {
 	to      upstream.Receiver
 	replies int
@@ -16,7 +17,7 @@ type join struct {
 
 	mu    sync.Mutex
 	parts [][]byte
-	left  int // replies to come, and one more until start
+	left  int // the replies to come, plus one until start is called
 	err   error
 }
 
@@ -24,7 +25,7 @@ func newJoin(to upstream.Receiver, replies int, merge func(parts [][]byte) []byt
 	return &join{to: to, replies: replies, merge: merge, left: 1}
 }
 
-// part adds a part with so many replies.
+// part adds a part that will get this many replies, and returns its Receiver.
 func (j *join) part(replies int) upstream.Receiver {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -82,8 +83,8 @@ type discard struct{}
 func (discard) Receive([]byte) upstream.Flusher { return nil }
 func (discard) Fail(error) upstream.Flusher     { return nil }
 
-// receiveOrFail passes on a reply that was kept, and that may stand for err. Another failure must
-// keep its own words, since they say whether the command may have run.
+// receiveOrFail passes on a reply that was kept. It calls Fail if the reply is the encoding of err. Any other error reply is
+// passed on unchanged, since its text says whether the command may have run.
 func receiveOrFail(to upstream.Receiver, reply []byte, err error) upstream.Flusher {
 	if err != nil && bytes.Equal(reply, resp.Error(err)) {
 		return to.Fail(err)

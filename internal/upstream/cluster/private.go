@@ -26,13 +26,13 @@ type privateRouter struct {
 	caching     []byte          // a CLIENT CACHING, kept until the next command shows which node it is for
 	mayUseMulti *upstream.Login // the login that is known to be allowed MULTI
 
-	// state guards what readers use too. It is taken after router.mu.
+	// state guards the fields below, which the connections' readers use too. It is taken after router.mu.
 	state    sync.Mutex
 	identity upstream.Identity
 	labels   upstream.Labels
 	modes    [][]byte // CLIENT TRACKING and the like, for new connections
 	watch    watch
-	channels map[string]bool // shard channels; nil when there are none and none is being dropped
+	channels map[string]bool // the subscribed shard channels; nil if there are none and no SUNSUBSCRIBE is in flight
 	ended    bool
 }
 
@@ -148,13 +148,15 @@ func (s *privateRouter) everywhere(u unit, r upstream.Receiver, accepted func())
 			return parts[0]
 		}
 		if slices.ContainsFunc(parts, func(reply []byte) bool { return !resp.IsError(reply) }) {
-			// The nodes disagree, so the connections are no longer alike.
+			// Only some nodes accepted the command, so the connections now differ in state and cannot act as one.
 			go s.Close()
 		}
 		return failure
 	}))
 }
 
+// setMode applies CLIENT TRACKING, NO-TOUCH or NO-EVICT to every open connection, and keeps the command for later connections.
+// Tracking with BCAST opens a connection to every primary, since each reports only its own keys.
 func (s *privateRouter) setMode(u unit, r upstream.Receiver) {
 	tracking := u.spec.Role == command.Tracking
 	for i := 3; tracking && i < len(u.args); i++ {

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// tryAgain is matched whole: a script's own error could begin with the same word, after it has written.
+	// tryAgain is matched in full, because a script could return an error with the same first word after it has written.
 	tryAgain = "-TRYAGAIN Multiple keys request during rehashing of slot\r\n"
 	// More than promptHops redirections in a row mean that the nodes disagree about the slot, so the request waits for retryPause.
 	promptHops = 8
@@ -28,7 +28,8 @@ var (
 	errUnsettled   = errors.New("the key's slot is being moved, and did not settle within redis.timeout; the command was not run")
 )
 
-// request is a unit in flight. A node that redirects it has not run it, so it still runs at most once if it is sent on.
+// request is a unit in flight. A node that redirects a request has not run it, so sending it to another node does not run it
+// twice.
 type request struct {
 	router    *router
 	to        upstream.Receiver
@@ -46,11 +47,11 @@ type request struct {
 	node            string    // where it was last sent
 	hidden          int       // replies to drop before raw's
 	left            int       // replies to raw that are still to come
-	got             [][]byte  // those that have come, kept until the last shows whether raw has run
-	redirect        []byte    // the first of them that was a redirection
+	got             [][]byte  // the replies so far, kept until the last one shows whether raw has run
+	redirect        []byte    // the first reply that was a redirection
 	linedUp         bool      // it is in router.redirected
 	hops            int       // redirections since the last pause
-	firstRedirected time.Time // when it was first redirected
+	firstRedirected time.Time // starts the timeout for a slot that does not settle
 }
 
 var requests = sync.Pool{New: func() any { return new(request) }}
@@ -176,7 +177,7 @@ func (req *request) follow() upstream.Flusher {
 	return nil
 }
 
-// handOver reports whether the upstream.TryAgainHandler will answer req.
+// handOver offers req to the upstream.TryAgainHandler, and reports whether the handler will answer it.
 func (req *request) handOver() bool {
 	if req.replies != 1 {
 		return false
@@ -202,7 +203,7 @@ func (req *request) redirectTo(node string, asked bool) upstream.Flusher {
 	return route
 }
 
-// retryLater starts over after a pause, at the node that then holds the slot.
+// retryLater sends the request again after retryPause, to the node that then holds the slot.
 func (req *request) retryLater() upstream.Flusher {
 	cluster := req.router.cluster
 	if req.firstRedirected.IsZero() {

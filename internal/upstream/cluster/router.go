@@ -11,14 +11,15 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// router is one client's way into a Cluster. It sends each command to the node
-// that holds its keys, and follows redirections without reordering commands on a key:
+// router is one client's route into a Cluster. It sends each command to the node that holds its keys, and follows redirections.
+// Three rules keep the commands on a key in order:
 //
-//   - It takes up a new slot map only with nothing in flight. So commands on one
-//     key all go to one node, which redirects them in order.
-//   - Of the commands in a slot that are redirected, one at a time is followed to its end.
-//   - A command with several keys may be told to try again later, so commands
-//     in its slot wait until it is answered.
+//   - The router switches to a new slot map only while nothing is in flight. So all commands on one key go to one node, which
+//     redirects them in order.
+//   - The redirected commands of a slot are followed one at a time, each until it has its reply.
+//   - A command with several keys may get TRYAGAIN, so later commands in its slot wait until it is answered.
+//
+// The lock order is router.mu, privateRouter.state, and then the locks of package upstream.
 type router struct {
 	cluster  *Cluster
 	newRoute func(node string) nodeRoute
@@ -27,10 +28,10 @@ type router struct {
 	// Only the goroutine that calls Send uses these.
 	slots   *slotMap
 	byIndex []nodeRoute // the route to each of slots.primaries, or nil until it is needed
-	unsent  []nodeRoute // those that have commands for the next Flush
+	unsent  []nodeRoute // the routes that have commands for the next Flush
 	args    [][]byte
-	share   []byte // one node's commands of a Batch
-	prefix  []byte // a CLIENT CACHING that the requests for the current command take along
+	share   []byte // a buffer for one node's commands of a Batch
+	prefix  []byte // a CLIENT CACHING to send before each request for the current command
 
 	mu         sync.Mutex
 	progress   sync.Cond
@@ -105,11 +106,11 @@ type unit struct {
 	slot    int
 	several bool // it has more than one key
 	crosses bool // its keys lie in more than one slot
-	// after is the slot of the unit before it in one Send. A keyless command follows that one.
+	// after is the slot of the previous unit in the same Send. A command with no key goes to that slot's node.
 	after int
 }
 
-// each cuts raw into units, and gives r their replies in order.
+// each cuts raw into units and calls send for each. r gets all their replies, in order.
 func (rt *router) each(raw []byte, replies int, r upstream.Receiver, send func(unit, upstream.Receiver)) {
 	rt.takeUpSlots()
 	u, rest := rt.read(raw)
@@ -133,7 +134,7 @@ func (rt *router) each(raw []byte, replies int, r upstream.Receiver, send func(u
 	}
 }
 
-// takeUpSlots switches to the latest slot map, once all that was sent by the old one is answered.
+// takeUpSlots switches to the latest slot map, after waiting for the replies to all that was sent under the old map.
 func (rt *router) takeUpSlots() {
 	if latest := rt.cluster.slots.Load(); latest != rt.slots {
 		rt.drain()
@@ -242,7 +243,8 @@ func (rt *router) admitBatch(batch upstream.Batch) {
 	rt.inflight++
 }
 
-// enter counts a request that need not wait to be admitted, such as one out of a Batch.
+// enter counts a request as in flight without the wait in admit. It is for one that is split off a Batch, or that the router
+// makes itself.
 func (rt *router) enter() {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()

@@ -11,8 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// subscribeShards sends SSUBSCRIBE or SUNSUBSCRIBE one channel at a time. Its
-// one reply is all the confirmations, with counts that span the nodes.
+// subscribeShards sends SSUBSCRIBE or SUNSUBSCRIBE one channel at a time. r gets all the confirmations as one reply, with their
+// counts rewritten to cover all nodes.
 func (s *privateRouter) subscribeShards(u unit, r upstream.Receiver) {
 	s.drain()
 	subscribing := u.spec.Name == "ssubscribe"
@@ -87,7 +87,8 @@ func (s *privateRouter) channelRequest(verb, channel string, r upstream.Receiver
 	return &request{router: s.router, to: r, raw: resp.Command(verb, channel), replies: 1, slot: command.Slot([]byte(channel))}
 }
 
-// shardFrame sorts the frames of sharded pub/sub, and reports whether frame is one.
+// shardFrame handles the frames of sharded pub/sub. sharded is false for any other frame. Otherwise f and taken are the results
+// for upstream.Owner.Unsolicited.
 func (s *privateRouter) shardFrame(frame []byte, awaited bool) (f upstream.Flusher, taken, sharded bool) {
 	s.state.Lock()
 	// In RESP2 a reply to LRANGE could look the same, but none comes while the client is subscribed.
@@ -106,7 +107,8 @@ func (s *privateRouter) shardFrame(frame []byte, awaited bool) (f upstream.Flush
 		f, taken = s.owner.Unsolicited(frame, false)
 		return f, taken, true
 	case kind == "sunsubscribe" && wanted:
-		// The channel's slot has moved. A plain Redis would not have dropped it.
+		// The node has dropped the subscription because the channel's slot has moved. One Redis would have kept it, so it is
+		// renewed on the new node.
 		req := s.channelRequest("SSUBSCRIBE", channel, resubscribed{s})
 		s.enter()
 		return req.retryLater(), true, true
@@ -116,7 +118,8 @@ func (s *privateRouter) shardFrame(frame []byte, awaited bool) (f upstream.Flush
 	return nil, false, false
 }
 
-// resubscribed ends the privateRouter if a subscription could not follow its slot, so that the client makes it anew.
+// resubscribed takes the reply to a renewed SSUBSCRIBE. After an error it closes the route, so that the client reconnects and
+// subscribes again.
 type resubscribed struct{ *privateRouter }
 
 func (r resubscribed) Receive(reply []byte) upstream.Flusher {

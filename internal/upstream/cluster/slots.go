@@ -14,7 +14,7 @@ import (
 // slotMap says which node holds each slot. It never changes.
 type slotMap struct {
 	primaries  []string // in the order of their first slots, which a failover keeps
-	firstSlots []int
+	firstSlots []int    // the lowest slot of each primary
 	replicas   []string
 	owner      [command.Slots]uint16 // index in primaries
 	ranges     []redis.ClusterSlot   // the same, for go-redis
@@ -40,7 +40,8 @@ func newSlotMap(ranges []redis.ClusterSlot) *slotMap {
 	return m
 }
 
-// completeAddress makes an address as a node announces it fit to dial. No host means the host of the node that spoke.
+// completeAddress turns an address that a node has announced into one that can be dialed. A missing host means the host of
+// speaker, the node that announced it.
 func completeAddress(announced, speaker string) string {
 	colon := strings.LastIndexByte(announced, ':')
 	host := strings.Trim(announced[:max(colon, 0)], "[]")

@@ -14,10 +14,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/upstream"
 )
 
-// split sends a command whose keys lie in several slots as one command for each slot, if it is one that can be.
+// split sends a command whose keys lie in several slots as one command for each slot. It reports false for a command that
+// cannot be split.
 func (rt *router) split(u unit, r upstream.Receiver) bool {
 	width, merge := 1, sum
-	var places [][]int // of each slot's keys in the reply to MGET
+	var places [][]int // for each slot, the positions of its keys in the reply to MGET
 	switch u.spec.Name {
 	case "del", "unlink", "exists", "touch":
 	case "mset":
@@ -63,7 +64,7 @@ func (rt *router) split(u unit, r upstream.Receiver) bool {
 	return true
 }
 
-// spreading is how a keyless command that concerns every node is answered.
+// spreading describes a command with no key that goes to every primary, and how the replies are merged.
 type spreading struct {
 	merge func(parts [][]byte) []byte
 	// replicas is set for a command that Redis does not replicate, and whose effect must outlast a failover.
@@ -115,7 +116,8 @@ func (rt *router) toAll(nodes []string, u unit, all *join) {
 	all.start()
 }
 
-// cursorNodes bounds the primaries that SCAN can walk. A cursor is the node's own times this, plus the node's index.
+// cursorNodes bounds the primaries that SCAN can walk. The cursor that a client sees is the node's cursor times cursorNodes,
+// plus the node's index.
 const cursorNodes = 1024
 
 func (rt *router) scan(u unit, r upstream.Receiver) bool {
@@ -182,7 +184,7 @@ func concatenate(parts [][]byte) []byte {
 	return resp.Array(elements)
 }
 
-// byElement merges arrays of one length place by place.
+// byElement merges arrays of equal length, element by element.
 func byElement(merge func(column [][]byte) []byte) func([][]byte) []byte {
 	return func(parts [][]byte) []byte {
 		columns := make([][][]byte, len(resp.Elements(parts[0])))
@@ -199,7 +201,7 @@ func byElement(merge func(column [][]byte) []byte) func([][]byte) []byte {
 	}
 }
 
-// anyOf picks a reply at random. It picks one that says a node has nothing only if all of them say so.
+// anyOf picks a random reply, and prefers those for which hasNothing is false.
 func anyOf(hasNothing func(reply []byte) bool) func([][]byte) []byte {
 	return func(parts [][]byte) []byte {
 		if others := slices.DeleteFunc(slices.Clone(parts), hasNothing); len(others) > 0 {

@@ -15,12 +15,12 @@ var (
 	unwatchCommand = resp.Command("UNWATCH")
 )
 
-// clusterTransaction is a client's MULTI. It opens on a node only at its first
-// key, and keeps its commands, so that it can start over where the slot has moved.
+// clusterTransaction is a client's MULTI. The node is unknown until a command names a key, so MULTI is sent only then. The
+// commands are kept, so that the whole transaction can be sent to another node if its slot has moved.
 type clusterTransaction struct {
-	whole  unit // everything since MULTI
-	prefix []byte
-	node   string // empty until it is open
+	whole  unit   // everything since MULTI
+	prefix []byte // a CLIENT CACHING that came before MULTI
+	node   string // empty until MULTI has been sent
 	// redirect is the first redirection that a queued command got. The node's reader sets it.
 	redirect []byte
 }
@@ -29,9 +29,10 @@ type clusterTransaction struct {
 type watch struct {
 	slot      int
 	node      string
-	scattered bool // its keys were found on two nodes, in the middle of a move
+	scattered bool // its keys were on two nodes because their slot was being moved, so EXEC must answer nil
 }
 
+// multi answers MULTI without sending it, after checking that the client's user may run it.
 func (s *privateRouter) multi(r upstream.Receiver) {
 	login := s.who().Login
 	if s.mayUseMulti == nil || *s.mayUseMulti != login {
@@ -86,7 +87,7 @@ func (s *privateRouter) sendInTransaction(raw []byte, replies int, r upstream.Re
 }
 
 func (s *privateRouter) openTransaction() {
-	// An earlier command must not be redirected into the middle of it.
+	// Earlier commands must be answered first, since a redirection could otherwise put one inside the transaction.
 	s.drain()
 	tx, watch := s.tx, s.currentWatch()
 	switch {
@@ -104,7 +105,7 @@ func (s *privateRouter) openTransaction() {
 	s.sendInTransaction(tx.whole.raw[len(resp.Multi):], tx.whole.replies-1, discard{})
 }
 
-// opening takes the reply to a MULTI that the client has been told is accepted.
+// opening takes Redis's reply to a MULTI for which the client already has its OK. A refusal closes the route.
 type opening struct{ *privateRouter }
 
 func (opening) Fail(error) upstream.Flusher { return nil }
@@ -116,7 +117,7 @@ func (o opening) Receive(reply []byte) upstream.Flusher {
 	return nil
 }
 
-// queued shows a redirected command as queued: EXEC will follow the redirection.
+// queued takes the reply to a command inside MULTI. It turns a redirection into QUEUED, since EXEC will follow the redirection.
 type queued struct {
 	tx *clusterTransaction
 	upstream.Receiver
@@ -152,7 +153,7 @@ func (s *privateRouter) exec(u unit, r upstream.Receiver) {
 	req.exclusive = req.slot != noSlot
 	req.lastOnly, req.prefix, req.node, req.left = true, tx.prefix, tx.node, 1
 	if watch.node != "" {
-		// The watch cannot move with the slot. The client starts over, as after any change.
+		// A WATCH cannot move to another node. So a redirected EXEC answers nil, and the client retries as after any change.
 		req.ifRedirected = aborted
 	}
 	s.admit(req)
@@ -197,7 +198,7 @@ func (s *privateRouter) watchKeys(u unit, r upstream.Receiver) {
 	s.toSlot(s.newRequest(u, &watching{privateRouter: s, slot: u.slot, Receiver: r}))
 }
 
-// watching notes where a WATCH ended up.
+// watching takes the reply to WATCH, and records which node accepted it.
 type watching struct {
 	privateRouter *privateRouter
 	slot          int

@@ -17,19 +17,20 @@ import (
 	"github.com/cacheproxy/cacheproxy/policy"
 )
 
-// Topology is upstream.Single with the primary's address taken from Sentinel. Each Sentinel
-// is asked on its own, so that a dead one delays nothing, and the latest epoch wins.
+// Topology is upstream.Single with the primary's address taken from Sentinel. Each Sentinel has a goroutine of its own, so a
+// dead Sentinel delays nothing. It is asked once a second, and sooner after it announces a failover or a server answers
+// READONLY. The answer with the latest epoch wins.
 type Topology struct {
 	*upstream.Single
 	redis    *upstream.Redis
 	settings *policy.Sentinel
-	stale    []chan struct{}
+	stale    []chan struct{} // one for each Sentinel, to have it asked again
 
 	mu       sync.Mutex
 	primary  string
 	epoch    int64
-	failure  error         // the latest, while no primary is known
-	silent   int           // Sentinels whose first question is still open
+	failure  error         // the outcome of the latest question, which Address reports while no primary is known
+	silent   int           // how many Sentinels have neither answered nor failed their first question
 	answered chan struct{} // closed at the first answer, or when all have failed once
 }
 
@@ -55,7 +56,7 @@ func (s *Topology) Follow(ctx context.Context, found func()) {
 }
 
 func (s *Topology) followOne(ctx context.Context, client *redis.SentinelClient, stale chan struct{}) {
-	// Closing is what interrupts a question to a silent Sentinel.
+	// Only closing the client interrupts a question to a silent Sentinel.
 	context.AfterFunc(ctx, func() { _ = client.Close() })
 	// The Sentinel that leads a failover announces the promotion well before the switch.
 	subscription := client.Subscribe(ctx, "+promoted-slave", "+switch-master")
@@ -73,7 +74,7 @@ func (s *Topology) followOne(ctx context.Context, client *redis.SentinelClient, 
 }
 
 func (s *Topology) ask(ctx context.Context, client *redis.SentinelClient) error {
-	// The epoch comes first, so the address is at least as new.
+	// The epoch is read first, so that the address is never older than the epoch that it is stored with.
 	state, err := client.Master(ctx, s.settings.Master).Result()
 	if err != nil {
 		return err
@@ -87,11 +88,13 @@ func (s *Topology) ask(ctx context.Context, client *redis.SentinelClient) error 
 	return nil
 }
 
+// consider takes one Sentinel's answer. If that changes the primary, it closes the connections to the old one.
 func (s *Topology) consider(primary string, epoch int64) {
 	s.mu.Lock()
 	known, knownEpoch := s.primary, s.epoch
 	s.mu.Unlock()
-	// An older epoch is mostly a Sentinel that lags, but they may also have been set up anew.
+	// An epoch that is not newer usually comes from a Sentinel that lags. But Sentinels that were set up anew count from zero
+	// again, so such an answer is believed if its server is a primary and the known one is not.
 	if own := s.redis.OwnIdentity(0, 2); known != "" && epoch <= knownEpoch && (primary == known || !s.IsPrimary(primary, own) || s.IsPrimary(known, own)) {
 		return
 	}
@@ -107,6 +110,7 @@ func (s *Topology) consider(primary string, epoch int64) {
 	}
 }
 
+// note records how a question to a Sentinel ended. first says whether it was the first question to that Sentinel.
 func (s *Topology) note(err error, first bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

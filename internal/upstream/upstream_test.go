@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -99,14 +100,18 @@ func TestAClientWithAReplyOutstandingStaysOnAStalledConnection(t *testing.T) {
 	send(writer, "INCR n").expect(t, ":1", nil)
 	server.Client().Do(t.Context(), "CLIENT", "PAUSE", 60000, "WRITE")
 	written := send(writer, "INCR n")
-	// A read that came too early waits on the stalled connection, so each try is a new client's.
-	testenv.Eventually(t, "a spare takes the readers", func() bool {
-		send(r.Shared(anonymous, 0), "EXISTS n")
-		return strings.Contains(server.Client().ClientList(t.Context()).Val(), " cmd=exists ")
-	})
+	// A read that finds no spare ready waits on the stalled connection, so each try is a new client's.
+	readOnASpare := func() {
+		var reads []outcomes
+		testenv.Eventually(t, "a spare answers a read", func() bool {
+			reads = append(reads, send(r.Shared(anonymous, 0), "EXISTS n"))
+			return slices.ContainsFunc(reads, func(read outcomes) bool { return len(read) > 0 && (<-read).reply == ":1" })
+		})
+	}
+	readOnASpare()
 	behind := send(writer, "INCRBY n 0")
 	ownRead := send(writer, "EXISTS none")
-	send(r.Shared(anonymous, 0), "EXISTS n").expect(t, ":1", nil)
+	readOnASpare()
 	if len(ownRead) > 0 {
 		t.Error("the writer's read overtook its write")
 	}

@@ -56,7 +56,7 @@ func startWith(t *testing.T, stdin io.Reader, args ...string) *program {
 func (p *program) run() {
 	p.t.Helper()
 	p.cmd.Stdout, p.cmd.Stderr = &p.stdout, &p.stderr
-	if err := p.cmd.Start(); err != nil {
+	if err := testenv.Spawn(p.cmd); err != nil {
 		p.t.Fatal(err)
 	}
 	p.t.Cleanup(func() {
@@ -123,9 +123,7 @@ func configFile(t *testing.T, yaml string) string {
 
 func redisCLI(t *testing.T, args ...string) string {
 	t.Helper()
-	out, err := exec.Command(testenv.Need(t, "redis-cli"), args...).CombinedOutput()
-	if err != nil {
-		t.Fatalf("redis-cli %v: %v: %s", args, err, out)
-	}
-	return strings.TrimSpace(string(out))
+	p := &program{t: t, cmd: exec.CommandContext(t.Context(), testenv.Need(t, "redis-cli"), args...)}
+	p.run()
+	return strings.TrimSpace(p.exits(0).output())
 }

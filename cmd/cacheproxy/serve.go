@@ -28,7 +28,7 @@ func (*serveCommand) Help() string {
 	return `It takes these signals:
 
   SIGHUP   Reload the configuration, with no connection dropped. A bad file
-           changes nothing. A setting that needs a restart is named in the log.
+           changes nothing. The log names any setting that needs a restart.
   SIGTERM  Fail the readiness probes, serve on for drain_delay, give commands
            in flight 10 s, and exit with 0. SIGINT does the same. A second
            signal ends the process at once.

@@ -63,7 +63,7 @@ func (b *browser) start(t *testing.T, binary string) {
 	}
 	cmd := exec.Command(binary, args...)
 	cmd.ExtraFiles = []*os.File{theirRequests, theirReplies}
-	must(cmd.Start())
+	must(testenv.Spawn(cmd))
 	b.cmd = cmd
 }
 

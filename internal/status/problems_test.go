@@ -9,8 +9,10 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/sample"
 )
 
@@ -36,7 +38,8 @@ func TestARenamedTableIsOneEventWithItsCauseAndKey(t *testing.T) {
 		s.set("query", nil)
 		back := time.Now()
 		s.recoveredNear(s.watch(3*poll, func() { s.load(nil) }), back)
-		s.onlyEvent(s.watch(55 * time.Minute))
+		time.Sleep(55 * time.Minute)
+		s.onlyEvent(s.watch(poll))
 		if r := s.watch(10 * time.Minute); len(r.Events) != 0 || len(r.Times) > int(kept/step)*10/9 {
 			s.t.Errorf("after the hour there are %d events and %d points", len(r.Events), len(r.Times))
 		}
@@ -53,6 +56,33 @@ func TestRedisIsSaidToHaveRecoveredWithinSeconds(t *testing.T) {
 		back := time.Now()
 		s.recoveredNear(s.watch(poll), back)
 		s.recoveredNear(s.watch(time.Minute), back)
+	})
+}
+
+func TestASilentPrimaryIsReportedAndAStuckProbeHoldsUpNoCheck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		checkWith := func(probe func(context.Context) []feature.Check) []feature.Check {
+			m := NewMonitor(Proxy{Writes: probe, Health: func(context.Context, bool) []feature.Check { return nil }})
+			defer m.Close()
+			return m.check(false)
+		}
+		silent := func(ctx context.Context) []feature.Check {
+			<-ctx.Done()
+			return []feature.Check{{Name: primaryCheck, Err: ctx.Err()}}
+		}
+		if checks := checkWith(silent); len(checks) != 1 {
+			t.Errorf("a silent primary gives %v", checks)
+		}
+
+		release, began := make(chan struct{}), time.Now()
+		defer close(release)
+		checkWith(func(context.Context) []feature.Check {
+			<-release
+			return nil
+		})
+		if took := time.Since(began); took != checkTimeout {
+			t.Errorf("with a stuck probe, the check took %v", took)
+		}
 	})
 }
 

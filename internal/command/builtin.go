@@ -40,7 +40,6 @@ var meanings = sync.OnceValue(func() map[string]Spec {
 	reads, updates, overwrites := one(1, Reads), one(1, Updates), one(1, Overwrites)
 	pairs := keyRange{access: Overwrites, start: 1, last: -1, step: 2}
 	allButTimeout := keyRange{access: Updates, start: 1, last: -2, step: 1}
-	// A shrink is a write that cannot create its key, and a grow is one that can.
 	const read, shrink, grow = Shared, Shared | Write, Shared | Write | Grows
 
 	all := map[string]Spec{}

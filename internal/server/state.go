@@ -9,7 +9,7 @@ package server
 type mode uint8
 
 const (
-	unadmitted   mode = iota // Redis has not yet accepted the client's login, or said that none is needed
+	unadmitted   mode = iota // Redis has neither accepted the client's login nor said that none is needed
 	normal                   // features see its commands
 	inMulti                  // between MULTI and EXEC
 	multiPending             // like inMulti, but a busy script has kept MULTI from being sent

@@ -25,7 +25,7 @@ func expand(text string, escape escaper) (string, []error) {
 		if !closed {
 			errs = append(errs, errors.New("has a malformed variable: write ${NAME}, with no default value"))
 		} else if !set {
-			errs = append(errs, fmt.Errorf("the environment variable %s is not set: set it, or write the value here", name))
+			errs = append(errs, fmt.Errorf("the environment variable %s is not set: set it before the proxy starts, or write the value here", name))
 		}
 		b.WriteString(text[done:m[0]])
 		b.WriteString(escape(text[:m[0]], value, text[m[1]:]))

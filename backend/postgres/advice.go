@@ -37,11 +37,11 @@ func (f *feed) serverProblems(c *catalog) (problems []error) {
 		if c.onRDS { // which allows no ALTER SYSTEM
 			problems = append(problems, fmt.Errorf("%s: set %s in the parameter group", problem, onRDS))
 		} else {
-			problems = append(problems, feedtext.Advise(problem, "ALTER SYSTEM SET "+setting))
+			problems = append(problems, feedtext.Advise(problem+"; as a superuser", "ALTER SYSTEM SET "+setting))
 		}
 	}
 	if c.walLevel != "logical" {
-		add("wal_level is "+c.walLevel+", and changing it takes a restart", "wal_level = logical", "rds.logical_replication = 1")
+		add("wal_level is "+c.walLevel+", and a change takes effect only when PostgreSQL is restarted", "wal_level = logical", "rds.logical_replication = 1")
 	}
 	if c.walLimit == "-1" && !f.source.AllowUnlimitedWAL {
 		add("max_slot_wal_keep_size is unlimited, so a forgotten slot would fill the disk (to accept that, give the source allow_unlimited_wal: true)",
@@ -53,7 +53,7 @@ func (f *feed) serverProblems(c *catalog) (problems []error) {
 	}
 	if c.countsAsStandby() {
 		const named = "synchronous_standby_names = 'ANY 1 (replica1, replica2)'"
-		add(fmt.Sprintf("synchronous_standby_names is %q, which takes the feed for a replica; with the replicas' names", c.standbys), named+reload, named)
+		add(fmt.Sprintf("synchronous_standby_names is %q, which takes the feed for a replica, so name the replicas", c.standbys), named+reload, named)
 	}
 	return problems
 }
@@ -68,7 +68,7 @@ func (c *catalog) replicationAdvice() error {
 	if c.onRDS {
 		return feedtext.Advise("the role may not replicate", "GRANT rds_replication TO "+c.role)
 	}
-	return feedtext.Advise("the role may not replicate", "ALTER ROLE "+c.role+" REPLICATION")
+	return feedtext.Advise("the role may not replicate; as a superuser", "ALTER ROLE "+c.role+" REPLICATION")
 }
 
 // tableProblems takes the triggers of a table together, since one replica identity must serve them all.

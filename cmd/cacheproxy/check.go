@@ -44,9 +44,9 @@ func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {
 		switch {
 		case finding.Err != nil:
 			failed = true
-			fmt.Fprintf(out, "FAIL  %s: %v\n", finding.Name, finding.Err)
+			fmt.Fprintf(out, "FAIL  %s: %s\n", finding.Name, indented(finding.Err.Error()))
 		case finding.Warning != "":
-			fmt.Fprintf(out, "warn  %s: %s\n", finding.Name, finding.Warning)
+			fmt.Fprintf(out, "warn  %s: %s\n", finding.Name, indented(finding.Warning))
 		default:
 			fmt.Fprintf(out, "ok    %s\n", finding.Name)
 		}
@@ -59,3 +59,6 @@ func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {
 	}
 	return nil
 }
+
+// indented keeps the further lines of one finding out of the column of ok, warn and FAIL.
+func indented(text string) string { return strings.ReplaceAll(text, "\n", "\n      ") }

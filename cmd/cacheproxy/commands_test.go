@@ -140,6 +140,11 @@ func TestCheck(t *testing.T) {
 	closed := password + "@" + testenv.NewPort(t).Addr
 	check(fmt.Sprintf("redis: {url: 'redis://:%s'}\nsources: {a: {url: 'postgres://app:%[1]s/shop'}, b: {url: 'mysql://app:%[1]s/shop'}}", closed)).
 		exits(1, "FAIL  redis: *refused", "FAIL  source a: *", "FAIL  source b: *refused")
+
+	replicaOnly := testenv.NewPostgresServer(t, "wal_level=replica", "max_slot_wal_keep_size=-1")
+	replicaOnly.Exec(t, "CREATE TABLE users (id int PRIMARY KEY)")
+	check(proxytest.On(testenv.NewRedis(t))+fmt.Sprintf("sources: {shop: {url: %q}}\nrules: [{prefix: u, invalidate_on: [{source: shop, table: users}]}]", replicaOnly.URL)).
+		exits(1, "FAIL  *wal_level is replica*restarted; as a superuser", "\n      max_slot_wal_keep_size")
 	start(t, "check", "--config", "absent.yaml").exits(1, "absent.yaml")
 }
 

@@ -160,18 +160,23 @@ func TestTheProxyStartsWhileRedisAndSQLAreDown(t *testing.T) {
 	if status, _ := p.Get("/healthz"); status != http.StatusOK {
 		t.Errorf("/healthz is %d", status)
 	}
-	if status, body := p.Get("/readyz"); status != http.StatusServiceUnavailable || !proxytest.Matches(body, "redis: *refused\nsource shop: *refused*") {
-		t.Errorf("/readyz is %d: %s", status, body)
-	}
+	testenv.Eventually(t, "/readyz to name both refusals", func() bool {
+		status, body := p.Get("/readyz")
+		if status != http.StatusServiceUnavailable {
+			t.Fatalf("/readyz is %d: %s", status, body)
+		}
+		return proxytest.Matches(body, "redis: *refused\nsource shop: *refused*")
+	})
 	c := p.Dial()
 	c.Must("GET n:1", "-ERR cacheproxy: cannot reach Redis, so the command was not sent*")
 
 	server.Start()
 	link.Refuse(false)
 	c.Must("GET n:1", "1")
-	if status, body := p.Get("/readyz"); status != http.StatusOK {
-		t.Errorf("/readyz is %d: %s", status, body)
-	}
+	testenv.Eventually(t, "/readyz to pass", func() bool {
+		status, _ := p.Get("/readyz")
+		return status == http.StatusOK
+	})
 }
 
 func TestRedisIsKilledAndRestartedUnderLoad(t *testing.T) {

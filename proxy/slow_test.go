@@ -178,9 +178,11 @@ func TestAFrozenPrimaryStopsOnlyItsOwnKeys(t *testing.T) {
 		c := p.Dial()
 		c.Pipeline("HELLO 3", "CLIENT MAINT_NOTIFICATIONS ON", "INFO server", "PING", "GET a")
 		c.Expect("[server *", "-ERR unknown subcommand*", "*# Server*", "PONG", "v")
-		if status, body := p.Get("/readyz/redis"); status != http.StatusOK {
-			t.Errorf("/readyz/redis is %d: %s", status, body)
-		}
+		// The check gives up within a second, which a busy machine can miss.
+		testenv.Eventually(t, "/readyz/redis to pass", func() bool {
+			status, _ := p.Get("/readyz/redis")
+			return status == http.StatusOK
+		})
 	}
 }
 

@@ -108,11 +108,13 @@ func TestTTLsSpreadEvenly(t *testing.T) {
 		return "v", nil
 	})
 	c := proxytest.Start(t, yaml, loaders).Dial()
+	for reads := range slices.Chunk(readsOf("GET row:%d", 0, keys-1), 20) {
+		expectAll(c, reads, "v")
+	}
+	c.Pipeline(readsOf("PEXPIRETIME row:%d", 0, keys-1)...)
 	var counts [buckets]int
 	for id := range keys {
-		key := "row:" + strconv.Itoa(id)
-		c.Must("GET "+key, "v")
-		deadline, _ := strconv.ParseInt(c.Do("PEXPIRETIME "+key), 10, 64)
+		deadline, _ := strconv.ParseInt(c.Receive(), 10, 64)
 		if deadline-loaded[id].Load() < 240_000 || deadline-time.Now().UnixMilli() > 360_000 {
 			t.Fatalf("a TTL of %d ms", deadline-loaded[id].Load())
 		}

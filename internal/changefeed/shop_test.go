@@ -174,7 +174,8 @@ func TestTheShopIsAsExactAsByHand_sqlVersions(t *testing.T) {
 				t.Fatal(err)
 			}
 			for i, key := range h.keys {
-				if derived.Val()[i] != nil && written.Val()[i] != nil {
+				// A load whose lease lapses in a stall is answered but not stored.
+				if derived.Val()[i] != nil && written.Val()[i] != nil && h.has(key) && h.has("hand:"+key) {
 					keys = append(keys, key)
 				}
 			}

@@ -43,16 +43,10 @@ func TestRepliesThatOvertakeASlowNodeWaitAndAreCounted(t *testing.T) {
 
 func TestALostNodeFailsOnlyItsShareOfAPipeline(t *testing.T) {
 	p, store := clustered(t)
-	node := store.Primaries[0].Client()
 	resume := stallWrites(t, store)
 	c := p.Dial()
 	c.Pipeline("INCR a", "INCR b", "INCR c", "INCR b", "INCR a")
-	testenv.Eventually(t, "the write is held up", func() bool { return info(t, store.Primaries[0], "blocked_clients") == 1 })
-	for line := range strings.Lines(node.ClientList(t.Context()).Val()) {
-		if strings.Contains(line, " cmd=incr ") {
-			node.ClientKillByFilter(t.Context(), "ID", strings.TrimPrefix(strings.Fields(line)[0], "id="))
-		}
-	}
+	killBlocked(t, store.Primaries[0], "incr")
 	const unknown = "-ERR cacheproxy: *outcome is unknown*"
 	c.Expect("1", unknown, "1", unknown, "2")
 	resume()

@@ -58,8 +58,7 @@ func TestAKilledPipelinePublishesNoListWithAHole(t *testing.T) {
 		resume := stallWrites(t, store)
 		var writing sync.WaitGroup
 		writing.Go(func() { _, _ = c.Write(raw[half:]) })
-		testenv.Eventually(t, "a write is held up", func() bool { return info(t, store.Primaries[0], "blocked_clients") > 0 })
-		killClients(t, store.Primaries[0], " cmd=rpush ")
+		killBlocked(t, store.Primaries[0], "rpush")
 		resume()
 		for reply := ""; reply != proxytest.Closed && reply != "OK" && !t.Failed(); {
 			reply = c.Receive()
@@ -73,13 +72,9 @@ func TestAKilledPipelinePublishesNoListWithAHole(t *testing.T) {
 	})
 }
 
-// killClients closes the server's connections whose line in CLIENT LIST has text.
-func killClients(t *testing.T, server *testenv.Redis, text string) {
-	for line := range strings.Lines(server.Client().ClientList(t.Context()).Val()) {
-		if strings.Contains(line, text) {
-			server.Client().ClientKillByFilter(t.Context(), "ID", strings.TrimPrefix(strings.Fields(line)[0], "id="))
-		}
-	}
+// killBlocked closes the server's connection that is blocked in the command.
+func killBlocked(t *testing.T, server *testenv.Redis, command string) {
+	server.Client().ClientKillByFilter(t.Context(), "ID", server.AwaitBlocked(t, command))
 }
 
 func TestNothingRunsBehindALostWriteOnAnotherConnection(t *testing.T) {
@@ -89,8 +84,7 @@ func TestNothingRunsBehindALostWriteOnAnotherConnection(t *testing.T) {
 		c.Must("RPUSH jobs 1", "1")
 		direct.Must("CLIENT PAUSE 60000 WRITE", "OK")
 		c.Pipeline(append([]string{"INCR n"}, strings.Split(behind, ";")...)...)
-		awaitInfo(t, server, "blocked_clients", 1)
-		killClients(t, server, " cmd=incr ")
+		killBlocked(t, server, "incr")
 		direct.Must("CLIENT UNPAUSE", "OK")
 		c.Expect(unknownOutcome)
 		_ = c.Conn.(interface{ CloseWrite() error }).CloseWrite()

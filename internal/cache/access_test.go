@@ -1,11 +1,9 @@
 package cache_test
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/test/proxytest"
-	"github.com/cacheproxy/cacheproxy/internal/test/testenv"
 )
 
 func TestARefusalOfOneKeyDoesNotAbortATransactionOnAnother(t *testing.T) {
@@ -62,7 +60,7 @@ func TestNoWriteRunsBehindALostOne(t *testing.T) {
 	c.Expect("OK", "2", "0")
 	direct.Must("CLIENT PAUSE 60000 WRITE", "OK")
 	c.Pipeline("INCR {t}n", "HSET hash:1 name second")
-	testenv.Eventually(t, "the write waits", func() bool { return strings.Contains(direct.Do("INFO clients"), "blocked_clients:1") })
+	store.Primaries[0].AwaitBlocked(t, "incr")
 	direct.Pipeline("CLIENT KILL USER plain", "CLIENT UNPAUSE")
 	direct.Expect("*", "OK")
 	c.Expect(ownError, "-ERR cacheproxy: *not sent*")

@@ -47,12 +47,17 @@ func TestAnAbsentFieldOfACachedKeyNeedsNoLookup(t *testing.T) {
 		c.Must("ZSCORE {t}board:9 9", "19")
 		s.expectQueries(5)
 
-		probes := callsOf(t, store, "pexpiretime")
-		for range 400 {
-			c.Must("ZSCORE {t}board:9 9", "19")
+		// A read is sent with two probes until 256 have found their member. The proxy's background scripts add a few of their own.
+		const hits = 256
+		probesOfHits := func() int {
+			before := callsOf(t, store, "pexpiretime")
+			for range hits {
+				c.Must("ZSCORE {t}board:9 9", "19")
+			}
+			return callsOf(t, store, "pexpiretime") - before
 		}
-		if n := callsOf(t, store, "pexpiretime") - probes; n > 2*256 {
-			t.Errorf("hits were still asked about after %d probes", n)
+		if first, later := probesOfHits(), probesOfHits(); first < hits || later >= hits {
+			t.Errorf("%d hits had %d probes, and the next as many had %d", hits, first, later)
 		}
 	})
 }

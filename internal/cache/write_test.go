@@ -431,9 +431,7 @@ func TestABlockingWriteUnderWatchHoldsUpNobodyElse(t *testing.T) {
 	p := proxytest.Start(t, store.Config+"rules: [{prefix: 'report:', late_fill_ttl: 1s}]")
 	blocked, other := p.Dial(), p.Dial()
 	blocked.Pipeline("WATCH x", "BLPOP report:q 0")
-	testenv.Eventually(t, "it blocks", func() bool {
-		return strings.Contains(store.Direct.Info(t.Context(), "clients").Val(), "blocked_clients:1")
-	})
+	store.Primaries[0].AwaitBlocked(t, "blpop")
 	other.Must("RPUSH report:q job", "1")
 	blocked.Expect("OK", "[report:q job]")
 }

@@ -2,6 +2,7 @@ package changefeed_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -153,12 +154,18 @@ var entryConformance = feedScenarios{
 		c := p.Dial()
 		s.drain()
 		clears := p.Metric("cacheproxy_rule_clears_total")
-		const read = "MGET team:1:1 team:1:2 team:2:2 team:2:3 team:3:4"
-		c.Must(read, "[a b nil  it's]")
+		// A load that stalls for a second loses its lease, and is answered but not stored.
+		load := func(want string, stored ...string) {
+			testenv.Eventually(t, "the rows to be cached", func() bool {
+				c.Must("MGET team:1:1 team:1:2 team:2:2 team:2:3 team:3:4", want)
+				return !slices.ContainsFunc(stored, func(key string) bool { return !s.has(key) })
+			})
+		}
+		load("[a b nil  it's]", "team:1:1", "team:2:3", "team:3:4")
 		s.exec("UPDATE members SET team = 2 WHERE id = 2")
 		s.awaitGone("team:1:1", "team:2:3")
 		s.spares("team:3:4")
-		c.Must(read, "[a nil b  it's]")
+		load("[a nil b  it's]", "team:1:1", "team:2:2", "team:2:3", "team:3:4")
 		s.exec("UPDATE users SET name = 'Eve' WHERE id = 2")
 		s.awaitGone("team:2:2", "team:2:3")
 		s.spares("team:1:1", "team:3:4")

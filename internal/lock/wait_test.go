@@ -204,7 +204,7 @@ func TestAReleaseDoesNotOvertakeAWriteOnAnotherNode(t *testing.T) {
 	node := proxytest.Dial(t, store.Primaries[0].Addr)
 	node.Must("CLIENT PAUSE 60000 WRITE", "OK")
 	holder.Pipeline("INCR b", "LOCK.RELEASE a holder")
-	testenv.Eventually(t, "the write is held up", func() bool { return proxytest.Matches(node.Do("INFO clients"), "*blocked_clients:1\r*") })
+	store.Primaries[0].AwaitBlocked(t, "incr")
 	other.Must("LOCK.ACQUIRE a other", "nil")
 	node.Must("CLIENT UNPAUSE", "OK")
 	holder.Expect("1", "1")

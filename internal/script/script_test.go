@@ -200,9 +200,7 @@ func TestACommandWhoseReplyIsLostIsNotSentAgain(t *testing.T) {
 		// While writes are paused, the questions about rights are answered, and the take waits in Redis.
 		store.OnPrimaries(t, "CLIENT PAUSE 60000 WRITE")
 		c.Pipeline("STOCK.TAKE stock 1")
-		testenv.Eventually(t, "the take is in Redis", func() bool {
-			return strings.Contains(store.Direct.Info(t.Context(), "clients").Val(), "blocked_clients:1")
-		})
+		store.Primaries[0].AwaitBlocked(t, "eval")
 		link.CutOnReply()
 		store.OnPrimaries(t, "CLIENT UNPAUSE")
 		c.Expect("-ERR cacheproxy: *outcome is unknown*")
@@ -219,14 +217,7 @@ func TestNoCommandRunsBehindALostWrite(t *testing.T) {
 			before := contents(t, store)
 			store.OnPrimaries(t, "CLIENT PAUSE 60000 WRITE")
 			c.Pipeline("INCR n", command)
-			testenv.Eventually(t, "INCR waits in Redis", func() bool {
-				for line := range strings.Lines(store.Direct.ClientList(t.Context()).Val()) {
-					if strings.Contains(line, " cmd=incr ") {
-						return store.Direct.ClientKillByFilter(t.Context(), "ID", strings.TrimPrefix(strings.Fields(line)[0], "id=")).Val() == 1
-					}
-				}
-				return false
-			})
+			store.OnPrimaries(t, "CLIENT KILL ID "+store.Primaries[0].AwaitBlocked(t, "incr"))
 			store.OnPrimaries(t, "CLIENT UNPAUSE")
 			c.Expect("-ERR cacheproxy: *outcome is unknown*")
 			if reply := c.Receive(); reply != proxytest.Closed && reply[0] != '-' {

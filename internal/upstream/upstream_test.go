@@ -163,9 +163,7 @@ func TestCommandsWaitForTheServerCheck(t *testing.T) {
 func TestLeavingANodeEndsItsBlockedCommands(t *testing.T) {
 	r, _, server := connect(t)
 	blocked := send(r.Open("", anonymous, nil), "BLPOP jobs 0")
-	testenv.Eventually(t, "it is blocked", func() bool {
-		return strings.Contains(server.Client().Info(t.Context(), "clients").Val(), "blocked_clients:1")
-	})
+	server.AwaitBlocked(t, "blpop")
 	r.Leave("")
 	blocked.expect(t, "", upstream.ErrOutcomeUnknown)
 }

@@ -199,8 +199,18 @@ func (s *scene) compare(after string) {
 				fills.Get(ctx, key)
 			}
 		}
+		if fills.Len() >= fillsAtOnce {
+			s.send(fills)
+		}
 	}
-	commands, _ := fills.Exec(ctx)
+	s.send(fills)
+}
+
+// fillsAtOnce keeps a pipeline short, since the client's read timeout is for all of its replies together.
+const fillsAtOnce = 25
+
+func (s *scene) send(fills redis.Pipeliner) {
+	commands, _ := fills.Exec(s.t.Context())
 	for _, c := range commands {
 		if err := c.Err(); err != nil {
 			s.t.Fatalf("%v: %v", c.Args(), err)

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -111,6 +112,20 @@ func (r *Redis) Freeze() { r.server.signal(syscall.SIGSTOP) }
 
 // Thaw undoes Freeze.
 func (r *Redis) Thaw() { r.server.signal(syscall.SIGCONT) }
+
+// AwaitBlocked waits until a connection is blocked in the command, which is in lower case, and returns that connection's ID.
+// A count of blocked clients would not do, since a pause of writes also blocks a proxy's own background work.
+func (r *Redis) AwaitBlocked(t testing.TB, command string) (id string) {
+	t.Helper()
+	blocked := regexp.MustCompile(`(?m)^id=(\d+) .* flags=\w*b\w* .* cmd=` + command + ` `)
+	Eventually(t, command+" to be blocked", func() bool {
+		if found := blocked.FindStringSubmatch(r.client.ClientList(t.Context()).Val()); found != nil {
+			id = found[1]
+		}
+		return id != ""
+	})
+	return id
+}
 
 // Close kills Redis and removes its files.
 func (r *Redis) Close() error {

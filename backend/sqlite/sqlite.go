@@ -35,8 +35,9 @@ func (Driver) Dialer(source *policy.Source) (backend.Dialer, error) {
 		return nil, err
 	}
 	// Without mode=rw, a missing file would be created. A query waits for a writer's lock until its own timeout.
+	// SQLite's limit is well past that, because it counts a sleep in full even when a signal cuts it short.
 	connector, err := sqlite.NewConnector(fmt.Sprintf("file:%s?mode=rw&_pragma=busy_timeout(%d)",
-		url.PathEscape(filepath.ToSlash(path)), source.Timeout.Milliseconds()+1))
+		url.PathEscape(filepath.ToSlash(path)), (source.Timeout + backend.CloseTimeout).Milliseconds()))
 	if err != nil {
 		return nil, err
 	}

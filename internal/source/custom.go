@@ -21,11 +21,12 @@ type customLoader struct {
 func (c *customLoader) Load(ctx context.Context, req backend.Request) (backend.Value, error) {
 	c.shared.queries.Add(1)
 	value, err := c.custom.Load(ctx, req)
+	if hasEnded(ctx) || errors.Is(err, backend.ErrRejected) {
+		return value, err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case ctx.Err() != nil, errors.Is(err, backend.ErrRejected):
-		return value, err
 	case err == nil, errors.Is(err, backend.ErrNotFound):
 		c.failed = nil
 	case len(c.failed) == failuresToOpen: // the breaker is open, and each probe's failure must count

@@ -80,3 +80,19 @@ func TestATimeoutIsNeverNotFound(t *testing.T) {
 		})}.open(t).fails("1", "timed out")
 	})
 }
+
+// Such a loader wakes at the same instant as the context's timer, and either may run first.
+func TestALoaderThatKeepsTheDeadlineItselfTimesOut(t *testing.T) {
+	for _, gaveUp := range []error{backend.ErrNotFound, errors.New("gave up")} {
+		synctest.Test(t, func(t *testing.T) {
+			f := setup{custom: backend.LoaderFunc(func(ctx context.Context, _ backend.Request) (backend.Value, error) {
+				deadline, _ := ctx.Deadline()
+				time.Sleep(time.Until(deadline))
+				return backend.Value{}, gaveUp
+			})}.open(t)
+			for range 100 {
+				f.fails("1", "timed out")
+			}
+		})
+	}
+}

@@ -72,7 +72,7 @@ func (r runner) spend(ctx context.Context, work func(context.Context) error, don
 			r.log.Error("loader panicked", "source", r.settings.Name, "panic", cause, "stack", string(debug.Stack()))
 			err = fmt.Errorf("the loader panicked: %v", cause)
 		}
-		if err != nil && ctx.Err() != nil { // It was cut short, even if it says "not found".
+		if err != nil && hasEnded(ctx) { // It was cut short, even if it says "not found".
 			err = interruption{context.Cause(ctx)}
 		}
 		if r.waitsForConnection(err) {
@@ -89,6 +89,15 @@ func (r runner) spend(ctx context.Context, work func(context.Context) error, don
 		return
 	}
 	err = work(ctx)
+}
+
+// hasEnded reports whether ctx has ended. Work that keeps the deadline itself may return before the context's timer has fired,
+// so past the deadline it waits for that timer.
+func hasEnded(ctx context.Context) bool {
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		<-ctx.Done()
+	}
+	return ctx.Err() != nil
 }
 
 // named adds the source's name to an error, unless it is [backend.ErrNotFound].

@@ -92,7 +92,7 @@ func (l *sqlLoader) loadBatch(ctx context.Context, loads []pending) (answers []a
 			return err
 		}
 		l.shared.queries.Add(1)
-		if err != nil && patient.Err() != nil {
+		if err != nil && hasEnded(patient) {
 			l.timeKeys(1, began)
 			return interruption{backend.Reject(err)} // Reject keeps the pool from running the batch again.
 		}

@@ -45,48 +45,45 @@ func TestEveryoneWaitsOutAnotherClientsScript(t *testing.T) {
 
 func TestAPausedWriterDelaysNoReader(t *testing.T) {
 	proxytest.EachTopology(t, func(t *testing.T, store *proxytest.Store) {
-		p, node := proxytest.Start(t, store.Config), store.Primaries[0]
-		var clients []*proxytest.Conn
-		for range 24 {
-			c := p.Dial()
-			c.Must("SET b v", "OK")
-			clients = append(clients, c)
-		}
-		before := p.Metric("cacheproxy_redis_connections")
+		p := proxytest.Start(t, store.Config)
+		p.Dial().Must("SET b v", "OK")
 		resume := stallWrites(t, store)
-		// Four in a row reach every shared connection.
-		for _, writer := range clients[:4] {
-			writer.Pipeline("INCR {b}n")
-		}
-		stalled := awaitStalled(t, p, node)
 
-		// Writers who come later must not stall the readers' new connection.
-		for i, writer := range clients[4:14] {
-			writer.Pipeline("INCR {b}n")
-			clients[14+i].Must("GET b", "v")
-		}
-		p.Dial().Must("GET b", "v")
-		if now := p.Metric("cacheproxy_redis_connections"); now > before+8*stalled {
-			t.Errorf("%d connections became %d", before, now)
+		// A read waits too until the proxy has noticed the stall, so the count of answers starts again after one that is late.
+		// Writers who come later must not stall the readers' spares.
+		var writers []*proxytest.Conn
+		inARow := 0
+		testenv.Eventually(t, "ten reads in a row to pass the writers", func() bool {
+			// Four in a row reach every shared connection.
+			for range 4 {
+				writers = append(writers, p.Dial())
+				writers[len(writers)-1].Pipeline("INCR {b}n")
+			}
+			if inARow++; !answersSoon(p.Dial(), "GET b", "$1\r\nv\r\n") {
+				inARow = 0
+			}
+			return inARow == 10
+		})
+		// Each of up to four shared connections has at most four spares of each kind.
+		if spares := p.Metric("cacheproxy_redis_spare_connections"); spares < 2 || spares > 8*min(runtime.GOMAXPROCS(0), 4) {
+			t.Errorf("there are %d spare connections", spares)
 		}
 		resume()
-		for _, writer := range clients[:14] {
+		for _, writer := range writers {
 			if _, err := strconv.Atoi(writer.Receive()); err != nil {
 				t.Errorf("a writer got no count: %v", err)
 			}
 		}
-		clients[0].Must("GET {b}n", "14")
+		writers[0].Must("GET {b}n", strconv.Itoa(len(writers)))
 	})
 }
 
-// awaitStalled waits until all shared connections are paused and the proxy has working spares for them. It returns how many are paused.
-func awaitStalled(t *testing.T, p *proxytest.Proxy, node *testenv.Redis) (stalled int) {
-	shared := min(runtime.GOMAXPROCS(0)/2, 4)
-	testenv.Eventually(t, "the spares are ready", func() bool {
-		stalled = info(t, node, "blocked_clients")
-		return stalled >= shared && p.Metric("cacheproxy_redis_spare_connections") >= 2*stalled
-	})
-	return stalled
+func answersSoon(c *proxytest.Conn, command, want string) bool {
+	c.Pipeline(command)
+	_ = c.SetReadDeadline(time.Now().Add(250 * time.Millisecond))
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(c, got)
+	return err == nil && string(got) == want
 }
 
 func TestOnlyTheClientWithLargeRepliesIsEvicted(t *testing.T) {

@@ -30,7 +30,7 @@ type sharedKey struct {
 //
 // Redis can stall one connection and serve others: CLIENT PAUSE WRITE stalls a connection at its first write. Clients with no
 // reply outstanding then use spare connections. Reads get spares of their own, since a write would stall a spare too. A spare
-// is used only once Redis has answered on it, so no client moves when the whole server is silent.
+// is used only once Redis has answered on it, so no client moves to a new one when the whole server is silent.
 type sharedConn struct {
 	pool  *Pool
 	key   sharedKey
@@ -158,10 +158,7 @@ func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
 	defer s.mu.Unlock()
 	if main := s.main.Load(); main != nil && !main.Dead() {
 		spares := s.spares[onlyReads(s.pool.commands.table.Load(), raw)]
-		for _, conn := range append(slices.Clone(spares), main) {
-			if conn != main && (!conn.ready.Load() || conn.stalled.Load()) {
-				continue
-			}
+		for _, conn := range append(usable(spares), main) {
 			if last, ok := conn.trySend(raw, replies, r); ok {
 				return conn, last
 			}
@@ -172,6 +169,22 @@ func (s *sharedConn) send(raw []byte, replies int, r Receiver) (*Conn, uint64) {
 	s.main.Store(conn)
 	s.pool.start(conn)
 	return conn, last
+}
+
+// usable returns the spares that Redis has answered on, best first. Even a stalled one is better than the main connection:
+// it may only be slow for a moment, whereas the main one may be paused.
+func usable(spares []*Conn) []*Conn {
+	var working, stalled []*Conn
+	for _, conn := range slices.Backward(spares) {
+		switch {
+		case !conn.ready.Load():
+		case conn.stalled.Load():
+			stalled = append(stalled, conn)
+		default:
+			working = append(working, conn)
+		}
+	}
+	return append(working, stalled...)
 }
 
 func onlyReads(table *command.Table, raw []byte) bool {

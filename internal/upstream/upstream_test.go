@@ -94,24 +94,51 @@ func TestARouteThatHasLostACommandSendsNoOther(t *testing.T) {
 	send(r.Shared(anonymous, 0), "INCR n").expect(t, ":5", nil)
 }
 
+// readOnASpare finds the key n. A read that finds no spare ready waits on the stalled connection, so each try is a new client's.
+func readOnASpare(t *testing.T, r *upstream.Redis) {
+	var reads []outcomes
+	testenv.Eventually(t, "a spare answers a read", func() bool {
+		reads = append(reads, send(r.Shared(anonymous, 0), "EXISTS n"))
+		return slices.ContainsFunc(reads, func(read outcomes) bool { return len(read) > 0 && (<-read).reply == ":1" })
+	})
+}
+
+func TestASlowSpareSendsNoReaderBehindAPausedWriter(t *testing.T) {
+	r, link, server := connect(t)
+	writer := r.Shared(anonymous, 0)
+	send(writer, "SET n 1").expect(t, "+OK", nil)
+	server.Client().Do(t.Context(), "CLIENT", "PAUSE", 60000, "WRITE")
+	send(writer, "INCR n")
+	readOnASpare(t, r)
+
+	// A further spare is dialed once the first counts as stalled, and cannot be ready while Redis is frozen.
+	server.Freeze()
+	dialed := link.Accepted()
+	var reads []outcomes
+	testenv.Eventually(t, "a further spare", func() bool {
+		stalled := link.Accepted() > dialed
+		reads = append(reads, send(r.Shared(anonymous, 0), "EXISTS n"))
+		return stalled
+	})
+	server.Thaw()
+	testenv.Eventually(t, "every read's reply", func() bool {
+		return !slices.ContainsFunc(reads, func(read outcomes) bool { return len(read) == 0 })
+	})
+	for _, read := range reads {
+		read.expect(t, ":1", nil)
+	}
+}
+
 func TestAClientWithAReplyOutstandingStaysOnAStalledConnection(t *testing.T) {
 	r, _, server := connect(t)
 	writer := r.Shared(anonymous, 0)
 	send(writer, "INCR n").expect(t, ":1", nil)
 	server.Client().Do(t.Context(), "CLIENT", "PAUSE", 60000, "WRITE")
 	written := send(writer, "INCR n")
-	// A read that finds no spare ready waits on the stalled connection, so each try is a new client's.
-	readOnASpare := func() {
-		var reads []outcomes
-		testenv.Eventually(t, "a spare answers a read", func() bool {
-			reads = append(reads, send(r.Shared(anonymous, 0), "EXISTS n"))
-			return slices.ContainsFunc(reads, func(read outcomes) bool { return len(read) > 0 && (<-read).reply == ":1" })
-		})
-	}
-	readOnASpare()
+	readOnASpare(t, r)
 	behind := send(writer, "INCRBY n 0")
 	ownRead := send(writer, "EXISTS none")
-	readOnASpare()
+	readOnASpare(t, r)
 	if len(ownRead) > 0 {
 		t.Error("the writer's read overtook its write")
 	}

@@ -112,16 +112,16 @@ func TestManyWaitersOnAnotherProxyRunNoScriptsAndNoQueries(t *testing.T) {
 	s.AwaitPaused(keys)
 	waiter.Pipeline(reads...)
 
-	// Each attempt at a lease runs one PTTL, and nothing else here does.
+	// Each attempt at a lease runs one SET.
 	pollFor := func(rounds int) {
 		polls := callsOf(t, store, "get")
 		testenv.Eventually(t, "the waiters to poll", func() bool { return callsOf(t, store, "get") > polls+rounds*keys })
 	}
-	testenv.Eventually(t, "every waiter's first attempt", func() bool { return callsOf(t, store, "pttl") >= 2*keys })
+	testenv.Eventually(t, "every waiter's first attempt", func() bool { return callsOf(t, store, "set") >= 2*keys })
 	pollFor(3)
-	attempts := callsOf(t, store, "pttl")
+	attempts := callsOf(t, store, "set")
 	pollFor(10)
-	if n := callsOf(t, store, "pttl") - attempts; n > keys {
+	if n := callsOf(t, store, "set") - attempts; n > keys {
 		t.Errorf("ten rounds of polls made %d attempts at a lease", n)
 	}
 	s.Resume()

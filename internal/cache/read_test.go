@@ -240,12 +240,30 @@ func TestAKilledLeaseHolderIsReplaced(t *testing.T) {
 		s.pausedRead(proxytest.Dial(t, doomed.Addr), "GET row:1")
 		c.Pipeline("GET row:1")
 		doomed.Kill()
-		if left := store.Direct.PTTL(t.Context(), leaseOf("row:1")).Val(); left > 2*time.Second {
-			t.Errorf("the dead proxy's lease lasts for another %v", left)
-		}
+		// With no expiry, only the waiter can end the lease.
+		store.Direct.Persist(t.Context(), leaseOf("row:1"))
 		c.Expect("old")
 		s.expectQueries(2)
 	})
+}
+
+func TestALoadOutlastsAPauseOfRedis(t *testing.T) {
+	t.Parallel()
+	store := proxytest.Standalone(t)
+	s := newShop(t, store)
+	holder, waiter := s.proxy().Dial(), s.proxy().Dial()
+	resume := s.pausedRead(holder, "GET row:1")
+	attempts := callsOf(t, store, "pttl") // Each attempt at a lease runs one.
+	waiter.Pipeline("GET row:1")
+	testenv.Eventually(t, "the other proxy to meet the lease", func() bool { return callsOf(t, store, "pttl") > attempts })
+
+	store.Primaries[0].Freeze()
+	defer time.AfterFunc(1200*time.Millisecond, store.Primaries[0].Thaw).Stop()
+	resume()
+	holder.Expect("old")
+	waiter.Expect("old")
+	holder.Must("GET row:1", "old")
+	s.expectQueries(1)
 }
 
 func TestTheFirstReaderLeaves_spicedb925(t *testing.T) {

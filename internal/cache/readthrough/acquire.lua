@@ -25,7 +25,7 @@ return each(function(key, companion, i)
   if holder == 'N' and life == -2 then
     return {'negative', '', redis.call('PTTL', companion), 0}
   elseif holder and holder ~= 'N' and holder ~= token then
-    return {'leased', holder, life, 0}
+    return {'leased', string.sub(holder, 2), redis.call('PTTL', companion), 0}
   end
   local set = redis.pcall('SET', companion, token, 'PX', leaseTTL)
   if set.err then

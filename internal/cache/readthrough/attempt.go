@@ -82,7 +82,7 @@ func endAll(all []*attempt) {
 func (r *Rule) peek(all []*attempt) {
 	for i, found := range r.store.Peek(r.Tasks.Context(), each(all, func(a *attempt) []byte { return a.Key })...) {
 		if a := all[i]; found.State == Leased && found.Text == a.flight.holder {
-			a.holder = found.Text
+			a.meet(found)
 			a.end()
 		} else {
 			a.queueIn(r.acquires)
@@ -112,7 +112,8 @@ func (r *Rule) acquire(refreshBelow time.Duration, all []*attempt) {
 			a.refuse("Redis refused a lease, so the load will not be cached", errors.New(found.Text))
 			loads = append(loads, a.load(now))
 		case found.State == Leased:
-			a.holder, over = cmp.Or(found.Text, "unknown"), append(over, a)
+			a.meet(found)
+			over = append(over, a)
 		default:
 			a.Missing, a.Stored, a.Value.Bytes = found.State == Negative, found.State == Cached, []byte(found.Text)
 			a.Deadline, a.Life, a.asOf, over = found.Deadline, found.Life, asked, append(over, a)
@@ -122,6 +123,11 @@ func (r *Rule) acquire(refreshBelow time.Duration, all []*attempt) {
 		r.loader.Start(r.Tasks.Context(), loads...)
 	}
 	endAll(over)
+}
+
+// meet notes another's lease.
+func (a *attempt) meet(lease Finding) {
+	a.holder, a.overdue = cmp.Or(lease.Text, "unknown"), leaseTTL-lease.Life > overdueAfter
 }
 
 func (a *attempt) refuse(message string, cause error) {
@@ -254,9 +260,9 @@ func (r *Rule) fill(all []*attempt) {
 	endAll(over)
 }
 
-// release gives up the leases, so that other proxies can load at once. It waits no longer than the leases would take to expire.
+// release gives up the leases, so that other proxies can load at once. It waits no longer than those would take to revoke them.
 func (r *Rule) release(all []*attempt) {
-	ctx, cancel := context.WithTimeout(context.Background(), leaseTTL)
+	ctx, cancel := context.WithTimeout(context.Background(), overdueAfter+leaseGrace)
 	defer cancel()
 	_, _ = wake.Await(ctx, func() struct{} {
 		r.store.Renew(ctx, 0, each(all, (*attempt).lease)...)

@@ -9,9 +9,11 @@ import (
 )
 
 const (
-	// A lease lapses this soon after its holder dies.
-	leaseTTL   = time.Second
-	renewEvery = leaseTTL / 4
+	// A lease outlasts a pause of its holder or of Redis, so that the load is still stored. Waiters end a dead holder's lease sooner (wait.go).
+	leaseTTL   = 5 * time.Second
+	renewEvery = 250 * time.Millisecond
+	// A lease is overdue once it has gone this long without a renewal.
+	overdueAfter = 2 * renewEvery
 	// A lease that is younger than youngLease skips a round of renewals. Most such loads end before the next round.
 	youngLease = renewEvery / 5
 )

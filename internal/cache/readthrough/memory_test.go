@@ -26,6 +26,10 @@ type expiring struct {
 	end  time.Time
 }
 
+func (e expiring) asLease() readthrough.Finding {
+	return readthrough.Finding{State: readthrough.Leased, Text: e.text[1:], Life: time.Until(e.end)}
+}
+
 const negative = "N"
 
 func newMemory() *memory {
@@ -77,9 +81,9 @@ func (m *memory) Acquire(_ context.Context, refreshBelow time.Duration, leases .
 		case holder.text == negative && !cached:
 			found = readthrough.Finding{State: readthrough.Negative, Life: time.Until(holder.end)}
 		case held && holder.text != negative && holder.text != "L"+l.Token && !m.leasesToAll:
-			found = readthrough.Finding{State: readthrough.Leased, Text: holder.text}
+			found = holder.asLease()
 		default:
-			m.companions[string(l.Key)] = expiring{"L" + l.Token, time.Now().Add(time.Second)}
+			m.companions[string(l.Key)] = expiring{"L" + l.Token, time.Now().Add(5 * time.Second)}
 			found = readthrough.Finding{State: readthrough.Granted, Text: m.fingerprint(l.Key)}
 		}
 		all = append(all, found)
@@ -94,11 +98,19 @@ func (m *memory) Peek(_ context.Context, keys ...[]byte) []readthrough.Finding {
 	defer m.mu.Unlock()
 	all := make([]readthrough.Finding, len(keys))
 	for i, key := range keys {
-		if holder, held := live(m.companions, key); holder.text == negative {
-			all[i].State = readthrough.Negative
-		} else if held {
-			all[i] = readthrough.Finding{State: readthrough.Leased, Text: holder.text}
+		if holder, held := live(m.companions, key); held && holder.text != negative {
+			all[i] = holder.asLease()
 		}
+	}
+	return all
+}
+
+func (m *memory) Negatives(_ context.Context, keys ...[]byte) (all []bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, key := range keys {
+		holder, _ := live(m.companions, key)
+		all = append(all, holder.text == negative)
 	}
 	return all
 }

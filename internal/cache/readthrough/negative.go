@@ -50,10 +50,10 @@ func (r *Rule) checkNegatives(checks []negativeCheck) {
 		checks[0].reader.Checked(false) // A lone miss must not pay for a round trip that may be in vain.
 		return
 	}
-	found := r.store.Peek(r.Tasks.Context(), each(checks, func(c negativeCheck) []byte { return c.key })...)
+	found := r.store.Negatives(r.Tasks.Context(), each(checks, func(c negativeCheck) []byte { return c.key })...)
 	// A client's replies are written as soon as its first is ready, so in this order those of a pipeline go in one write.
 	for i, check := range slices.Backward(checks) {
-		negative := found[i].State == Negative && !r.distrusted(nil)
+		negative := found[i] && !r.distrusted(nil)
 		if negative {
 			r.Stats.NegativeHits.Add(check.clientID, 1)
 			r.negatives.note(true)

@@ -1,6 +1,7 @@
 package readthrough
 
 import (
+	"bytes"
 	"context"
 	_ "embed"
 	"fmt"
@@ -65,22 +66,36 @@ func (s *RedisStore) Node(key []byte) string { return s.db.Redis.PrimaryOf(key) 
 
 // Peek implements Store. After a failure it finds nothing, and the Acquire that follows reports the cause.
 func (s *RedisStore) Peek(_ context.Context, keys ...[]byte) []Finding {
-	raw := make([]byte, 0, 64*len(keys))
-	for _, key := range keys {
-		raw = resp.AppendCommand(raw, "GET", store.Companion(key))
-	}
-	found := make([]Finding, 0, len(keys))
-	s.db.Redis.DoEach(s.db.Redis.OwnIdentity(s.db.Number, 2), raw, len(keys), func(reply []byte) {
-		switch text := resp.Text(reply); {
-		case text == nil || resp.IsError(reply):
-			found = append(found, Finding{})
-		case string(text) == "N":
-			found = append(found, Finding{State: Negative})
-		default:
-			found = append(found, Finding{State: Leased, Text: string(text)})
+	var replies [][]byte
+	s.askCompanions(keys, []string{"GET", "PTTL"}, func(reply []byte) { replies = append(replies, bytes.Clone(reply)) })
+	found := make([]Finding, len(keys))
+	for i := range found {
+		holder, life := replies[2*i], replies[2*i+1]
+		if token, leased := bytes.CutPrefix(resp.Text(holder), []byte("L")); leased && resp.Err(holder, life) == nil {
+			millis, _ := resp.Int(life)
+			found[i] = Finding{State: Leased, Text: string(token), Life: time.Duration(millis) * time.Millisecond}
 		}
-	})
+	}
 	return found
+}
+
+// Negatives implements Store. After a failure it finds none.
+func (s *RedisStore) Negatives(_ context.Context, keys ...[]byte) []bool {
+	found := make([]bool, 0, len(keys))
+	s.askCompanions(keys, []string{"GET"}, func(reply []byte) { found = append(found, string(resp.Text(reply)) == "N") })
+	return found
+}
+
+// askCompanions sends each of the verbs for each key's companion, and passes the replies to take in that order.
+func (s *RedisStore) askCompanions(keys [][]byte, verbs []string, take func(reply []byte)) {
+	raw := make([]byte, 0, 64*len(keys)*len(verbs))
+	for _, key := range keys {
+		companion := store.Companion(key)
+		for _, verb := range verbs {
+			raw = resp.AppendCommand(raw, verb, companion)
+		}
+	}
+	s.db.Redis.DoEach(s.db.Redis.OwnIdentity(s.db.Number, 2), raw, len(keys)*len(verbs), take)
 }
 
 // Acquire implements Store.

@@ -7,8 +7,8 @@
 //     or another's lease, or it takes the lease. The lease is a companion key: a DEL of the absent key itself would leave no
 //     trace, so a write tells the loader by deleting the companion.
 //  3. The holder's load waits in the source's queue, and is dropped if no reader is left. The lease is renewed throughout (leases.go).
-//     Other proxies poll (wait.go). If Redis refuses the lease, or one holder after another fails to fill, the flight
-//     queries without a lease and stores nothing.
+//     Other proxies poll, and revoke a lease whose renewals have stopped (wait.go). If Redis refuses the lease, or one holder
+//     after another fails to fill, the flight queries without a lease and stores nothing.
 //  4. fill.lua stores the value only if the lease is still there and the key is as it was.
 //  5. Every write deletes the companion before and after itself, and is acknowledged last. So a load that began before a
 //     write cannot fill after it.
@@ -122,6 +122,7 @@ type Outcome struct {
 	queried time.Time // when this proxy's query began; zero if there was none
 	waited  bool      // the flight has waited for another proxy's load
 	holder  string    // the token of another's lease that the attempt has met; no reader gets such an Outcome
+	overdue bool      // that lease has missed its renewals
 	scratch scratch
 }
 

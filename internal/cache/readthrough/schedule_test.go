@@ -88,7 +88,7 @@ func (w *world) breaks(promise int, format string, args ...any) {
 func (w *world) roundTrip(step func()) error {
 	w.pause(20 * time.Millisecond)
 	if w.fault() {
-		w.pause(3 * time.Second)
+		w.pause(8 * time.Second)
 	}
 	if w.fault() {
 		return errInjected

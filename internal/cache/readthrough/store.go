@@ -14,8 +14,10 @@ type Store interface {
 	Node(key []byte) string
 	// Acquire asks for leases on absent keys or, with refreshBelow, on entries that have less than that to live.
 	Acquire(ctx context.Context, refreshBelow time.Duration, leases ...Lease) []Finding
-	// Peek reads only the companions. It finds Negative or Leased, without a Life, or else a zero Finding. It costs far less than Acquire.
+	// Peek finds Leased, or else a zero Finding. It costs far less than Acquire.
 	Peek(ctx context.Context, keys ...[]byte) []Finding
+	// Negatives reports which keys have a negative entry. It costs less still.
+	Negatives(ctx context.Context, keys ...[]byte) []bool
 	// Fill stores values whose leases have lasted, and ends those leases.
 	Fill(ctx context.Context, fills ...Fill) []Filled
 	// Renew sets the life of those leases that are still held. A life of 0 releases them.
@@ -53,7 +55,7 @@ type Finding struct {
 	Err      error
 	State    State
 	Text     string        // Cached: a string's value. Granted: the entry's fingerprint. Leased: the holder's token. Refused: the reason
-	Life     time.Duration // the remaining life of the entry or negative entry
+	Life     time.Duration // the remaining life of the entry, the negative entry or another's lease
 	Deadline int64         // of the entry, in Unix milliseconds
 }
 

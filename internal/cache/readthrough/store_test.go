@@ -38,6 +38,14 @@ func redisStore(t *testing.T) readthrough.Store {
 	return readthrough.NewRedisStore(store.DB{Redis: redis}, command.String)
 }
 
+// describe has a lease's life only roughly, since time passes between the two stores' answers.
+func describe(found readthrough.Finding) string {
+	if found.State == readthrough.Leased {
+		return fmt.Sprintln(found.State, found.Text, found.Life > time.Second, found.Life > time.Minute)
+	}
+	return fmt.Sprintln(found.State, found.Text, found.Err)
+}
+
 // transcript makes seeded calls with several keys each, and returns what the store answers. It reports false if a lease may have lapsed meanwhile.
 func transcript(t *testing.T, s readthrough.Store, seed uint64) (lines []string, inTime bool) {
 	ctx, random, began := t.Context(), rand.New(rand.NewPCG(seed, 0)), time.Now()
@@ -55,7 +63,7 @@ func transcript(t *testing.T, s readthrough.Store, seed uint64) (lines []string,
 				if found.State == readthrough.Granted {
 					fingerprints[fmt.Sprint(leases[i])], found.Text = found.Text, ""
 				}
-				lines = append(lines, fmt.Sprintln(found.State, found.Text, found.Err))
+				lines = append(lines, describe(found))
 			}
 		case 3, 4:
 			var fills []readthrough.Fill
@@ -68,7 +76,10 @@ func transcript(t *testing.T, s readthrough.Store, seed uint64) (lines []string,
 				lines = append(lines, fmt.Sprintln("voided", filled.Voided, filled.Err))
 			}
 		case 5:
-			lines = append(lines, fmt.Sprintln("peeked", s.Peek(ctx, keys...)))
+			for _, found := range s.Peek(ctx, keys...) {
+				lines = append(lines, describe(found))
+			}
+			lines = append(lines, fmt.Sprintln("absent", s.Negatives(ctx, keys...)))
 			s.Renew(ctx, time.Duration(random.IntN(2))*time.Hour, leases...)
 		case 6:
 			lines = append(lines, fmt.Sprintln(s.DropNegatives(ctx, keys...)))

@@ -165,7 +165,12 @@ func TestLoadsWaitForADatabaseThatHasNoConnectionLeftAndThenUseEveryTurnAgain(t 
 			}
 			return byID(ctx, req)
 		})}.open(t)
-		takes(t, 10*time.Second, func() { f.fails("0", "as no query is answered: no room for another connection") })
+		// A try for a connection is due at the same moment as the sweep, which misses the load if that try comes first.
+		began := time.Now()
+		f.fails("0", "as no query is answered: no room for another connection")
+		if took := time.Since(began); took != 10*time.Second && took != 10*time.Second+sweepPause {
+			t.Errorf("it took %v", took)
+		}
 		time.AfterFunc(5*time.Second, func() { full.Store(false) })
 		noneFails(t, f.startAll(slices.Repeat([]string{"1"}, 100)...)())
 		takes(t, time.Second, func() { noneFails(t, f.startAll(slices.Repeat([]string{"1"}, 16)...)()) })

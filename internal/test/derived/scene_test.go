@@ -104,11 +104,16 @@ func (s *scene) serve(cfg *policy.Config) {
 	s.must(err)
 	go func() { _ = p.Serve(listener) }()
 	s.proxy = proxytest.Client(s.t, listener.Addr().String())
-	testenv.Eventually(s.t, "the proxy to be ready", func() bool {
+	isReady := func() bool {
 		response := httptest.NewRecorder()
 		p.Admin().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "http://127.0.0.1/readyz", nil))
 		return response.Code == http.StatusOK
-	})
+	}
+	// The rules are derived one after another, and there may be too many for one deadline.
+	for _, r := range s.rules {
+		testenv.Eventually(s.t, r.prefix+" to be derived", func() bool { return strings.Contains(s.log.String(), " rule="+r.prefix) || isReady() })
+	}
+	testenv.Eventually(s.t, "the proxy to be ready", isReady)
 }
 
 func (s *scene) must(err error) {

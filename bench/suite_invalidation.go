@@ -31,7 +31,7 @@ func checkHistory(l *lab, kind ruleKind) error {
 		return err
 	}
 	stale := float64(len(result.Stale))
-	l.row("Workload | Reads | Writes | Faults | Errors | Stale reads | Further stale reads, of fills that took over 100 ms | Time",
+	l.row("Workload | Reads | Writes | Faults | Errors | Stale reads | Further stale reads, of fills that took over 100 ms or overlapped one | Time",
 		l.name, count(float64(result.Reads)), count(float64(result.Writes)), count(float64(result.Faults)),
 		count(float64(result.Failures)), count(stale), count(float64(result.Late)), seconds(result.Elapsed.Seconds()))
 	if kind == noRule {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"os"
 	"strings"
@@ -46,6 +47,21 @@ func TestCheck(t *testing.T) {
 		if stale := history.Check(append([]history.Op{c.read}, writes...), c.allowance); (len(stale) > 0) != c.stale {
 			t.Errorf("%s: the stale reads are %v", name, stale)
 		}
+	}
+}
+
+func TestOnlyALateFillAndThoseThatOverlapItAreUnguarded(t *testing.T) {
+	const ms = time.Millisecond
+	got := history.Unguarded([]history.Op{
+		{Version: 3, Start: 155 * ms, End: 170 * ms}, // It overlaps only version 2.
+		{Version: 1, Start: 20 * ms, End: 150 * ms},
+		{Version: 2, Start: 140 * ms, End: 160 * ms},
+		{Version: 4, Start: 171 * ms, End: 180 * ms},
+		{Version: 5, Start: 10 * ms, End: 30 * ms}, // It has ended before any nil can expire.
+		{Key: 1, Version: 2, Start: 140 * ms, End: 160 * ms},
+	})
+	if want := (map[history.Value]bool{{Version: 1}: true, {Version: 2}: true, {Version: 3}: true}); !maps.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }
 

@@ -26,8 +26,6 @@ const (
 	entryTTL = 24 * time.Hour
 	// failurePause keeps a client from spinning on a server that is down.
 	failurePause = 2 * time.Millisecond
-	// promptFill is the least time for which a cache-aside nil is outstanding. A fill that comes later may be kept though it is stale.
-	promptFill = 100 * time.Millisecond
 )
 
 // Rule returns the workload's read-through rule, as an item of a configuration's rules.
@@ -72,7 +70,7 @@ type Result struct {
 	Faults        int
 	Elapsed       time.Duration
 	Stale         []StaleRead
-	// Late counts the stale reads that are left out of Stale because their fill took longer than promptFill, as it may on a busy machine.
+	// Late counts the stale reads that are left out of Stale because their values are Unguarded, as they may be on a busy machine.
 	Late int
 }
 
@@ -85,13 +83,9 @@ type run struct {
 	done, failures atomic.Int64
 	lastFailure    atomic.Pointer[error]
 	faultDue       chan struct{}
-	lateFills      sync.Map // of value
-}
 
-// value is one version of a key.
-type value struct {
-	key     int
-	version int64
+	mu    sync.Mutex
+	fills []Op
 }
 
 // Run carries out the workload and checks its history. It calls Restart and Cuts on the caller's goroutine.
@@ -124,11 +118,8 @@ func (w Workload) Run(ctx context.Context) (Result, error) {
 
 	ops := slices.Concat(histories...)
 	result := Result{Failures: int(r.failures.Load()), Faults: faults, Elapsed: time.Since(r.began), Stale: Check(ops, w.Allowance)}
-	stale := len(result.Stale)
-	result.Stale = slices.DeleteFunc(result.Stale, func(s StaleRead) bool {
-		_, late := r.lateFills.Load(value{s.Read.Key, s.Read.Version})
-		return late
-	})
+	stale, unguarded := len(result.Stale), Unguarded(r.fills)
+	result.Stale = slices.DeleteFunc(result.Stale, func(s StaleRead) bool { return unguarded[Value{s.Read.Key, s.Read.Version}] })
 	result.Late = stale - len(result.Stale)
 	for _, op := range ops {
 		if op.Write {
@@ -240,7 +231,7 @@ func (r *run) write(ctx context.Context, client *redis.Client, key int, delay fl
 }
 
 func (r *run) read(ctx context.Context, client *redis.Client, key int) (int64, error) {
-	began := time.Now()
+	start := time.Since(r.began)
 	version, err := client.Get(ctx, name(key)).Int64()
 	if !errors.Is(err, redis.Nil) {
 		return version, err
@@ -251,8 +242,10 @@ func (r *run) read(ctx context.Context, client *redis.Client, key int) (int64, e
 	if err := r.DB.QueryRowContext(ctx, strings.Replace(loadQuery, ":id", "$1", 1), key).Scan(&version); err != nil {
 		return 0, err
 	}
-	if err = client.Set(ctx, name(key), version, entryTTL).Err(); time.Since(began) >= promptFill {
-		r.lateFills.Store(value{key, version}, true)
-	}
+	err = client.Set(ctx, name(key), version, entryTTL).Err()
+	fill := Op{Key: key, Version: version, Start: start, End: time.Since(r.began)}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.fills = append(r.fills, fill)
 	return version, err
 }
